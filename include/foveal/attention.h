@@ -1,0 +1,94 @@
+// Exact, fused attention. docs/attention.md defines every option.
+//
+// Nothing here allocates device memory or waits for a device: the caller supplies results,
+// workspace and a stream. A bad argument throws std::invalid_argument before any work starts, and a
+// missing or failing driver or compiler throws std::runtime_error. All functions are thread-safe.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+
+#include "foveal/tensor.h"
+
+namespace foveal {
+
+/// Where the documents lie among the queries, or among the keys. Each array is int32 or int64.
+struct Documents {
+  Tensor cu_seqlens;   ///< Packed only: [N+1] ascending storage offsets.
+  Tensor seqlens;      ///< Real lengths: [N] beside cu_seqlens, or [B] for a batch.
+  Tensor segment_ids;  ///< In place of those two: [T] or [B,S]; 0 is padding.
+};
+
+/// Which tokens line up where a document's query and key counts differ.
+enum class Align : std::uint8_t { end, start };
+
+/// Which keys of its own document a query sees.
+struct Visibility {
+  bool causal = false;
+  std::int64_t window_left = -1;   ///< Inclusive; -1 is unbounded.
+  std::int64_t window_right = -1;  ///< Inclusive; -1 is unbounded.
+  std::optional<std::int64_t> chunk;
+  std::int64_t keep_first = 0;
+  Align align = Align::end;
+};
+
+enum class Backend : std::uint8_t { automatic, cpu, hopper };
+
+/// The inputs of one attention call. "Statistics dtype" below is float64 for float64 input and
+/// float32 otherwise.
+struct Problem {
+  Tensor q;  ///< [B,Sq,H,D], or packed [Tq,H,D].
+  Tensor k;  ///< [B,Sk,Hkv,D], or packed.
+  Tensor v;  ///< [B,Sk,Hkv,Dv], or packed.
+  Documents query_documents;
+  Documents key_documents;
+  Visibility visibility;
+  std::optional<double> scale;  ///< D^-0.5 if not given.
+  Tensor sink;                  ///< Optional: [H], contiguous, statistics dtype.
+  Backend backend = Backend::automatic;
+};
+
+/// What forward() writes and backward() reads.
+struct Results {
+  Tensor out;        ///< q's shape with Dv last, q's dtype.
+  Tensor lse;        ///< q's shape without the last axis, statistics dtype.
+  Tensor max_logit;  ///< Optional: [H], contiguous, statistics dtype. backward() ignores it.
+};
+
+/// Each gradient has the shape and dtype of the tensor that it belongs to.
+struct Gradients {
+  Tensor dout;   ///< Read.
+  Tensor dlse;   ///< Read; optional.
+  Tensor dq;     ///< Written.
+  Tensor dk;     ///< Written.
+  Tensor dv;     ///< Written.
+  Tensor dsink;  ///< Written; optional, and only beside a sink.
+};
+
+/// What a call may use.
+struct Resources {
+  void* workspace = nullptr;  ///< On q's device, aligned to 16 bytes; its contents do not matter.
+  std::size_t workspace_bytes = 0;
+  void* stream = nullptr;  ///< The CUDA stream.
+  int threads = 0;         ///< CPU threads; 0 is OpenMP's default.
+};
+
+/// Checks shapes, dtypes, devices and options. Reads no data pointer or stride.
+void validate(const Problem& problem);
+
+/// Whether kernels can use the view in place as q, k, v, out or a gradient of those. On a CPU they
+/// always can. A GPU needs a contiguous last axis, and its length, the other strides and the address
+/// to be multiples of 16 bytes.
+[[nodiscard]] bool addressable(const Tensor& tensor);
+
+/// Workspace sizes follow from shapes, dtypes and options alone.
+[[nodiscard]] std::size_t forward_workspace_bytes(const Problem& problem);
+[[nodiscard]] std::size_t backward_workspace_bytes(const Problem& problem);
+
+/// Both write every element of every result that is given.
+void forward(const Problem& problem, const Results& results, const Resources& resources);
+void backward(const Problem& problem, const Results& results, const Gradients& gradients,
+              const Resources& resources);
+
+}  // namespace foveal

@@ -1,0 +1,45 @@
+// A validated call in one canonical form: what the public API hands to a back end.
+#pragma once
+
+#include <cstddef>
+
+#include "core/boundaries.h"
+#include "core/mask.h"
+#include "core/view.h"
+#include "foveal/attention.h"
+
+namespace foveal {
+
+/// Any of batch, q_rows and k_rows may be 0; heads and head sizes are positive.
+struct Call {
+  Device device;
+  DType dtype = DType::float32;
+  Shape shape;
+  View q, k, v;
+  Boundaries queries, keys;  ///< Both have segment_ids, or else both have the same slot count.
+  MaskRule mask;
+  double scale = 1;
+  const void* sink = nullptr;  ///< [heads], statistics dtype, or null.
+};
+
+struct ForwardBuffers {
+  View out, lse;
+  void* max_logit = nullptr;  ///< [heads], or null.
+};
+
+struct BackwardBuffers {
+  View out, lse, dout, dlse;
+  View dq, dk, dv;
+  void* dsink = nullptr;  ///< [heads], or null.
+};
+
+/// What every back end provides. The size functions read no pointer or stride, and the others are
+/// given at least that much workspace.
+struct Kernels {
+  std::size_t (*forward_workspace_bytes)(const Call&);
+  std::size_t (*backward_workspace_bytes)(const Call&);
+  void (*forward)(const Call&, const ForwardBuffers&, const Resources&);
+  void (*backward)(const Call&, const BackwardBuffers&, const Resources&);
+};
+
+}  // namespace foveal
