@@ -1,0 +1,1 @@
+"""Exact, fused attention for training. The PyTorch front end is `foveal.torch`."""

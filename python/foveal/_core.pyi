@@ -1,0 +1,60 @@
+import enum
+from typing import TypeAlias
+
+class DType(enum.Enum):
+    float16 = 0
+    bfloat16 = 1
+    float32 = 2
+    float64 = 3
+    int32 = 4
+    int64 = 5
+
+# Address, dtype, CUDA device index (-1 for the CPU), shape, and strides in elements.
+_Tensor: TypeAlias = tuple[int, DType, int, tuple[int, ...], tuple[int, ...]]
+# Workspace address, workspace bytes, CUDA stream, CPU threads.
+_Resources: TypeAlias = tuple[int, int, int, int]
+
+def addressable(tensor: _Tensor, /) -> bool: ...
+
+class Problem:
+    """A validated call. It holds addresses only: the caller keeps the tensors alive."""
+
+    def __init__(
+        self,
+        q: _Tensor,
+        k: _Tensor,
+        v: _Tensor,
+        sink: _Tensor | None,
+        cu_seqlens_q: _Tensor | None,
+        cu_seqlens_k: _Tensor | None,
+        seqlens_q: _Tensor | None,
+        seqlens_k: _Tensor | None,
+        segment_ids_q: _Tensor | None,
+        segment_ids_k: _Tensor | None,
+        causal: bool,
+        window_left: int,
+        window_right: int,
+        chunk: int | None,
+        keep_first: int,
+        align: str,
+        scale: float | None,
+        backend: str | None,
+    ) -> None: ...
+    def addressable(self) -> bool: ...
+    def forward_workspace_bytes(self) -> int: ...
+    def backward_workspace_bytes(self) -> int: ...
+    def forward(
+        self, out: _Tensor, lse: _Tensor, max_logit: _Tensor | None, resources: _Resources
+    ) -> None: ...
+    def backward(
+        self,
+        out: _Tensor,
+        lse: _Tensor,
+        dout: _Tensor,
+        dlse: _Tensor | None,
+        dq: _Tensor,
+        dk: _Tensor,
+        dv: _Tensor,
+        dsink: _Tensor | None,
+        resources: _Resources,
+    ) -> None: ...

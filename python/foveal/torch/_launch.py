@@ -1,0 +1,167 @@
+"""The operators' kernels: allocate results and workspace, and call the C++ library.
+
+Both take `inputs`, the arguments of `_core.Problem` in order: the tensors of `INPUT_TENSORS`, then
+the options. They pass on unopened, since every step here is host time on each call.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from foveal import _core
+
+INPUT_TENSORS = ("q", "k", "v", "sink", *["cu_seqlens"] * 2, *["seqlens"] * 2, *["segment_ids"] * 2)
+TENSOR_COUNT = len(INPUT_TENSORS)
+_SCALE = -2  # Its place in `inputs`.
+_CPU = -1
+_GPU_HEAD_MULTIPLE = 8
+_DTYPES = {getattr(torch, name): dtype for name, dtype in _core.DType.__members__.items()}
+
+
+def statistics_dtype(q: Tensor) -> torch.dtype:
+    return torch.float64 if q.dtype is torch.float64 else torch.float32
+
+
+def _describe(tensor: Tensor) -> _core._Tensor:
+    dtype = _DTYPES[tensor.dtype]
+    return tensor.data_ptr(), dtype, tensor.get_device(), tensor.shape, tensor.stride()
+
+
+def _describe_traced(tensor: Tensor) -> _core._Tensor:
+    device = (tensor.device.index or 0) if tensor.is_cuda else _CPU
+    return 0, _DTYPES[tensor.dtype], device, tensor.shape, (0,) * tensor.ndim
+
+
+def _problem(
+    inputs: Sequence[Any], describe: Callable[[Tensor], _core._Tensor] = _describe
+) -> _core.Problem:
+    """Validates `inputs`. Only what C++ has no name for is refused here."""
+    arguments = list(inputs)
+    for index, name in enumerate(INPUT_TENSORS):
+        tensor = arguments[index]
+        if tensor is None:
+            continue
+        if tensor.dtype not in _DTYPES:
+            floats = "bfloat16 or float16, or on a CPU also float32 or float64"
+            accepted = floats if name in ("q", "k", "v", "sink") else "int32 or int64"
+            raise ValueError(f"{name} has dtype {tensor.dtype}; expected {accepted}")
+        if not (tensor.is_cuda or tensor.is_cpu or (tensor.is_meta and inputs[0].is_meta)):
+            raise ValueError(f"{name} is on {tensor.device}; expected q's CPU or CUDA device")
+        arguments[index] = describe(tensor)
+    return _core.Problem(*arguments)
+
+
+def _addressable(tensor: Tensor) -> Tensor:
+    """`tensor` if kernels can use it in place, and else a dense copy with zeros after each head."""
+    if _core.addressable(_describe(tensor)):
+        return tensor
+    size = tensor.shape[-1]
+    if size % _GPU_HEAD_MULTIPLE == 0:
+        return tensor.clone(memory_format=torch.contiguous_format)
+    padded = tensor.new_zeros(*tensor.shape[:-1], size + -size % _GPU_HEAD_MULTIPLE)
+    padded[..., :size] = tensor
+    return padded
+
+
+def _addressable_inputs(inputs: Sequence[Any]) -> list[Any]:
+    changed = [*map(_addressable, inputs[:3]), *inputs[3:]]
+    if changed[_SCALE] is None:
+        changed[_SCALE] = inputs[0].shape[-1] ** -0.5
+    return changed
+
+
+def _unpadded(result: Tensor, like: Tensor) -> Tensor:
+    size = like.shape[-1]
+    if result.shape[-1] == size:
+        return result
+    return result[..., :size].clone(memory_format=torch.contiguous_format)
+
+
+def _resources(workspace: Tensor) -> _core._Resources:
+    device = workspace.get_device()
+    # torch.cuda.current_stream() builds a Stream object, which takes several microseconds.
+    stream = 0 if device == _CPU else torch._C._cuda_getCurrentRawStream(device)
+    return workspace.data_ptr(), workspace.numel(), stream, torch.get_num_threads()
+
+
+def _empty_results(q: Tensor, v: Tensor, with_max_logit: bool) -> tuple[Tensor, Tensor, Tensor]:
+    *rows, heads, _ = q.shape
+    device, statistics = q.device, statistics_dtype(q)
+    return (
+        torch.empty(*rows, heads, v.shape[-1], dtype=q.dtype, device=device),
+        torch.empty(*rows, heads, dtype=statistics, device=device),
+        torch.empty(heads if with_max_logit else 0, dtype=statistics, device=device),
+    )
+
+
+def _empty_gradients(
+    q: Tensor, k: Tensor, v: Tensor, with_dsink: bool
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    device = q.device
+    dq, dk, dv = (torch.empty(*x.shape, dtype=x.dtype, device=device) for x in (q, k, v))
+    dsink = torch.empty(q.shape[-2] if with_dsink else 0, dtype=statistics_dtype(q), device=device)
+    return dq, dk, dv, dsink
+
+
+def forward(with_max_logit: bool, *inputs: Any) -> tuple[Tensor, Tensor, Tensor]:
+    """Returns out, lse and max_logit, which is empty unless it was asked for."""
+    problem = _problem(inputs)
+    if not problem.addressable():
+        out, lse, max_logit = forward(with_max_logit, *_addressable_inputs(inputs))
+        return _unpadded(out, inputs[2]), lse, max_logit
+
+    q = inputs[0]
+    out, lse, max_logit = _empty_results(q, inputs[2], with_max_logit)
+    workspace = torch.empty(problem.forward_workspace_bytes(), dtype=torch.uint8, device=q.device)
+    problem.forward(
+        _describe(out),
+        _describe(lse),
+        _describe(max_logit) if with_max_logit else None,
+        _resources(workspace),
+    )
+    return out, lse, max_logit
+
+
+def backward(
+    with_dsink: bool, out: Tensor, lse: Tensor, dout: Tensor, dlse: Tensor | None, *inputs: Any
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Returns dq, dk, dv and dsink, which is empty unless it was asked for."""
+    q, k, v = inputs[:3]
+    problem = _problem(inputs)
+    if not problem.addressable():
+        dq, dk, dv, dsink = backward(with_dsink, out, lse, dout, dlse, *_addressable_inputs(inputs))
+        return _unpadded(dq, q), _unpadded(dk, k), _unpadded(dv, v), dsink
+
+    out, dout = _addressable(out), _addressable(dout)
+    dq, dk, dv, dsink = _empty_gradients(q, k, v, with_dsink)
+    workspace = torch.empty(problem.backward_workspace_bytes(), dtype=torch.uint8, device=q.device)
+    problem.backward(
+        _describe(out),
+        _describe(lse),
+        _describe(dout),
+        None if dlse is None else _describe(dlse),
+        _describe(dq),
+        _describe(dk),
+        _describe(dv),
+        _describe(dsink) if with_dsink else None,
+        _resources(workspace),
+    )
+    return dq, dk, dv, dsink
+
+
+def traced_forward(with_max_logit: bool, *inputs: Any) -> tuple[Tensor, Tensor, Tensor]:
+    # Reading a symbolic size would pin the compiled graph to it. The real call checks those.
+    tensors = (tensor for tensor in inputs[:TENSOR_COUNT] if tensor is not None)
+    if all(isinstance(size, int) for tensor in tensors for size in tensor.shape):
+        _problem(inputs, _describe_traced)
+    return _empty_results(inputs[0], inputs[2], with_max_logit)
+
+
+def traced_backward(
+    with_dsink: bool, out: Tensor, lse: Tensor, dout: Tensor, dlse: Tensor | None, *inputs: Any
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    return _empty_gradients(inputs[0], inputs[1], inputs[2], with_dsink)

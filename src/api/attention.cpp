@@ -1,0 +1,200 @@
+// The public entry points: check a call, lower it to the canonical form, and hand it to a back end.
+#include "foveal/attention.h"
+
+#include <cmath>
+
+#include "api/checks.h"
+#include "core/call.h"
+#include "cpu/backend.h"
+#include "gpu/backend.h"
+
+namespace foveal {
+namespace {
+
+using api::Access;
+using api::refuse;
+
+constexpr std::uintptr_t kWorkspaceAlignment = 16;
+
+/// Strides that the caller's tensor leaves undefined (a packed call's batch axis, axes of size one,
+/// every axis of an empty tensor) become those of a dense tensor, which any back end accepts.
+View view_of(const Tensor& tensor, bool packed) {
+  if (!tensor.given()) return {};
+  const bool empty = api::is_empty(tensor);
+  std::array<i64, Tensor::kMaxRank> strides{};
+  u64 dense = 1;
+  for (int slot = Tensor::kMaxRank - 1; slot >= 0; --slot) {
+    const int axis = packed ? slot - 1 : slot;
+    const i64 size = axis >= 0 && axis < tensor.rank ? tensor.shape[axis] : 1;
+    strides[slot] = size > 1 && !empty ? tensor.strides[axis] : static_cast<i64>(dense);
+    dense *= static_cast<u64>(greater<i64>(size, 1));
+  }
+  return {tensor.data, strides[0], strides[1], strides[2], strides[3]};
+}
+
+IndexArray index_array_of(const Tensor& array) {
+  if (!array.given()) return {};
+  return {.data = array.data,
+          .batch_stride = array.rank == 2 ? array.strides[0] : 0,
+          .stride = array.strides[array.rank - 1],
+          .wide = array.dtype == DType::int64,
+          .given = true};
+}
+
+Boundaries boundaries_of(const Documents& documents, int batch, int rows) {
+  const Tensor& offsets = documents.cu_seqlens;
+  return {.cu_seqlens = index_array_of(offsets),
+          .seqlens = index_array_of(documents.seqlens),
+          .segment_ids = index_array_of(documents.segment_ids),
+          .rows = rows,
+          .slots = offsets.given() ? static_cast<int>(offsets.shape[0] - 1) : batch};
+}
+
+MaskRule mask_of(const Visibility& visibility) {
+  const auto limit = [](i64 value) {
+    return value < 0 ? MaskRule::kUnbounded : lesser(value, MaskRule::kUnbounded);
+  };
+  return {.left = limit(visibility.window_left),
+          .right = limit(visibility.window_right),
+          .chunk = limit(visibility.chunk.value_or(0)),
+          .keep_first = limit(visibility.keep_first),
+          .causal = visibility.causal,
+          .align_end = visibility.align == Align::end};
+}
+
+bool is_packed(const Problem& problem) { return problem.q.rank == 3; }
+
+Call lower(const Problem& problem) {
+  validate(problem);
+  const bool packed = is_packed(problem);
+  const auto from_end = [](const Tensor& tensor, int axis) {
+    return static_cast<int>(tensor.shape[tensor.rank - axis]);
+  };
+  const Shape shape{.batch = packed ? 1 : from_end(problem.q, 4),
+                    .q_rows = from_end(problem.q, 3),
+                    .k_rows = from_end(problem.k, 3),
+                    .heads = from_end(problem.q, 2),
+                    .kv_heads = from_end(problem.k, 2),
+                    .dim = from_end(problem.q, 1),
+                    .dim_v = from_end(problem.v, 1)};
+  return {.device = problem.q.device,
+          .dtype = problem.q.dtype,
+          .shape = shape,
+          .q = view_of(problem.q, packed),
+          .k = view_of(problem.k, packed),
+          .v = view_of(problem.v, packed),
+          .queries = boundaries_of(problem.query_documents, shape.batch, shape.q_rows),
+          .keys = boundaries_of(problem.key_documents, shape.batch, shape.k_rows),
+          .mask = mask_of(problem.visibility),
+          .scale = problem.scale.value_or(1 / std::sqrt(shape.dim)),
+          .sink = problem.sink.given() ? problem.sink.data : nullptr};
+}
+
+const Kernels& kernels_for(const Call& call) {
+  return call.device.kind == DeviceKind::cpu ? cpu::kernels() : gpu::hopper_kernels();
+}
+
+void check_input_memory(const Problem& problem) {
+  api::check_operand("q", problem.q, Access::read);
+  api::check_operand("k", problem.k, Access::read);
+  api::check_operand("v", problem.v, Access::read);
+  api::check_per_head("sink", problem.sink);
+  for (const Documents* documents : {&problem.query_documents, &problem.key_documents}) {
+    api::check_memory("cu_seqlens", documents->cu_seqlens, Access::read);
+    api::check_memory("seqlens", documents->seqlens, Access::read);
+    api::check_memory("segment_ids", documents->segment_ids, Access::read);
+  }
+}
+
+void check_resources(const Resources& resources, std::size_t needed) {
+  if (resources.workspace_bytes < needed) {
+    refuse("workspace_bytes is ", resources.workspace_bytes, "; expected at least ", needed);
+  }
+  const auto address = reinterpret_cast<std::uintptr_t>(resources.workspace);
+  if (needed > 0 && (address == 0 || address % kWorkspaceAlignment != 0)) {
+    refuse("workspace is ", resources.workspace, "; expected a non-null multiple of ",
+           kWorkspaceAlignment);
+  }
+  if (resources.threads < 0) refuse("threads is ", resources.threads, "; expected 0 or more");
+}
+
+// Each of the next four checks one of the caller's buffers, and returns it as kernels take it.
+
+View gradient_buffer(const char* name, const Tensor& tensor, const Tensor& operand) {
+  api::check_matches(name, tensor, api::shape_of(operand), operand.dtype, operand.device);
+  api::check_operand(name, tensor, Access::write);
+  return view_of(tensor, operand.rank == 3);
+}
+
+View output_buffer(const char* name, const Tensor& tensor, const Problem& problem, Access access) {
+  const Tensor& q = problem.q;
+  api::Axes shape = api::shape_of(q);
+  shape.values[q.rank - 1] = problem.v.shape[q.rank - 1];
+  api::check_matches(name, tensor, shape, q.dtype, q.device);
+  api::check_operand(name, tensor, access);
+  return view_of(tensor, is_packed(problem));
+}
+
+View per_row_buffer(const char* name, const Tensor& tensor, const Problem& problem, Access access) {
+  const Tensor& q = problem.q;
+  api::Axes shape = api::shape_of(q);
+  shape.values[--shape.rank] = 0;
+  api::check_matches(name, tensor, shape, api::statistics_dtype(q.dtype), q.device);
+  api::check_memory(name, tensor, access);
+  return view_of(tensor, is_packed(problem));
+}
+
+void* per_head_buffer(const char* name, const Tensor& tensor, const Call& call) {
+  if (!tensor.given()) return nullptr;
+  api::check_matches(name, tensor, {1, {call.shape.heads}}, api::statistics_dtype(call.dtype),
+                     call.device);
+  api::check_per_head(name, tensor);
+  return tensor.data;
+}
+
+}  // namespace
+
+std::size_t forward_workspace_bytes(const Problem& problem) {
+  const Call call = lower(problem);
+  return kernels_for(call).forward_workspace_bytes(call);
+}
+
+std::size_t backward_workspace_bytes(const Problem& problem) {
+  const Call call = lower(problem);
+  return kernels_for(call).backward_workspace_bytes(call);
+}
+
+void forward(const Problem& problem, const Results& results, const Resources& resources) {
+  const Call call = lower(problem);
+  check_input_memory(problem);
+  const ForwardBuffers buffers{.out = output_buffer("out", results.out, problem, Access::write),
+                               .lse = per_row_buffer("lse", results.lse, problem, Access::write),
+                               .max_logit = per_head_buffer("max_logit", results.max_logit, call)};
+  const Kernels& kernels = kernels_for(call);
+  check_resources(resources, kernels.forward_workspace_bytes(call));
+  kernels.forward(call, buffers, resources);
+}
+
+void backward(const Problem& problem, const Results& results, const Gradients& gradients,
+              const Resources& resources) {
+  const Call call = lower(problem);
+  check_input_memory(problem);
+  if (gradients.dsink.given() && !problem.sink.given()) {
+    refuse("dsink is given alone; expected a sink beside it");
+  }
+  const BackwardBuffers buffers{
+      .out = output_buffer("out", results.out, problem, Access::read),
+      .lse = per_row_buffer("lse", results.lse, problem, Access::read),
+      .dout = output_buffer("dout", gradients.dout, problem, Access::read),
+      .dlse = gradients.dlse.given() ? per_row_buffer("dlse", gradients.dlse, problem, Access::read)
+                                     : View{},
+      .dq = gradient_buffer("dq", gradients.dq, problem.q),
+      .dk = gradient_buffer("dk", gradients.dk, problem.k),
+      .dv = gradient_buffer("dv", gradients.dv, problem.v),
+      .dsink = per_head_buffer("dsink", gradients.dsink, call)};
+  const Kernels& kernels = kernels_for(call);
+  check_resources(resources, kernels.backward_workspace_bytes(call));
+  kernels.backward(call, buffers, resources);
+}
+
+}  // namespace foveal

@@ -1,0 +1,154 @@
+#include "api/checks.h"
+
+#include <algorithm>
+
+#include "foveal/attention.h"
+
+namespace foveal {
+namespace {
+
+constexpr std::int64_t kGpuAlignment = 16;
+
+bool aligned(const void* data, std::int64_t bytes) {
+  return reinterpret_cast<std::uintptr_t>(data) % static_cast<std::uintptr_t>(bytes) == 0;
+}
+
+api::Axes first_axes(int rank, const std::array<std::int64_t, Tensor::kMaxRank>& values) {
+  api::Axes axes{std::clamp(rank, 0, Tensor::kMaxRank)};
+  std::copy_n(values.begin(), axes.rank, axes.values.begin());
+  return axes;
+}
+
+}  // namespace
+
+bool addressable(const Tensor& tensor) {
+  if (tensor.device.kind == DeviceKind::cpu) return true;
+  if (tensor.rank < 1 || tensor.rank > Tensor::kMaxRank) return false;
+
+  const std::int64_t unit = kGpuAlignment / api::element_bytes(tensor.dtype);
+  const int last = tensor.rank - 1;
+  if (tensor.shape[last] % unit != 0) return false;
+  if (api::is_empty(tensor)) return true;
+  for (int axis = 0; axis < last; ++axis) {
+    const std::int64_t stride = tensor.strides[axis];
+    if (tensor.shape[axis] > 1 && (stride < 0 || stride % unit != 0)) return false;
+  }
+  return tensor.strides[last] == 1 && aligned(tensor.data, kGpuAlignment);
+}
+
+namespace api {
+
+Axes shape_of(const Tensor& tensor) { return first_axes(tensor.rank, tensor.shape); }
+
+Axes strides_of(const Tensor& tensor) { return first_axes(tensor.rank, tensor.strides); }
+
+bool is_empty(const Tensor& tensor) {
+  for (int axis = 0; axis < tensor.rank; ++axis) {
+    if (tensor.shape[axis] == 0) return true;
+  }
+  return false;
+}
+
+std::int64_t element_bytes(DType dtype) {
+  if (dtype == DType::float16 || dtype == DType::bfloat16) return 2;
+  return dtype == DType::float32 || dtype == DType::int32 ? 4 : 8;
+}
+
+DType statistics_dtype(DType dtype) {
+  return dtype == DType::float64 ? DType::float64 : DType::float32;
+}
+
+std::ostream& operator<<(std::ostream& stream, const Axes& axes) {
+  stream << '[';
+  for (int axis = 0; axis < axes.rank; ++axis) {
+    stream << (axis > 0 ? ", " : "") << axes.values[axis];
+  }
+  return stream << ']';
+}
+
+std::ostream& operator<<(std::ostream& stream, DType dtype) {
+  switch (dtype) {
+    case DType::float16:
+      return stream << "float16";
+    case DType::bfloat16:
+      return stream << "bfloat16";
+    case DType::float32:
+      return stream << "float32";
+    case DType::float64:
+      return stream << "float64";
+    case DType::int32:
+      return stream << "int32";
+    case DType::int64:
+      return stream << "int64";
+  }
+  return stream << static_cast<int>(dtype);
+}
+
+std::ostream& operator<<(std::ostream& stream, const Device& device) {
+  if (device.kind == DeviceKind::cpu) return stream << "cpu";
+  return stream << "cuda:" << device.index;
+}
+
+void check_given(const char* name, const Tensor& tensor) {
+  if (!tensor.given()) refuse(name, " is missing; expected a tensor");
+  if (tensor.rank > Tensor::kMaxRank) {
+    refuse(name, " has ", tensor.rank, " axes; expected at most ", Tensor::kMaxRank);
+  }
+  for (int axis = 0; axis < tensor.rank; ++axis) {
+    if (tensor.shape[axis] < 0) {
+      refuse(name, " has shape ", shape_of(tensor), "; expected no negative size");
+    }
+  }
+}
+
+void check_device(const char* name, const Tensor& tensor, const Device& device_of_q) {
+  if (tensor.device != device_of_q) {
+    refuse(name, " is on ", tensor.device, "; expected q's device, ", device_of_q);
+  }
+}
+
+void check_matches(const char* name, const Tensor& tensor, const Axes& shape, DType dtype,
+                   const Device& device_of_q) {
+  check_given(name, tensor);
+  if (shape_of(tensor) != shape) {
+    refuse(name, " has shape ", shape_of(tensor), "; expected ", shape);
+  }
+  if (tensor.dtype != dtype) refuse(name, " has dtype ", tensor.dtype, "; expected ", dtype);
+  check_device(name, tensor, device_of_q);
+}
+
+void check_memory(const char* name, const Tensor& tensor, Access access) {
+  if (!tensor.given() || is_empty(tensor)) return;
+  if (tensor.data == nullptr) refuse(name, " has a null address; expected its data");
+  if (!aligned(tensor.data, element_bytes(tensor.dtype))) {
+    refuse(name, " has address ", tensor.data, "; expected a multiple of its element size");
+  }
+  for (int axis = 0; axis < tensor.rank; ++axis) {
+    if (tensor.shape[axis] == 1) continue;
+    if (tensor.strides[axis] < 0) {
+      refuse(name, " has strides ", strides_of(tensor), "; expected no negative stride");
+    }
+    if (tensor.strides[axis] == 0 && access == Access::write) {
+      refuse(name, " has strides ", strides_of(tensor), "; expected no zero stride in a result");
+    }
+  }
+}
+
+void check_per_head(const char* name, const Tensor& tensor) {
+  check_memory(name, tensor, Access::read);
+  if (tensor.given() && tensor.shape[0] > 1 && tensor.strides[0] != 1) {
+    refuse(name, " has strides ", strides_of(tensor), "; expected a contiguous tensor");
+  }
+}
+
+void check_operand(const char* name, const Tensor& tensor, Access access) {
+  check_memory(name, tensor, access);
+  if (tensor.given() && !addressable(tensor)) {
+    refuse(name, " has shape ", shape_of(tensor), ", strides ", strides_of(tensor), " and address ",
+           tensor.data, "; on a GPU, expected a contiguous last axis, and its length, the other ",
+           "strides and the address to be multiples of ", kGpuAlignment, " bytes");
+  }
+}
+
+}  // namespace api
+}  // namespace foveal

@@ -1,0 +1,59 @@
+// Checks on single tensors, and the wording of their errors. A check that passes allocates nothing.
+#pragma once
+
+#include <cstdint>
+#include <ostream>
+#include <sstream>
+#include <stdexcept>
+
+#include "foveal/tensor.h"
+
+namespace foveal::api {
+
+/// A shape, or strides. Axes past `rank` are zero.
+struct Axes {
+  int rank = 0;
+  std::array<std::int64_t, Tensor::kMaxRank> values{};
+
+  friend bool operator==(const Axes&, const Axes&) = default;
+};
+
+[[nodiscard]] Axes shape_of(const Tensor& tensor);
+[[nodiscard]] Axes strides_of(const Tensor& tensor);
+[[nodiscard]] bool is_empty(const Tensor& tensor);
+[[nodiscard]] std::int64_t element_bytes(DType dtype);
+[[nodiscard]] DType statistics_dtype(DType dtype);
+
+std::ostream& operator<<(std::ostream& stream, const Axes& axes);
+std::ostream& operator<<(std::ostream& stream, DType dtype);
+std::ostream& operator<<(std::ostream& stream, const Device& device);
+
+/// Throws std::invalid_argument with the parts, joined, as its text.
+template <class... Parts>
+[[noreturn]] void refuse(const Parts&... parts) {
+  std::ostringstream text;
+  (text << ... << parts);  // NOLINT(*-array-to-pointer-decay)
+  throw std::invalid_argument(text.str());
+}
+
+/// The tensor is given, with a rank that Tensor can hold and no negative size.
+void check_given(const char* name, const Tensor& tensor);
+
+void check_device(const char* name, const Tensor& tensor, const Device& device_of_q);
+
+/// The tensor is given, with exactly this shape, dtype and device.
+void check_matches(const char* name, const Tensor& tensor, const Axes& shape, DType dtype,
+                   const Device& device_of_q);
+
+enum class Access : std::uint8_t { read, write };
+
+/// The address and strides can be followed. This check and the next two pass a tensor not given.
+void check_memory(const char* name, const Tensor& tensor, Access access);
+
+/// check_memory() for a vector with one value per head, which must be contiguous.
+void check_per_head(const char* name, const Tensor& tensor);
+
+/// check_memory() for q, k, v, out or a gradient of those, which must be addressable().
+void check_operand(const char* name, const Tensor& tensor, Access access);
+
+}  // namespace foveal::api

@@ -1,0 +1,202 @@
+// The rules for a Problem's shapes, dtypes, devices and options.
+#include <limits>
+
+#include "api/checks.h"
+#include "core/view.h"
+#include "foveal/attention.h"
+
+namespace foveal {
+namespace api {
+namespace {
+
+constexpr std::int64_t kMaxHeadSize = 256;
+
+bool is_packed(const Tensor& operand) { return operand.rank == 3; }
+std::int64_t batch_of(const Tensor& operand) { return is_packed(operand) ? 1 : operand.shape[0]; }
+std::int64_t rows_of(const Tensor& operand) { return operand.shape[operand.rank - 3]; }
+std::int64_t heads_of(const Tensor& operand) { return operand.shape[operand.rank - 2]; }
+std::int64_t head_size_of(const Tensor& operand) { return operand.shape[operand.rank - 1]; }
+bool is_integer(DType dtype) { return dtype == DType::int32 || dtype == DType::int64; }
+
+void check_limits(const char* name, const Tensor& operand) {
+  if (head_size_of(operand) < 1 || head_size_of(operand) > kMaxHeadSize) {
+    refuse(name, " has head size ", head_size_of(operand), " (shape ", shape_of(operand),
+           "); expected 1 to ", kMaxHeadSize);
+  }
+  if (heads_of(operand) < 1 || heads_of(operand) > Shape::kMaxRows) {
+    refuse(name, " has ", heads_of(operand), " heads (shape ", shape_of(operand),
+           "); expected 1 to ", Shape::kMaxRows);
+  }
+  if (greater<i64>(rows_of(operand), 1) > Shape::kMaxRows / greater<i64>(batch_of(operand), 1)) {
+    refuse(name, " has shape ", shape_of(operand), "; expected at most ", Shape::kMaxRows,
+           " tokens in all");
+  }
+}
+
+void check_queries(const Tensor& q) {
+  check_given("q", q);
+  if (q.rank < 3) {
+    refuse("q has shape ", shape_of(q), "; expected [batch, tokens, heads, head size], or ",
+           "[tokens, heads, head size] for packed input");
+  }
+  if (is_integer(q.dtype)) {
+    refuse("q has dtype ", q.dtype, "; expected bfloat16 or float16, or on a CPU also float32 or ",
+           "float64");
+  }
+  if (q.device.kind == DeviceKind::cuda && element_bytes(q.dtype) != 2) {
+    refuse("q has dtype ", q.dtype, "; on a GPU, expected bfloat16 or float16");
+  }
+  check_limits("q", q);
+}
+
+void check_like_queries(const char* name, const Tensor& operand, const Tensor& q) {
+  check_given(name, operand);
+  if (operand.rank != q.rank) {
+    refuse(name, " has shape ", shape_of(operand), "; expected ", q.rank, " axes, like q");
+  }
+  if (operand.dtype != q.dtype) {
+    refuse(name, " has dtype ", operand.dtype, "; expected q's dtype, ", q.dtype);
+  }
+  check_device(name, operand, q.device);
+  if (batch_of(operand) != batch_of(q)) {
+    refuse(name, " has batch size ", batch_of(operand), "; expected q's, ", batch_of(q));
+  }
+  check_limits(name, operand);
+}
+
+void check_operands(const Tensor& q, const Tensor& k, const Tensor& v) {
+  check_queries(q);
+  check_like_queries("k", k, q);
+  check_like_queries("v", v, q);
+  if (head_size_of(k) != head_size_of(q)) {
+    refuse("k has head size ", head_size_of(k), "; expected q's, ", head_size_of(q));
+  }
+  if (heads_of(q) % heads_of(k) != 0) {
+    refuse("k has ", heads_of(k), " heads (shape ", shape_of(k), "); expected a divisor of q's ",
+           heads_of(q), ". Heads are the second axis from the end");
+  }
+  if (rows_of(v) != rows_of(k) || heads_of(v) != heads_of(k)) {
+    refuse("v has shape ", shape_of(v), "; expected k's shape, ", shape_of(k),
+           ", on all but the last axis");
+  }
+}
+
+void check_index_array(const char* name, const Tensor& array, const Device& device) {
+  check_given(name, array);
+  if (!is_integer(array.dtype)) {
+    refuse(name, " has dtype ", array.dtype, "; expected int32 or int64");
+  }
+  check_device(name, array, device);
+}
+
+void check_segment_ids(const char* side, const Documents& documents, const Tensor& operand) {
+  if (documents.cu_seqlens.given() || documents.seqlens.given()) {
+    refuse("segment_ids is given beside ", documents.cu_seqlens.given() ? "cu_seqlens" : "seqlens",
+           "; expected only one of the two");
+  }
+  check_index_array("segment_ids", documents.segment_ids, operand.device);
+  const Axes expected = is_packed(operand) ? Axes{1, {rows_of(operand)}}
+                                           : Axes{2, {batch_of(operand), rows_of(operand)}};
+  if (shape_of(documents.segment_ids) != expected) {
+    refuse("segment_ids has shape ", shape_of(documents.segment_ids), " for the ", side,
+           "; expected ", expected, ", one id per token");
+  }
+}
+
+void check_cu_seqlens(const char* side, const Tensor& offsets, const Tensor& operand) {
+  if (!is_packed(operand)) {
+    refuse("cu_seqlens is given with batched ", side, " of shape ", shape_of(operand),
+           "; expected packed input [tokens, heads, head size], or else seqlens or segment_ids");
+  }
+  check_index_array("cu_seqlens", offsets, operand.device);
+  if (offsets.rank != 1 || offsets.shape[0] < 1 || offsets.shape[0] > Shape::kMaxRows) {
+    refuse("cu_seqlens has shape ", shape_of(offsets), " for the ", side,
+           "; expected [N + 1] offsets for N documents");
+  }
+}
+
+void check_seqlens(const char* side, const Documents& documents, const Tensor& operand) {
+  if (is_packed(operand) && !documents.cu_seqlens.given()) {
+    refuse("seqlens is given alone with packed input; expected cu_seqlens beside it");
+  }
+  check_index_array("seqlens", documents.seqlens, operand.device);
+  const Axes expected{1,
+                      {is_packed(operand) ? documents.cu_seqlens.shape[0] - 1 : batch_of(operand)}};
+  if (shape_of(documents.seqlens) != expected) {
+    refuse("seqlens has shape ", shape_of(documents.seqlens), " for the ", side, "; expected ",
+           expected, ", one length per ", is_packed(operand) ? "document" : "batch row");
+  }
+}
+
+void check_side(const char* side, const Documents& documents, const Tensor& operand) {
+  if (documents.segment_ids.given()) check_segment_ids(side, documents, operand);
+  if (documents.cu_seqlens.given()) check_cu_seqlens(side, documents.cu_seqlens, operand);
+  if (documents.seqlens.given()) check_seqlens(side, documents, operand);
+}
+
+void check_both_sides(const char* name, const Tensor& of_queries, const Tensor& of_keys) {
+  if (of_queries.given() != of_keys.given()) {
+    refuse(name, " is given for the ", of_queries.given() ? "queries" : "keys",
+           " only; expected it for both queries and keys");
+  }
+}
+
+void check_documents(const Problem& problem) {
+  const Documents& queries = problem.query_documents;
+  const Documents& keys = problem.key_documents;
+  check_both_sides("segment_ids", queries.segment_ids, keys.segment_ids);
+  check_both_sides("cu_seqlens", queries.cu_seqlens, keys.cu_seqlens);
+  check_side("queries", queries, problem.q);
+  check_side("keys", keys, problem.k);
+  if (queries.cu_seqlens.given() && queries.cu_seqlens.shape[0] != keys.cu_seqlens.shape[0]) {
+    refuse("cu_seqlens has ", queries.cu_seqlens.shape[0], " offsets for the queries and ",
+           keys.cu_seqlens.shape[0], " for the keys; expected the same number");
+  }
+}
+
+void check_visibility(const Visibility& visibility) {
+  if (visibility.window_left < -1 || visibility.window_right < -1) {
+    refuse("window is (", visibility.window_left, ", ", visibility.window_right,
+           "); expected each side to be 0 or more, or -1 for unbounded");
+  }
+  if (visibility.chunk && *visibility.chunk < 1) {
+    refuse("chunk is ", *visibility.chunk, "; expected 1 or more");
+  }
+  if (visibility.keep_first < 0) {
+    refuse("keep_first is ", visibility.keep_first, "; expected 0 or more");
+  }
+}
+
+void check_scale(double scale) {
+  using Limits = std::numeric_limits<float>;
+  const bool in_range = scale >= Limits::min() && scale <= Limits::max();  // False for NaN.
+  if (!in_range) refuse("scale is ", scale, "; expected a number positive and finite in float32");
+}
+
+void check_backend(Backend backend, const Device& device) {
+  if (backend == Backend::cpu && device.kind != DeviceKind::cpu) {
+    refuse("backend is \"cpu\" with q on ", device, "; expected \"hopper\", or CPU tensors");
+  }
+  if (backend == Backend::hopper && device.kind != DeviceKind::cuda) {
+    refuse("backend is \"hopper\" with q on ", device, "; expected \"cpu\", or CUDA tensors");
+  }
+}
+
+void check_problem(const Problem& problem) {
+  const Tensor& q = problem.q;
+  check_operands(q, problem.k, problem.v);
+  check_documents(problem);
+  check_visibility(problem.visibility);
+  if (problem.scale) check_scale(*problem.scale);
+  if (problem.sink.given()) {
+    check_matches("sink", problem.sink, {1, {heads_of(q)}}, statistics_dtype(q.dtype), q.device);
+  }
+  check_backend(problem.backend, q.device);
+}
+
+}  // namespace
+}  // namespace api
+
+void validate(const Problem& problem) { api::check_problem(problem); }
+
+}  // namespace foveal

@@ -1,0 +1,147 @@
+// include/foveal/attention.h for Python.
+//
+// A tensor crosses as None or as a plain tuple (address, dtype, device, shape, strides). That costs
+// far less than DLPack, and also describes a traced tensor, which has no memory.
+#include "foveal/attention.h"
+
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string_view.h>
+
+#include <algorithm>
+#include <stdexcept>
+#include <string>
+
+#include "bindings/module.h"
+
+namespace nb = nanobind;
+
+namespace foveal::bindings {
+namespace {
+
+void* pointer_to(std::uintptr_t address) {
+  return reinterpret_cast<void*>(address);  // NOLINT(performance-no-int-to-ptr)
+}
+
+/// A rank above Tensor::kMaxRank is kept, for validate() to refuse by name.
+Tensor tensor_from(nb::handle description) {
+  if (description.is_none()) return {};
+  const auto fields = nb::cast<nb::tuple>(description);
+  if (fields.size() != 5) {
+    throw nb::type_error("expected a tuple (address, dtype, device, shape, strides)");
+  }
+  const auto device = nb::cast<int>(fields[2]);
+  const auto shape = nb::cast<nb::tuple>(fields[3]);
+  const auto strides = nb::cast<nb::tuple>(fields[4]);
+  if (strides.size() != shape.size()) throw nb::type_error("expected one stride per axis");
+
+  Tensor tensor{.data = pointer_to(nb::cast<std::uintptr_t>(fields[0])),
+                .dtype = nb::cast<DType>(fields[1]),
+                .device = device < 0 ? Device{} : Device{DeviceKind::cuda, device},
+                .rank = static_cast<int>(shape.size())};
+  for (int axis = 0; axis < std::min(tensor.rank, Tensor::kMaxRank); ++axis) {
+    tensor.shape[axis] = nb::cast<std::int64_t>(shape[axis]);
+    tensor.strides[axis] = nb::cast<std::int64_t>(strides[axis]);
+  }
+  return tensor;
+}
+
+Align align_from(std::string_view name) {
+  if (name == "end") return Align::end;
+  if (name == "start") return Align::start;
+  throw std::invalid_argument("align is \"" + std::string(name) +
+                              R"("; expected "end" or "start")");
+}
+
+Backend backend_from(std::optional<std::string_view> name) {
+  if (!name) return Backend::automatic;
+  if (name == "cpu") return Backend::cpu;
+  if (name == "hopper") return Backend::hopper;
+  throw std::invalid_argument("backend is \"" + std::string(*name) +
+                              R"("; expected None, "cpu" or "hopper")");
+}
+
+void construct(Problem* self, nb::handle q, nb::handle k, nb::handle v, nb::handle sink,
+               nb::handle cu_seqlens_q, nb::handle cu_seqlens_k, nb::handle seqlens_q,
+               nb::handle seqlens_k, nb::handle segment_ids_q, nb::handle segment_ids_k,
+               bool causal, std::int64_t window_left, std::int64_t window_right,
+               std::optional<std::int64_t> chunk, std::int64_t keep_first, std::string_view align,
+               std::optional<double> scale, std::optional<std::string_view> backend) {
+  const Problem problem{
+      .q = tensor_from(q),
+      .k = tensor_from(k),
+      .v = tensor_from(v),
+      .query_documents = {tensor_from(cu_seqlens_q), tensor_from(seqlens_q),
+                          tensor_from(segment_ids_q)},
+      .key_documents = {tensor_from(cu_seqlens_k), tensor_from(seqlens_k),
+                        tensor_from(segment_ids_k)},
+      .visibility = {causal, window_left, window_right, chunk, keep_first, align_from(align)},
+      .scale = scale,
+      .sink = tensor_from(sink),
+      .backend = backend_from(backend)};
+  validate(problem);
+  new (self) Problem(problem);
+}
+
+Resources resources_from(const nb::tuple& fields) {
+  if (fields.size() != 4) {
+    throw nb::type_error("expected a tuple (workspace address, its bytes, stream, threads)");
+  }
+  return {.workspace = pointer_to(nb::cast<std::uintptr_t>(fields[0])),
+          .workspace_bytes = nb::cast<std::size_t>(fields[1]),
+          .stream = pointer_to(nb::cast<std::uintptr_t>(fields[2])),
+          .threads = nb::cast<int>(fields[3])};
+}
+
+void run_forward(const Problem& problem, nb::handle out, nb::handle lse, nb::handle max_logit,
+                 const nb::tuple& resource_fields) {
+  const Results results{tensor_from(out), tensor_from(lse), tensor_from(max_logit)};
+  const Resources resources = resources_from(resource_fields);
+  const nb::gil_scoped_release unlocked;
+  forward(problem, results, resources);
+}
+
+void run_backward(const Problem& problem, nb::handle out, nb::handle lse, nb::handle dout,
+                  nb::handle dlse, nb::handle dq, nb::handle dk, nb::handle dv, nb::handle dsink,
+                  const nb::tuple& resource_fields) {
+  const Results results{tensor_from(out), tensor_from(lse), {}};
+  const Gradients gradients{tensor_from(dout), tensor_from(dlse), tensor_from(dq),
+                            tensor_from(dk),   tensor_from(dv),   tensor_from(dsink)};
+  const Resources resources = resources_from(resource_fields);
+  const nb::gil_scoped_release unlocked;
+  backward(problem, results, gradients, resources);
+}
+
+}  // namespace
+
+void bind_attention(nb::module_& module) {
+  using nb::arg;
+
+  nb::enum_<DType>(module, "DType")
+      .value("float16", DType::float16)
+      .value("bfloat16", DType::bfloat16)
+      .value("float32", DType::float32)
+      .value("float64", DType::float64)
+      .value("int32", DType::int32)
+      .value("int64", DType::int64);
+
+  module.def("addressable", [](nb::handle tensor) { return addressable(tensor_from(tensor)); });
+
+  nb::class_<Problem>(module, "Problem")
+      .def("__init__", construct, arg("q"), arg("k"), arg("v"), arg("sink").none(),
+           arg("cu_seqlens_q").none(), arg("cu_seqlens_k").none(), arg("seqlens_q").none(),
+           arg("seqlens_k").none(), arg("segment_ids_q").none(), arg("segment_ids_k").none(),
+           arg("causal"), arg("window_left"), arg("window_right"), arg("chunk").none(),
+           arg("keep_first"), arg("align"), arg("scale").none(), arg("backend").none())
+      .def("addressable",
+           [](const Problem& self) {
+             return addressable(self.q) && addressable(self.k) && addressable(self.v);
+           })
+      .def("forward_workspace_bytes", forward_workspace_bytes)
+      .def("backward_workspace_bytes", backward_workspace_bytes)
+      .def("forward", run_forward, arg("out"), arg("lse"), arg("max_logit").none(),
+           arg("resources"))
+      .def("backward", run_backward, arg("out"), arg("lse"), arg("dout"), arg("dlse").none(),
+           arg("dq"), arg("dk"), arg("dv"), arg("dsink").none(), arg("resources"));
+}
+
+}  // namespace foveal::bindings

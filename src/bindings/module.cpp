@@ -1,0 +1,5 @@
+#include "bindings/module.h"
+
+NB_MODULE(_core, module) {  // NOLINT: the macro's own code
+  foveal::bindings::bind_attention(module);
+}
