@@ -1,0 +1,1 @@
+"""Foveal timed beside other attention kernels. Run `python -m benchmarks --help`."""

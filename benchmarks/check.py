@@ -1,0 +1,110 @@
+"""Checks timed results against float64 attention on a sample of the heads.
+
+This catches a kernel that is fast because it is wrong. The accuracy rule itself is the tests' job.
+"""
+
+import functools
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from .problem import Problem, key_intervals
+
+# Relative RMS error of a whole result. Right bf16 kernels are near a quarter of this.
+_TOLERANCE = {torch.bfloat16: 3 * 2.0**-8, torch.float32: 2e-5}
+# One wrong row vanishes in that average, so each run of rows of each head has its own bound.
+_RUN_ROWS = 32
+_RUN_SLACK = 8
+
+_MAX_SCORES = 2**30  # For one key head. Past it, only the last rows of a causal problem count.
+_CHUNK_SCORES = 2**26
+
+
+def _reference(problem: Problem, kv_head: int, start: int, sink: bool) -> dict[str, Tensor]:
+    """One key head's results for the rows from `start`, as [heads, rows, size] or [heads]."""
+    workload = problem.workload
+    group = workload.heads // workload.kv_heads
+    q, dout = (_heads(x, kv_head, group).double() for x in (problem.q, problem.dout))
+    k, v = (_heads(x, kv_head, 1)[0].double() for x in (problem.k, problem.v))
+    sinks = _heads(problem.sink, kv_head, group).double()[:, None, None]
+    if not sink:
+        sinks = torch.full_like(sinks, -torch.inf)
+    first, end = key_intervals(workload)
+    first_on_device, end_on_device = first.to(q.device), end.to(q.device)
+    scale = workload.dim**-0.5
+
+    out, dq, dk, dv = (torch.zeros_like(x) for x in (dout, q, k, v))
+    dsink, max_logit = q.new_zeros(group), q.new_full((group,), -torch.inf)
+    step = max(1, min(1024, _CHUNK_SCORES // (group * max(workload.lengths))))
+    for top in range(start, workload.tokens, step):
+        rows = slice(top, top + step)
+        keys = slice(int(first[top]), int(end[rows][-1]))
+        index = torch.arange(keys.start, keys.stop, device=q.device)
+        hidden = (index < first_on_device[rows, None]) | (index >= end_on_device[rows, None])
+        scores = (scale * q[:, rows] @ k[keys].T).masked_fill_(hidden, -torch.inf)
+        max_logit = torch.maximum(max_logit, scores.amax((1, 2)))
+        lse = torch.logaddexp(scores.logsumexp(-1, keepdim=True), sinks)
+        p = scores.sub_(lse).exp_()
+        out[:, rows] = p @ v[keys]
+        delta = (dout[:, rows] * out[:, rows]).sum(-1, keepdim=True)
+        ds = (dout[:, rows] @ v[keys].T).sub_(delta).mul_(p)
+        dq[:, rows] = scale * (ds @ k[keys])
+        dk[keys] += scale * (ds.flatten(0, 1).T @ q[:, rows].flatten(0, 1))
+        dv[keys] += p.flatten(0, 1).T @ dout[:, rows].flatten(0, 1)
+        dsink -= ((sinks - lse).exp() * delta).sum((1, 2))
+
+    by_row = {"out": out, "dq": dq, "dk": dk[None], "dv": dv[None]}
+    by_head = {"dsink": dsink, "max_logit": max_logit} if start == 0 else {}
+    return {name: x[:, start:] for name, x in by_row.items()} | by_head
+
+
+def _heads(x: Tensor, kv_head: int, count: int) -> Tensor:
+    """The `count` heads of `x` that belong to a key head, with the heads first."""
+    x = x.detach()
+    if x.dim() > 1:
+        x = x.flatten(0, -3).transpose(0, 1)
+    return x[kv_head * count : (kv_head + 1) * count]
+
+
+def _run_norms(x: Tensor) -> Tensor:
+    squares = pad(x.square().sum(-1), (0, -x.shape[1] % _RUN_ROWS))
+    return squares.reshape(len(x), -1, _RUN_ROWS).sum(-1).sqrt()
+
+
+class Checker:
+    """Computes a problem's reference once, for all its contenders."""
+
+    def __init__(self, problem: Problem) -> None:
+        workload = problem.workload
+        self._tolerance = _TOLERANCE[problem.q.dtype]
+        self._kv_heads = sorted({0, workload.kv_heads - 1})
+        self._start = 0
+        if workload.causal:
+            first, end = key_intervals(workload)
+            scores_from_row = (end - first).flip(0).cumsum(0) * workload.heads // workload.kv_heads
+            self._start = int((scores_from_row > _MAX_SCORES).sum())
+        self._reference = functools.cache(functools.partial(_reference, problem))
+
+    def fault(self, results: dict[str, Tensor]) -> str | None:
+        """What is wrong with the results, if anything. They have a sink if they hold "dsink"."""
+        references = [
+            self._reference(kv_head, self._start, "dsink" in results) for kv_head in self._kv_heads
+        ]
+        for name, result in results.items():
+            if not result.isfinite().all():
+                return f"{name} is not finite"
+            if name not in references[0]:
+                continue
+            expected = torch.cat([reference[name] for reference in references])
+            count = len(references[0][name])
+            actual = torch.cat([_heads(result, kv_head, count) for kv_head in self._kv_heads])
+            by_row = actual.dim() > 1
+            error = (actual[:, self._start :] if by_row else actual) - expected
+            overall = float(error.norm() / expected.norm())
+            if overall > self._tolerance:
+                return f"{name} is off by {overall:.2g} of its norm"
+            worst = float((_run_norms(error) / _run_norms(expected)).max()) if by_row else 0.0
+            if worst > _RUN_SLACK * self._tolerance:
+                return f"{name} is off by {worst:.2g} of its norm in a run of {_RUN_ROWS} rows"
+        return None

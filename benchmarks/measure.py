@@ -1,0 +1,163 @@
+"""Measures one row of a table. Every function returns plain data for the JSON file."""
+
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .check import Checker
+from .contenders import Contender, foveal, foveal_with
+from .problem import Problem, RefusedError, describe
+from .timing import Round, Timer
+
+Record = dict[str, Any]
+
+_CALLS = 8
+_ROUND_MS = 300  # Fewer calls make a round where the slowest contender would pass this.
+_HOST_CALLS = 30
+
+
+def compare(problem: Problem, contenders: dict[str, Contender], rounds: int) -> dict[str, Record]:
+    """Times and checks each contender. One that refuses or fails drops out, with its reason."""
+    records: dict[str, Record] = {name: {} for name in contenders}
+    timers: dict[str, Timer] = {}
+
+    @contextmanager
+    def guarded(name: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            timers.pop(name, None)
+            status = "refused" if isinstance(error, RefusedError) else "failed"
+            records[name] = {"status": status, "reason": describe(error)}
+
+    slowest_ms = _ROUND_MS / _CALLS
+    for name, prepare in contenders.items():
+        with guarded(name):
+            attention = prepare(problem)
+            attention.run()
+            timers[name] = Timer(attention)
+            warm_up = timers[name].round(1)
+            slowest_ms = max(slowest_ms, warm_up.forward_ms + warm_up.backward_ms)
+    calls = max(1, int(_ROUND_MS / slowest_ms))
+
+    # The contenders take turns, in rotating order, so that all meet the same power throttling.
+    samples: dict[str, list[Round]] = {name: [] for name in timers}
+    for index in range(rounds):
+        names = list(timers)
+        for turn in range(len(names)):
+            name = names[(index + turn) % len(names)]
+            with guarded(name):
+                samples[name].append(timers[name].round(calls))
+
+    checker = Checker(problem)
+    for name, timer in list(timers.items()):
+        with guarded(name):
+            fault = checker.fault(timer.results)
+            records[name] = {
+                "status": "wrong" if fault else "ok",
+                "reason": fault,
+                "without": _options_left_out(problem, timer.results),
+                "calls": calls,
+                **_summary(samples[name]),
+            }
+    return records
+
+
+def _options_left_out(problem: Problem, results: dict[str, Tensor]) -> list[str]:
+    left_out = {
+        "sink": problem.workload.sink and "dsink" not in results,
+        "max logit": problem.workload.max_logit and "max_logit" not in results,
+    }
+    return [option for option, missing in left_out.items() if missing]
+
+
+def _summary(rounds: list[Round]) -> Record:
+    return {
+        "forward_ms": statistics.median(one.forward_ms for one in rounds),
+        "backward_ms": statistics.median(one.backward_ms for one in rounds),
+        "rounds_ms": [[one.forward_ms, one.backward_ms] for one in rounds],
+        "includes_host_time": 2 * sum(one.includes_host_time for one in rounds) >= len(rounds),
+    }
+
+
+def comparison(problem: Problem, contenders: dict[str, Contender], rounds: int) -> Record:
+    speed_up, peer = problem.workload.target
+    return {
+        "floor_ms": None if problem.device == "cpu" else problem.workload.floor_ms(),
+        "target": {"speed_up": speed_up, "over": peer},
+        "contenders": compare(problem, contenders, rounds),
+    }
+
+
+def overheads(problem: Problem, rounds: int) -> Record:
+    """What Foveal's options cost, and what it needs beside the device's time."""
+    variants: dict[str, Contender] = {
+        "foveal": partial(foveal_with, sink=False, stats=False),
+        "foveal+sink": partial(foveal_with, sink=True, stats=False),
+        "foveal+stats": partial(foveal_with, sink=False, stats=True),
+    }
+    contenders = compare(problem, variants, rounds)
+    attention = foveal(problem)
+    results, forward_bytes = _with_scratch_bytes(attention.forward)
+    _, backward_bytes = _with_scratch_bytes(lambda: attention.backward(results["out"]))
+    return {
+        "contenders": contenders,
+        "workspace_bytes": {"forward": forward_bytes, "backward": backward_bytes},
+        "fp32_qkv_bytes": 4 * problem.workload.qkv_elements,
+        "forward_host_us": _host_microseconds(attention.forward),
+    }
+
+
+def _with_scratch_bytes(call: Callable[[], dict[str, Tensor]]) -> tuple[dict[str, Tensor], int]:
+    """A call's results, and the most device memory that it held beside them."""
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_stats()["requested_bytes.all.current"]
+    results = call()
+    peak = torch.cuda.memory_stats()["requested_bytes.all.peak"]
+    return results, peak - before - sum(result.nbytes for result in results.values())
+
+
+def _host_microseconds(call: Callable[[], object]) -> float:
+    torch.cuda.synchronize()
+    seconds = []
+    for _ in range(_HOST_CALLS):
+        began = time.perf_counter()
+        call()
+        seconds.append(time.perf_counter() - began)
+    torch.cuda.synchronize()
+    return 1e6 * statistics.median(seconds)
+
+
+def kernel_breakdown(problem: Problem) -> list[Record]:
+    """The device time of each kernel and memset of Foveal's two passes, for one call."""
+    attention = foveal(problem)
+    attention.run()
+    outs: list[Tensor] = []
+    passes: dict[str, Callable[[], object]] = {
+        "forward": lambda: outs.append(attention.forward()["out"]),
+        "backward": lambda: attention.backward(outs.pop()),
+    }
+    kernels = []
+    for name, call in passes.items():
+        torch.cuda.synchronize()
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+            for _ in range(_CALLS):
+                call()
+            torch.cuda.synchronize()
+        kernels += [
+            {
+                "pass": name,
+                "kernel": event.key,
+                "launches": event.count / _CALLS,
+                "us": event.self_device_time_total / _CALLS,
+            }
+            for event in profile.key_averages()
+            if event.device_type.name == "CUDA"
+        ]
+    return kernels
