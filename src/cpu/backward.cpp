@@ -1,0 +1,256 @@
+// An item owns its queries' dq, and adds its share of dk and dv to sums that the items of one
+// document and key head have in common. They add in the plan's order, so the bits never vary.
+#include <algorithm>
+#include <atomic>
+#include <cmath>
+#include <limits>
+#include <thread>
+#include <vector>
+
+#include "cpu/passes.h"
+#include "cpu/threads.h"
+#include "cpu/tiles.h"
+
+namespace foveal::cpu {
+namespace {
+
+/// Whether dk and dv are too narrow to be summed in place.
+bool sums_in_workspace(const Call& call) {
+  return call.dtype == DType::float16 || call.dtype == DType::bfloat16;
+}
+
+template <class Real>
+struct Shared {
+  Shared(const Inputs<Real>& in, const BackwardBuffers& buffers)
+      : out(buffers.out, in.shape.dim_v, in.steps.codec),
+        dout(buffers.dout, in.shape.dim_v, in.steps.codec),
+        dq(buffers.dq, in.shape.dim, in.steps.codec),
+        lse(buffers.lse),
+        dlse(buffers.dlse),
+        dk_sums(buffers.dk),
+        dv_sums(buffers.dv),
+        progress(in.items()),
+        block_dsink(buffers.dsink != nullptr ? in.plan.blocks.size() * in.shape.heads : 0) {}
+
+  TensorRows<Real> out, dout, dq;
+  View lse, dlse;
+  View dk_sums, dv_sums;  ///< Of Real.
+
+  /// Per item: it and the items that it follows have added all their shares below this key row.
+  std::vector<std::atomic<int>> progress;
+  std::vector<double> block_dsink;  ///< [block, head], or empty.
+};
+
+template <class Real>
+class BackwardWorker {
+ public:
+  BackwardWorker(const Inputs<Real>& inputs, Shared<Real>& shared)
+      : in_(inputs),
+        shared_(shared),
+        walk_(inputs),
+        q_rows_(Scratch<Real>::rows(in_.plan.most_lanes, in_.shape.dim)),
+        dout_rows_(Scratch<Real>::rows(in_.plan.most_lanes, in_.shape.dim_v)),
+        out_rows_(Scratch<Real>::rows(kLanes, in_.shape.dim_v)),
+        out_(Scratch<Real>::panels(kLanes, in_.shape.dim_v)),
+        dout_(Scratch<Real>::panels(in_.plan.most_lanes, in_.shape.dim_v)),
+        dq_(Scratch<Real>::panels(in_.plan.most_lanes, in_.shape.dim)),
+        dscores_(Scratch<Real>::panels(kLanes, in_.tile_keys())),
+        dk_(Scratch<Real>::rows(in_.tile_keys(), in_.shape.dim)),
+        dv_(Scratch<Real>::rows(in_.tile_keys(), in_.shape.dim_v)),
+        lse_(in_.plan.most_lanes + kLanes),
+        delta_(in_.plan.most_lanes + kLanes) {}
+
+  void operator()(i64 item) {
+    walk_.start(item);
+    dq_.clear_panels(walk_.block().lanes);
+    walk_.for_each_panel([&](Panel panel) { load(panel); });
+    walk_.run([&](const Patch& patch, Matrix<Real> scores) { differentiate(patch, scores); },
+              [&](Interval tile) { in_turn(item, tile.end, [&] { add_shares(tile); }); });
+    // The items that follow hold earlier queries, and so wait for no key past this one.
+    in_turn(item, walk_.visible(walk_.block().lanes - 1).band.end, [] {});
+    walk_.for_each_panel([&](Panel panel) { store(panel); });
+  }
+
+ private:
+  /// The lse of a query that saw no key, chosen to make its probabilities zero.
+  static constexpr Real kBlind = std::numeric_limits<Real>::infinity();
+
+  void load(Panel panel) {
+    for (int lane = panel.first; lane < panel.end(); ++lane) {
+      const Place place = walk_.query_place(lane);
+      lse_[lane] = element<Real>(shared_.lse, place);
+      if (lse_[lane] == -kBlind) {
+        lse_[lane] = kBlind;
+        q_rows_.clear_rows(lane, 1);
+        dout_rows_.clear_rows(lane, 1);
+      } else {
+        in_.q.load(place, q_rows_.row(lane), in_.scale);
+        shared_.dout.load(place, dout_rows_.row(lane));
+        shared_.out.load(place, out_rows_.row(lane - panel.first));
+      }
+    }
+    const int dim_v = in_.shape.dim_v;
+    const Matrix<Real> dout = dout_.panel(panel.first);
+    walk_.set_queries(panel, q_rows_.from_row(panel.first));
+    in_.steps.transpose(dout_rows_.from_row(panel.first), panel.lanes, dim_v, dout);
+    in_.steps.transpose(out_rows_.from_row(0), panel.lanes, dim_v, out_.panel());
+    // Rounded like dot(dout, v), so that the two cancel exactly where one key has all the weight.
+    in_.steps.dot_lanes(out_.panel().data, dout.data, dim_v, &delta_[panel.first]);
+    for (int lane = panel.first; lane < panel.end(); ++lane) finish_delta(lane);
+  }
+
+  void finish_delta(int lane) {
+    if (lse_[lane] == kBlind) {
+      delta_[lane] = 0;
+      return;
+    }
+    const Place place = walk_.query_place(lane);
+    if (shared_.dlse.data != nullptr) delta_[lane] -= element<Real>(shared_.dlse, place);
+    if (!shared_.block_dsink.empty()) {
+      shared_.block_dsink[walk_.block_index() * in_.shape.heads + place.head] -=
+          std::exp(in_.sink[place.head] - lse_[lane]) * delta_[lane];
+    }
+  }
+
+  void differentiate(const Patch& patch, Matrix<Real> scores) {
+    const int first = patch.panel.first;
+    const Matrix<Real> dscores = dscores_.panel();
+    walk_.dot_keys(patch, walk_.values(), in_.shape.dim_v, dout_.panel(first), dscores);
+    in_.steps.softmax_gradient(scores.data, dscores.data, patch.keys.size(), &lse_[first],
+                               &delta_[first]);
+    sum_queries(patch, scores, dout_rows_, in_.shape.dim_v, dv_);
+    sum_queries(patch, dscores, q_rows_, in_.shape.dim, dk_);
+    walk_.sum_keys(patch, walk_.keys(), in_.shape.dim, dscores, dq_.panel(first));
+  }
+
+  /// Adds to each key's row of `sums` the panel's `rows`, weighted by weights[key, lane].
+  void sum_queries(const Patch& patch, Matrix<Real> weights, const Scratch<Real>& rows, int columns,
+                   const Scratch<Real>& sums) const {
+    in_.steps.multiply({.a = weights.data,
+                        .a_row_stride = weights.pitch,
+                        .a_depth_stride = 1,
+                        .b = rows.from_row(patch.panel.first),
+                        .c = sums.from_row(patch.tile_row),
+                        .rows = patch.keys.size(),
+                        .columns = columns,
+                        .depth = patch.panel.lanes,
+                        .accumulate = true});
+  }
+
+  /// Runs `step` once the earlier items of this document and head are done with the keys below
+  /// `end`. They started first and walk the same way, so the wait is short.
+  template <class Step>
+  void in_turn(i64 item, int end, const Step& step) {
+    if (walk_.block().follows) {
+      const std::atomic<int>& earlier = shared_.progress[item - in_.shape.kv_heads];
+      while (earlier.load(std::memory_order_acquire) < end) std::this_thread::yield();
+    }
+    step();
+    shared_.progress[item].store(end, std::memory_order_release);
+  }
+
+  void add_shares(Interval tile) {
+    for (int i = 0; i < tile.size(); ++i) {
+      const Place place = walk_.key_place(tile.begin + i);
+      in_.steps.add_row(dk_.row(i), in_.shape.dim, &element<Real>(shared_.dk_sums, place),
+                        shared_.dk_sums.column_stride);
+      in_.steps.add_row(dv_.row(i), in_.shape.dim_v, &element<Real>(shared_.dv_sums, place),
+                        shared_.dv_sums.column_stride);
+    }
+    dk_.clear_rows(0, tile.size());
+    dv_.clear_rows(0, tile.size());
+  }
+
+  void store(Panel panel) {
+    // The queries are no longer needed, so their rows carry dq out.
+    in_.steps.transpose(dq_.panel(panel.first), in_.shape.dim, panel.lanes,
+                        q_rows_.from_row(panel.first));
+    for (int lane = panel.first; lane < panel.end(); ++lane) {
+      if (lse_[lane] == kBlind) {
+        shared_.dq.clear(walk_.query_place(lane));
+      } else {
+        shared_.dq.store(walk_.query_place(lane), q_rows_.row(lane), in_.scale);
+      }
+    }
+  }
+
+  const Inputs<Real>& in_;
+  Shared<Real>& shared_;
+  TileWalk<Real> walk_;
+  Scratch<Real> q_rows_, dout_rows_, out_rows_;
+  Scratch<Real> out_, dout_, dq_, dscores_;  ///< Panels.
+  Scratch<Real> dk_, dv_;                    ///< This item's share of one tile; zero between tiles.
+  std::vector<Real> lse_;
+  std::vector<Real> delta_;  ///< dot(dout, out) - dlse.
+};
+
+/// Calls `visit` with the place of every key.
+template <class Visit>
+void for_each_key(int threads, const Shape& shape, const Visit& visit) {
+  for_each_row(threads, shape.batch, shape.k_rows, [&](int batch, int row) {
+    for (int head = 0; head < shape.kv_heads; ++head) visit(Place{batch, row, head});
+  });
+}
+
+template <class Real>
+void run_backward(const Arithmetic<Real>& steps, const Call& call, const BackwardBuffers& buffers,
+                  const Resources& resources) {
+  const Inputs<Real> in(call, steps);
+  const Shape& shape = call.shape;
+  const int threads = resources.threads;
+  Shared<Real> shared(in, buffers);
+  if (sums_in_workspace(call)) {
+    // [batch, head, row, dk then dv], so that a tile is contiguous.
+    const i64 row = shape.dim + shape.dim_v;
+    const i64 head = row * shape.k_rows;
+    shared.dk_sums = shared.dv_sums = {resources.workspace, head * shape.kv_heads, row, head};
+    if (resources.workspace != nullptr) {
+      shared.dv_sums.data = static_cast<Real*>(resources.workspace) + shape.dim;
+    }
+  }
+
+  const TensorRows<Real> dk_sums(shared.dk_sums, shape.dim, steps.native);
+  const TensorRows<Real> dv_sums(shared.dv_sums, shape.dim_v, steps.native);
+  for_each_key(threads, shape, [&](Place place) {
+    dk_sums.clear(place);
+    dv_sums.clear(place);
+  });
+  for_each_row(threads, shape.batch, shape.q_rows, [&](int batch, int row) {
+    if (!in.plan.keys_of(batch, row).empty()) return;
+    for (int head = 0; head < shape.heads; ++head) shared.dq.clear({batch, row, head});
+  });
+
+  for_each_item(threads, in.items(), [&] { return BackwardWorker<Real>(in, shared); });
+
+  if (sums_in_workspace(call)) {
+    const TensorRows<Real> dk(buffers.dk, shape.dim, steps.codec);
+    const TensorRows<Real> dv(buffers.dv, shape.dim_v, steps.codec);
+    for_each_key(threads, shape, [&](Place place) {
+      dk.store(place, &element<Real>(shared.dk_sums, place));
+      dv.store(place, &element<Real>(shared.dv_sums, place));
+    });
+  }
+  if (auto* dsink = static_cast<Real*>(buffers.dsink)) {
+    std::vector<double> totals(shape.heads);
+    for (std::size_t i = 0; i < shared.block_dsink.size(); ++i) {
+      totals[i % shape.heads] += shared.block_dsink[i];
+    }
+    std::copy(totals.begin(), totals.end(), dsink);
+  }
+}
+
+}  // namespace
+
+std::size_t backward_workspace_bytes(const Call& call) {
+  if (!sums_in_workspace(call)) return 0;
+  const Shape& shape = call.shape;
+  return sizeof(float) * shape.batch * shape.k_rows * shape.kv_heads * (shape.dim + shape.dim_v);
+}
+
+void backward(const InstructionSet& isa, const Call& call, const BackwardBuffers& buffers,
+              const Resources& resources) {
+  with_arithmetic(isa, call.dtype,
+                  [&](const auto& steps) { run_backward(steps, call, buffers, resources); });
+}
+
+}  // namespace foveal::cpu

@@ -1,0 +1,144 @@
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <limits>
+#include <vector>
+
+#include "cpu/passes.h"
+#include "cpu/threads.h"
+#include "cpu/tiles.h"
+
+namespace foveal::cpu {
+namespace {
+
+template <class Real>
+constexpr Real kNothing = -std::numeric_limits<Real>::infinity();
+
+/// A maximum that keeps NaN.
+template <class Real>
+void raise_to(Real& top, Real value) {
+  if (value > top || std::isnan(value)) top = value;
+}
+
+template <class Real>
+struct Outputs {
+  TensorRows<Real> out;
+  View lse;
+  std::vector<Real> block_max;  ///< [block, head].
+
+  void write_blind(Place place) const {
+    out.clear(place);
+    element<Real>(lse, place) = kNothing<Real>;
+  }
+};
+
+template <class Real>
+class ForwardWorker {
+ public:
+  ForwardWorker(const Inputs<Real>& inputs, Outputs<Real>& outputs)
+      : in_(inputs),
+        outputs_(outputs),
+        walk_(inputs),
+        rows_(Scratch<Real>::rows(kLanes, std::max(in_.shape.dim, in_.shape.dim_v))),
+        out_(Scratch<Real>::panels(in_.plan.most_lanes, in_.shape.dim_v)),
+        max_(in_.plan.most_lanes + kLanes),
+        sum_(in_.plan.most_lanes + kLanes) {}
+
+  void operator()(i64 item) {
+    walk_.start(item);
+    out_.clear_panels(walk_.block().lanes);
+    walk_.for_each_panel([&](Panel panel) { load(panel); });
+    walk_.run([&](const Patch& patch, Matrix<Real> scores) { attend(patch, scores); },
+              [](Interval /*tile*/) {});
+    walk_.for_each_panel([&](Panel panel) { store(panel); });
+  }
+
+ private:
+  void load(Panel panel) {
+    for (int i = 0; i < panel.lanes; ++i) {
+      in_.q.load(walk_.query_place(panel.first + i), rows_.row(i), in_.scale);
+    }
+    walk_.set_queries(panel, rows_.from_row(0));
+    std::fill_n(&max_[panel.first], kLanes, kNothing<Real>);
+    std::fill_n(&sum_[panel.first], kLanes, 0);
+  }
+
+  void attend(const Patch& patch, Matrix<Real> scores) {
+    const int first = patch.panel.first;
+    in_.steps.softmax(scores.data, patch.keys.size(), &max_[first], &sum_[first], decay_.data());
+    walk_.sum_keys(patch, walk_.values(), in_.shape.dim_v, scores, out_.panel(first),
+                   decay_.data());
+  }
+
+  void store(Panel panel) {
+    in_.steps.transpose(out_.panel(panel.first), in_.shape.dim_v, panel.lanes, rows_.from_row(0));
+    for (int i = 0; i < panel.lanes; ++i) store_lane(panel.first + i, rows_.row(i));
+  }
+
+  void store_lane(int lane, const Real* row) {
+    const Place place = walk_.query_place(lane);
+    Real max = max_[lane];
+    Real sum = sum_[lane];
+    if (sum == 0) return outputs_.write_blind(place);
+
+    // The running maximum passes over NaN scores, but the sum does not.
+    const bool poisoned = std::isnan(sum) && max != -kNothing<Real>;
+    raise_to(outputs_.block_max[walk_.block_index() * in_.shape.heads + place.head],
+             poisoned ? sum : max);
+
+    Real decay = 1;
+    if (in_.sink != nullptr) {
+      const Real sink = in_.sink[place.head];
+      if (sink > max) {
+        decay = std::exp(max - sink);
+        sum = sum * decay + 1;
+        max = sink;
+      } else {
+        sum += std::exp(sink - max);
+      }
+    }
+    outputs_.out.store(place, row, decay / sum);
+    element<Real>(outputs_.lse, place) = max + std::log(sum);
+  }
+
+  const Inputs<Real>& in_;
+  Outputs<Real>& outputs_;
+  TileWalk<Real> walk_;
+  Scratch<Real> rows_;  ///< One panel's rows on their way in or out.
+  Scratch<Real> out_;   ///< Not yet divided by sum_.
+  std::vector<Real> max_, sum_;
+  std::array<Real, kLanes> decay_{};
+};
+
+template <class Real>
+void run_forward(const Arithmetic<Real>& steps, const Call& call, const ForwardBuffers& buffers,
+                 int threads) {
+  const Inputs<Real> in(call, steps);
+  const Shape& shape = call.shape;
+  Outputs<Real> outputs{{buffers.out, shape.dim_v, steps.codec},
+                        buffers.lse,
+                        std::vector<Real>(in.plan.blocks.size() * shape.heads, kNothing<Real>)};
+
+  for_each_row(threads, shape.batch, shape.q_rows, [&](int batch, int row) {
+    if (!in.plan.keys_of(batch, row).empty()) return;
+    for (int head = 0; head < shape.heads; ++head) outputs.write_blind({batch, row, head});
+  });
+  for_each_item(threads, in.items(), [&] { return ForwardWorker<Real>(in, outputs); });
+
+  if (auto* max_logit = static_cast<Real*>(buffers.max_logit)) {
+    std::fill_n(max_logit, shape.heads, kNothing<Real>);
+    for (std::size_t i = 0; i < outputs.block_max.size(); ++i) {
+      raise_to(max_logit[i % shape.heads], outputs.block_max[i]);
+    }
+  }
+}
+
+}  // namespace
+
+void forward(const InstructionSet& isa, const Call& call, const ForwardBuffers& buffers,
+             const Resources& resources) {
+  with_arithmetic(isa, call.dtype,
+                  [&](const auto& steps) { run_forward(steps, call, buffers, resources.threads); });
+}
+
+}  // namespace foveal::cpu

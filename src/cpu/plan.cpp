@@ -1,0 +1,117 @@
+#include "cpu/plan.h"
+
+#include <algorithm>
+#include <stdexcept>
+#include <string>
+
+#include "cpu/steps.h"
+
+namespace foveal::cpu {
+namespace {
+
+struct Document {
+  int batch = 0;
+  Interval queries;
+  Interval keys;
+
+  [[nodiscard]] i64 pairs() const { return static_cast<i64>(queries.size()) * keys.size(); }
+};
+
+struct Run {
+  i64 id = 0;
+  Interval rows;
+};
+
+[[noreturn]] void reject(Fault fault, const char* side, i64 culprit) {
+  throw std::invalid_argument(std::string(describe(fault)) + ": got " + std::to_string(culprit) +
+                              " for the " + side);
+}
+
+Slot checked_slot(const Boundaries& boundaries, int index, const char* side) {
+  const Slot slot = boundaries.slot(index);
+  if (slot.fault != Fault::none) reject(slot.fault, side, slot.culprit);
+  return slot;
+}
+
+std::vector<Document> pair_slots(const Call& call) {
+  std::vector<Document> documents;
+  for (int index = 0; index < call.queries.slots; ++index) {
+    const Slot queries = checked_slot(call.queries, index, "queries");
+    const Slot keys = checked_slot(call.keys, index, "keys");
+    documents.push_back({queries.batch, queries.rows, keys.rows});
+  }
+  return documents;
+}
+
+/// One batch row's runs of a non-zero id, sorted by id.
+std::vector<Run> find_runs(const Boundaries& boundaries, int batch, const char* side) {
+  std::vector<Run> runs;
+  for (int row = 0; row < boundaries.rows;) {
+    const int begin = row;
+    const i64 id = boundaries.segment_ids.at(row, batch);
+    while (row < boundaries.rows && boundaries.segment_ids.at(row, batch) == id) ++row;
+    if (id != 0) runs.push_back({id, {begin, row}});
+  }
+  std::sort(runs.begin(), runs.end(), [](const Run& a, const Run& b) { return a.id < b.id; });
+  for (std::size_t i = 1; i < runs.size(); ++i) {
+    if (runs[i].id == runs[i - 1].id) reject(Fault::repeated_id, side, runs[i].id);
+  }
+  return runs;
+}
+
+std::vector<Document> pair_runs(const Call& call) {
+  std::vector<Document> documents;
+  for (int batch = 0; batch < call.shape.batch; ++batch) {
+    const std::vector<Run> queries = find_runs(call.queries, batch, "queries");
+    const std::vector<Run> keys = find_runs(call.keys, batch, "keys");
+    auto partner = keys.begin();
+    for (const Run& run : queries) {
+      while (partner != keys.end() && partner->id < run.id) ++partner;
+      if (partner != keys.end() && partner->id == run.id) {
+        documents.push_back({batch, run.rows, partner->rows});
+      }
+    }
+  }
+  return documents;
+}
+
+/// A large block reuses each tile of keys more often, but a small problem needs small blocks to
+/// keep many threads busy.
+int lanes_per_block(const Shape& shape) {
+  constexpr int kEnoughItems = 32;
+  const i64 total = static_cast<i64>(shape.batch) * shape.q_rows * shape.heads;
+  int lanes = 256;
+  while (lanes > 64 && total / lanes < kEnoughItems) lanes /= 2;
+  return lanes;
+}
+
+}  // namespace
+
+Plan::Plan(const Call& call) : q_rows(call.shape.q_rows) {
+  std::vector<Document> documents =
+      call.queries.segment_ids.given ? pair_runs(call) : pair_slots(call);
+  std::erase_if(documents, [](const Document& document) { return document.pairs() == 0; });
+  std::stable_sort(documents.begin(), documents.end(),
+                   [](const Document& a, const Document& b) { return a.pairs() > b.pairs(); });
+
+  visible.resize(static_cast<i64>(call.shape.batch) * q_rows);
+  const i64 group = call.shape.group();
+  const i64 limit = lanes_per_block(call.shape);
+  for (const auto& [batch, queries, keys] : documents) {
+    for (int row = queries.begin; row < queries.end; ++row) {
+      visible[static_cast<i64>(batch) * q_rows + row] = call.mask.keys_seen_by(row, queries, keys);
+    }
+
+    // Blocks of about equal size, in whole panels.
+    const i64 total = queries.size() * group;
+    const i64 size = ceil_div<i64>(total, ceil_div(total, limit) * kLanes) * kLanes;
+    for (i64 offset = (total - 1) / size * size; offset >= 0; offset -= size) {
+      const int lanes = static_cast<int>(std::min(size, total - offset));
+      blocks.push_back({batch, lanes, queries.begin * group + offset, offset + lanes < total});
+      most_lanes = std::max(most_lanes, lanes);
+    }
+    most_keys = std::max(most_keys, keys.size());
+  }
+}
+
+}  // namespace foveal::cpu

@@ -1,0 +1,39 @@
+// The host pass: from document boundaries to intervals and blocks of work.
+#pragma once
+
+#include <vector>
+
+#include "core/call.h"
+
+namespace foveal::cpu {
+
+/// Consecutive queries of one document. With one key head, a block is one item of work.
+///
+/// The query heads that share a key head are folded into the lanes, so that they share its tiles:
+/// lane `n` of a batch row is head `n % group` of row `n / group`.
+struct Block {
+  int batch = 0;
+  int lanes = 0;
+  i64 first_lane = 0;
+  bool follows = false;  ///< Whether the block before it in the plan is of the same document.
+};
+
+struct Plan {
+  /// Throws std::invalid_argument for bad boundaries.
+  explicit Plan(const Call& call);
+
+  [[nodiscard]] const VisibleKeys& keys_of(int batch, int row) const {
+    return visible[static_cast<i64>(batch) * q_rows + row];
+  }
+
+  int q_rows = 0;
+  std::vector<VisibleKeys> visible;  ///< [batch, q_rows]; empty for padding.
+
+  /// Large documents first, and within each the last queries first: under a causal mask, that is
+  /// heaviest first. The blocks follow from the problem alone, never from the thread count.
+  std::vector<Block> blocks;
+  int most_lanes = 0;  ///< Of any block.
+  int most_keys = 0;   ///< Of any document.
+};
+
+}  // namespace foveal::cpu

@@ -1,0 +1,196 @@
+// The loop that both passes share: one item's queries, in panels, against tiles of keys.
+#pragma once
+
+#include <algorithm>
+#include <vector>
+
+#include "cpu/plan.h"
+#include "cpu/rows.h"
+
+namespace foveal::cpu {
+
+constexpr int kTileKeys = 128;
+
+/// What all threads of either pass read.
+template <class Real>
+struct Inputs {
+  Inputs(const Call& call, const Arithmetic<Real>& arithmetic)
+      : steps(arithmetic),
+        shape(call.shape),
+        plan(call),
+        q(call.q, shape.dim, steps.codec),
+        k(call.k, shape.dim, steps.codec),
+        v(call.v, shape.dim_v, steps.codec),
+        scale(static_cast<Real>(call.scale)),
+        sink(static_cast<const Real*>(call.sink)) {}
+
+  /// Item `n` is block `n / kv_heads` with key head `n % kv_heads`.
+  [[nodiscard]] i64 items() const { return static_cast<i64>(plan.blocks.size()) * shape.kv_heads; }
+  [[nodiscard]] int tile_keys() const { return std::min(kTileKeys, plan.most_keys); }
+
+  Arithmetic<Real> steps;
+  Shape shape;
+  Plan plan;
+  TensorRows<Real> q, k, v;
+  Real scale;
+  const Real* sink;
+};
+
+/// Up to kLanes queries of an item.
+struct Panel {
+  int first = 0;
+  int lanes = 0;
+
+  [[nodiscard]] int end() const { return first + lanes; }
+};
+
+/// Where a panel meets a tile: the keys from the first to the last that any of its queries sees.
+struct Patch {
+  Panel panel;
+  Interval keys;
+  int tile_row = 0;  ///< Of keys.begin.
+};
+
+/// One thread's walk through an item. Lanes past the item's last hold stale values; they are
+/// computed along with the others, but never summed into them or stored.
+template <class Real>
+class TileWalk {
+ public:
+  explicit TileWalk(const Inputs<Real>& inputs)
+      : in_(inputs),
+        places_(in_.plan.most_lanes),
+        begin_(in_.plan.most_lanes + kLanes),
+        end_(in_.plan.most_lanes + kLanes),
+        queries_(Scratch<Real>::panels(in_.plan.most_lanes, in_.shape.dim)),
+        keys_(Scratch<Real>::rows(in_.tile_keys(), in_.shape.dim)),
+        values_(Scratch<Real>::rows(in_.tile_keys(), in_.shape.dim_v)),
+        scores_(Scratch<Real>::panels(kLanes, in_.tile_keys())) {}
+
+  void start(i64 item) {
+    block_index_ = item / in_.shape.kv_heads;
+    kv_head_ = static_cast<int>(item % in_.shape.kv_heads);
+    const int group = in_.shape.group();
+    auto row = static_cast<int>(block().first_lane / group);
+    auto member = static_cast<int>(block().first_lane % group);
+    for (int lane = 0; lane < block().lanes; ++lane) {
+      places_[lane] = {block().batch, row, kv_head_ * group + member};
+      if (++member == group) {
+        member = 0;
+        ++row;
+      }
+    }
+  }
+
+  [[nodiscard]] i64 block_index() const { return block_index_; }
+  [[nodiscard]] const Block& block() const { return in_.plan.blocks[block_index_]; }
+  [[nodiscard]] Place query_place(int lane) const { return places_[lane]; }
+  [[nodiscard]] Place key_place(int row) const { return {block().batch, row, kv_head_}; }
+  [[nodiscard]] const VisibleKeys& visible(int lane) const {
+    return in_.plan.keys_of(places_[lane].batch, places_[lane].row);
+  }
+  [[nodiscard]] const Scratch<Real>& keys() const { return keys_; }
+  [[nodiscard]] const Scratch<Real>& values() const { return values_; }
+
+  template <class Visit>
+  void for_each_panel(const Visit& visit) const {
+    for (int first = 0; first < block().lanes; first += kLanes) {
+      visit(Panel{first, std::min(kLanes, block().lanes - first)});
+    }
+  }
+
+  /// `rows` holds the panel's queries, already multiplied by the scale.
+  void set_queries(Panel panel, Matrix<Real> rows) {
+    in_.steps.transpose(rows, panel.lanes, in_.shape.dim, queries_.panel(panel.first));
+  }
+
+  /// Loads each tile of keys and values that the item sees, in ascending order. For each, calls
+  /// `on_patch(patch, scores)` for every panel that sees it, and then `on_tile(tile)`.
+  template <class OnPatch, class OnTile>
+  void run(const OnPatch& on_patch, const OnTile& on_tile) {
+    const int lanes = block().lanes;
+    // A document's kept keys all lie before its bands, so each part needs one interval per lane.
+    for (const auto part : {&VisibleKeys::kept, &VisibleKeys::band}) {
+      const Interval all{(visible(0).*part).begin, (visible(lanes - 1).*part).end};
+      if (all.empty()) continue;
+      for (int lane = 0; lane < lanes; ++lane) {
+        begin_[lane] = (visible(lane).*part).begin;
+        end_[lane] = (visible(lane).*part).end;
+      }
+      for (int first = all.begin; first < all.end; first += kTileKeys) {
+        const Interval tile{first, std::min(first + kTileKeys, all.end)};
+        load(tile);
+        for_each_panel([&](Panel panel) {
+          const int begin = std::max(tile.begin, begin_[panel.first]);
+          const int end = std::min(tile.end, end_[panel.end() - 1]);
+          if (begin >= end) return;
+          const Patch patch{panel, {begin, end}, begin - tile.begin};
+          score(patch);
+          on_patch(patch, scores_.panel());
+        });
+        on_tile(tile);
+      }
+    }
+  }
+
+  /// result[key, lane] = the dot product of that key's row in `tile` with that lane of `panel`.
+  void dot_keys(const Patch& patch, const Scratch<Real>& tile, int columns, Matrix<Real> panel,
+                Matrix<Real> result) const {
+    in_.steps.multiply({.a = tile.row(patch.tile_row),
+                        .a_row_stride = tile.pitch(),
+                        .a_depth_stride = 1,
+                        .b = panel,
+                        .c = result,
+                        .rows = patch.keys.size(),
+                        .columns = patch.panel.lanes,
+                        .depth = columns});
+  }
+
+  /// Adds to each lane of `sums` the rows of `tile`, weighted by weights[key, lane].
+  void sum_keys(const Patch& patch, const Scratch<Real>& tile, int columns, Matrix<Real> weights,
+                Matrix<Real> sums, const Real* decay = nullptr) const {
+    in_.steps.multiply({.a = tile.row(patch.tile_row),
+                        .a_row_stride = 1,
+                        .a_depth_stride = tile.pitch(),
+                        .b = weights,
+                        .c = sums,
+                        .rows = columns,
+                        .columns = patch.panel.lanes,
+                        .depth = patch.keys.size(),
+                        .accumulate = true,
+                        .decay = decay});
+  }
+
+ private:
+  void load(Interval tile) {
+    for (int row = tile.begin; row < tile.end; ++row) {
+      in_.k.load(key_place(row), keys_.row(row - tile.begin));
+      in_.v.load(key_place(row), values_.row(row - tile.begin));
+    }
+  }
+
+  /// The only place where scores are made, so both passes get the same bits.
+  void score(const Patch& patch) {
+    const auto [panel, keys, tile_row] = patch;
+    dot_keys(patch, keys_, in_.shape.dim, queries_.panel(panel.first), scores_.panel());
+
+    // Interval ends never decrease, so every lane sees from the last one's begin to the first one's
+    // end.
+    const int shared_begin = std::clamp(begin_[panel.end() - 1], keys.begin, keys.end);
+    const int shared_end = std::clamp(end_[panel.first], shared_begin, keys.end);
+    for (const Interval edge :
+         {Interval{keys.begin, shared_begin}, Interval{shared_end, keys.end}}) {
+      if (edge.empty()) continue;
+      in_.steps.hide(scores_.row(0) + static_cast<i64>(edge.begin - keys.begin) * kLanes,
+                     edge.begin, edge.end, &begin_[panel.first], &end_[panel.first]);
+    }
+  }
+
+  const Inputs<Real>& in_;
+  i64 block_index_ = 0;
+  int kv_head_ = 0;
+  std::vector<Place> places_;
+  std::vector<int> begin_, end_;
+  Scratch<Real> queries_, keys_, values_, scores_;
+};
+
+}  // namespace foveal::cpu
