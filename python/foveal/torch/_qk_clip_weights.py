@@ -1,0 +1,134 @@
+"""The tensors that QK-Clip rescales, and which of their rows this process holds."""
+
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from foveal._qk_clip_rows import Run, Share
+
+Projection: TypeAlias = nn.Module | Tensor | Sequence[nn.Module | Tensor | None]
+
+_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+
+
+def _is_distributed(tensor: Tensor) -> bool:
+    # Not isinstance: some builds of PyTorch have no DTensor to import.
+    return hasattr(tensor, "device_mesh")
+
+
+def local_part(tensor: Any) -> Tensor:
+    local: Tensor = tensor.to_local() if _is_distributed(tensor) else tensor
+    return local
+
+
+@dataclass(frozen=True, eq=False)
+class Weight:
+    """A weight or bias, whole or sharded."""
+
+    label: str
+    tensor: Any  # a Tensor or a DTensor
+    axis: int
+    owner: tuple[nn.Module, str] | None
+
+    @property
+    def compute_device(self) -> torch.device:
+        """Where the layer runs, which FSDP2's offloaded shards do not show."""
+        if _is_distributed(self.tensor):
+            return torch.device(self.tensor.device_mesh.device_type)
+        return torch.device(self.tensor.device)
+
+    def check_current(self) -> None:
+        if self.owner is not None and getattr(*self.owner) is not self.tensor:
+            raise RuntimeError(
+                f"{self.label} was replaced after add(). Call add() after sharding and loading "
+                "the model, and step() straight after the optimizer's"
+            )
+
+    def local_rows(self, gathered_over: Collection[int] = ()) -> Tensor:
+        """Indices of the rows held here, or held after a gather over the given ranks."""
+        rows = torch.arange(self.tensor.shape[self.axis], device="cpu")
+        if not _is_distributed(self.tensor):
+            return rows
+        from torch.distributed.tensor import Replicate, distribute_tensor
+
+        mesh = self.tensor.device_mesh
+        placements = []
+        for dim, placement in enumerate(self.tensor.placements):
+            splits_rows = getattr(placement, "dim", None) == self.axis
+            gathered = set(dist.get_process_group_ranks(mesh.get_group(dim))) <= set(gathered_over)
+            placements.append(placement if splits_rows and not gathered else Replicate())
+        # DTensor cuts the indices as it cut the weight, unevenly or strided, and sends nothing.
+        shards = distribute_tensor(self.along_rows(rows), mesh, placements, src_data_rank=None)
+        return shards.to_local().flatten().cpu()
+
+    def along_rows(self, values: Tensor) -> Tensor:
+        """One value per row, shaped to broadcast against the tensor."""
+        shape = [1] * self.tensor.ndim
+        shape[self.axis] = len(values)
+        return values.view(shape)
+
+
+def expand(runs: Sequence[Run]) -> tuple[Tensor, Tensor]:
+    """The head and the share of every row."""
+    rows, shares, heads = torch.tensor(runs, device="cpu").unbind(1)
+    return heads.repeat_interleave(rows), shares.repeat_interleave(rows)
+
+
+def heads_held(weight: Weight, runs: Sequence[Run], data_ranks: Collection[int]) -> set[int]:
+    """The heads that tensor parallelism leaves to this rank and its data-parallel peers."""
+    heads, shares = expand(runs)
+    rows = weight.local_rows(gathered_over=data_ranks)
+    return set(heads[rows][shares[rows] != Share.NONE].tolist())
+
+
+def find_weights(label: str, projection: Projection, axis: int) -> Iterator[Weight]:
+    if not isinstance(projection, (list, tuple)):
+        yield from _weights_of(label, projection, axis)
+        return
+    if all(item is None for item in projection):
+        raise ValueError(f"{label} must hold a module or a tensor, got {projection!r}")
+    for index, item in enumerate(projection):
+        if item is not None:
+            yield from _weights_of(f"{label}[{index}]", item, axis)
+
+
+def _weights_of(label: str, item: object, axis: int) -> Iterator[Weight]:
+    if isinstance(item, Tensor):
+        yield _checked(label, item, axis, None)
+    elif isinstance(item, nn.Module):
+        parameters = dict(item.named_parameters(recurse=False))
+        if "weight" not in parameters:
+            raise ValueError(
+                f"{label} must be a module with a parameter of its own called 'weight', got a "
+                f"{type(item).__name__}. Pass the tensors to rescale instead"
+            )
+        for name in ("weight", "bias"):
+            if name in parameters:
+                yield _checked(f"{label}.{name}", parameters[name], axis, (item, name))
+    else:
+        raise TypeError(
+            f"{label} must be a module, a tensor or a list of them, got a {type(item).__name__}"
+        )
+
+
+def _checked(label: str, tensor: Tensor, axis: int, owner: tuple[nn.Module, str] | None) -> Weight:
+    if tensor.dtype not in _DTYPES:
+        raise TypeError(
+            f"{label} must be bfloat16, float16, float32 or float64, got {tensor.dtype}"
+        )
+    if tensor.is_meta:
+        raise ValueError(f"{label} is on the meta device. Call add() once the model has storage")
+    if tensor.grad_fn is not None:
+        raise ValueError(
+            f"{label} was computed from a parameter and may be a copy. Pass the parameter, or "
+            "a view of parameter.detach()"
+        )
+    if tensor.ndim == 1:
+        axis = 0
+    if not -tensor.ndim <= axis < tensor.ndim:
+        raise ValueError(f"axis must be an axis of {label}, {tuple(tensor.shape)}, got {axis}")
+    return Weight(label, tensor, axis % tensor.ndim, owner)
