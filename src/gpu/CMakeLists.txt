@@ -1,0 +1,17 @@
+# Device code is not compiled here: its text goes into the library, for NVRTC.
+file(GLOB_RECURSE kernel_sources CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR}/src
+     kernels/*.cu kernels/*.cuh kernels/*.h)
+list(APPEND kernel_sources core/boundaries.h core/mask.h core/portable.h core/view.h)
+
+set(entries "")
+foreach(name IN LISTS kernel_sources)
+  file(READ ${PROJECT_SOURCE_DIR}/src/${name} text)
+  string(APPEND entries "    {\"${name}\", R\"foveal(${text})foveal\"},\n")
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/src/${name})
+endforeach()
+configure_file(sources.cpp.in sources.cpp @ONLY)
+
+target_sources(foveal PRIVATE
+  backend.cpp cache.cpp compiler.cpp driver.cpp hopper_launch.cpp planner.cpp tilings.cpp
+  variants.cpp ${CMAKE_CURRENT_BINARY_DIR}/sources.cpp)
+target_link_libraries(foveal PRIVATE ${CMAKE_DL_LIBS})

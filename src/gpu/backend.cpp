@@ -1,0 +1,187 @@
+// The launches that make up a forward and a backward call.
+#include "gpu/backend.h"
+
+#include <algorithm>
+
+#include "gpu/hopper_launch.h"
+#include "gpu/planner.h"
+#include "gpu/variants.h"
+
+namespace foveal::gpu {
+namespace {
+
+class Forward {
+ public:
+  Forward(const Call& call, Workspace& workspace)
+      : call_(call), step_(forward_schedule(call)), plan_(reserve_plan(call, workspace)) {
+    reserve_work(plan_, step_, workspace);
+  }
+
+  void launch(const Stream& stream, const ForwardBuffers& buffers) {
+    plan_.queries.blanks[0] = {buffers.out, call_.shape.heads, call_.shape.dim_v};
+    plan_.lse = buffers.lse;
+    plan_.max_logit = static_cast<float*>(buffers.max_logit);
+    launch_plan(stream, plan_, stream.multiprocessors());
+
+    hopper::Params params{};
+    params.result = buffers.out;
+    params.lse = buffers.lse;
+    params.sink = static_cast<const float*>(call_.sink);
+    params.max_logit = plan_.max_logit;
+    launch_step(stream, call_, plan_, step_, params);
+  }
+
+ private:
+  const Call& call_;
+  Step step_;
+  PlanParams plan_;
+};
+
+class Backward {
+ public:
+  Backward(const Call& call, Workspace& workspace)
+      : call_(call),
+        shape_(call.shape),
+        q_rows_(i64{shape_.batch} * shape_.q_rows),
+        k_rows_(i64{shape_.batch} * shape_.k_rows),
+        schedule_(backward_schedule(call)),
+        plan_(reserve_plan(call, workspace)) {
+    const Step& keys = schedule_.keys.front();
+    if (schedule_.queries) reserve_work(plan_, *schedule_.queries, workspace);
+    reserve_work(plan_, keys, workspace);
+    plan_.visible_queries = workspace.take<Interval>(k_rows_);
+    plan_.statistics = workspace.take<RowStatistics>(q_rows_ * shape_.heads);
+    plan_.statistics_rows = {q_rows_, keys.heads.fold_log2};
+    plan_.sink_blocks_done = workspace.take<u32>(1);
+    sink_sums_ = workspace.take<float>(i64{shape_.heads} * sink_pieces());
+
+    adds_key_gradients_ = keys.heads.per_item < shape_.group();
+    dq_floats_ = schedule_.queries ? 0 : q_rows_ * shape_.heads * shape_.dim;
+    dk_floats_ = adds_key_gradients_ ? k_rows_ * shape_.kv_heads * shape_.dim : 0;
+    dv_floats_ = adds_key_gradients_ ? k_rows_ * shape_.kv_heads * shape_.dim_v : 0;
+    sums_ = workspace.take<float>(dq_floats_ + dk_floats_ + dv_floats_);
+  }
+
+  void launch(const Stream& stream, const BackwardBuffers& buffers) {
+    const RowwiseKernels& rowwise = rowwise_kernels(stream, call_.dtype);
+    plan_.queries.blanks[0] = {buffers.dq, shape_.heads, shape_.dim};
+    plan_.keys.blanks[0] = {buffers.dk, shape_.kv_heads, shape_.dim};
+    plan_.keys.blanks[1] = {buffers.dv, shape_.kv_heads, shape_.dim_v};
+    launch_plan(stream, plan_, stream.multiprocessors());
+    stream.zero(sums_, static_cast<std::size_t>(dq_floats_ + dk_floats_ + dv_floats_) * 4);
+
+    if (!schedule_.queries || !schedule_.queries->tiling.writes_statistics()) {
+      const StatisticsParams params{shape_,           buffers.out,          buffers.dout,
+                                    buffers.lse,      buffers.dlse,         plan_.visible_keys,
+                                    plan_.statistics, plan_.statistics_rows};
+      stream.launch(rowwise.statistics, threads(q_rows_ * shape_.heads * 8), &params);
+    }
+    launch_steps(stream, buffers);
+    if (!schedule_.queries) {
+      const RoundQueryParams params{shape_,     dq_sums(),
+                                    plan_.statistics_rows, plan_.visible_keys,
+                                    buffers.dq, static_cast<float>(call_.scale)};
+      stream.launch(rowwise.round_dq, threads(dq_floats_ / 16), &params);
+    }
+    if (adds_key_gradients_) {
+      const RoundKeyParams params{shape_,     dk_sums(), dv_sums(), plan_.visible_queries,
+                                  buffers.dk, buffers.dv};
+      stream.launch(rowwise.round_dk_dv, threads((dk_floats_ + dv_floats_) / 8), &params);
+    }
+    if (buffers.dsink != nullptr) launch_sink_gradient(stream, rowwise, buffers);
+  }
+
+ private:
+  static Grid threads(i64 count) { return {ceil_div<i64>(count, kRowwiseThreads), kRowwiseThreads}; }
+
+  void launch_steps(const Stream& stream, const BackwardBuffers& buffers) const {
+    hopper::Params params{};
+    params.lse = buffers.lse;
+    params.dlse = buffers.dlse;
+    params.dq = buffers.dq;
+    params.dk = adds_key_gradients_ ? key_view(dk_sums(), shape_.dim) : buffers.dk;
+    params.dv = adds_key_gradients_ ? key_view(dv_sums(), shape_.dim_v) : buffers.dv;
+    params.add_key_gradients = adds_key_gradients_;
+    params.statistics = plan_.statistics;
+    params.statistics_rows = plan_.statistics_rows;
+    params.dq_sums = dq_sums();
+    const auto launch = [&](const Step& step) {
+      launch_step(stream, call_, plan_, step, params, buffers.out, buffers.dout);
+    };
+    if (schedule_.queries) launch(*schedule_.queries);
+    for (const Step& step : schedule_.keys) {
+      if (&step != &schedule_.keys.front()) stream.zero(&plan_.keys.work.queue->drawn, sizeof(u32));
+      launch(step);
+    }
+  }
+
+  void launch_sink_gradient(const Stream& stream, const RowwiseKernels& rowwise,
+                            const BackwardBuffers& buffers) const {
+    const SinkParams params{plan_.statistics,
+                            plan_.statistics_rows,
+                            static_cast<const float*>(call_.sink),
+                            static_cast<float*>(buffers.dsink),
+                            sink_sums_,
+                            plan_.sink_blocks_done,
+                            plan_.faulty,
+                            shape_.heads,
+                            sink_pieces()};
+    stream.launch(rowwise.sink_gradient, {i64{head_folds()} * params.pieces, kRowwiseThreads},
+                  &params);
+  }
+
+  [[nodiscard]] int head_folds() const { return shape_.heads >> plan_.statistics_rows.fold_log2; }
+
+  /// Enough blocks to fill a card, but none with less than a few rows for each thread.
+  [[nodiscard]] int sink_pieces() const {
+    const i64 by_size = (q_rows_ << plan_.statistics_rows.fold_log2) / (i64{8} * kRowwiseThreads);
+    return static_cast<int>(std::clamp<i64>(by_size, 1, ceil_div(512, head_folds())));
+  }
+
+  [[nodiscard]] QuerySums dq_sums() const { return {sums_, q_rows_ * shape_.heads}; }
+  [[nodiscard]] float* dk_sums() const { return sums_ + dq_floats_; }
+  [[nodiscard]] float* dv_sums() const { return dk_sums() + dk_floats_; }
+
+  [[nodiscard]] View key_view(float* sums, i64 columns) const {
+    const i64 row = shape_.kv_heads * columns;
+    return {sums, shape_.k_rows * row, row, columns};
+  }
+
+  const Call& call_;
+  const Shape& shape_;
+  i64 q_rows_;
+  i64 k_rows_;
+  BackwardSchedule schedule_;
+  PlanParams plan_;
+  float* sink_sums_ = nullptr;
+  bool adds_key_gradients_ = false;
+  float* sums_ = nullptr;  // The fp32 sums of dq, dk and dv, where the schedule has them.
+  i64 dq_floats_ = 0;
+  i64 dk_floats_ = 0;
+  i64 dv_floats_ = 0;
+};
+
+template <class Direction>
+std::size_t workspace_bytes(const Call& call) {
+  Workspace workspace;
+  const Direction direction(call, workspace);
+  return workspace.bytes();
+}
+
+template <class Direction, class Buffers>
+void run(const Call& call, const Buffers& buffers, const Resources& resources) {
+  const Stream stream(call.device.index, resources.stream);
+  stream.require_hopper();
+  Workspace workspace(resources.workspace);
+  Direction(call, workspace).launch(stream, buffers);
+}
+
+}  // namespace
+
+const Kernels& hopper_kernels() {
+  static constexpr Kernels kKernels{workspace_bytes<Forward>, workspace_bytes<Backward>,
+                                    run<Forward, ForwardBuffers>, run<Backward, BackwardBuffers>};
+  return kKernels;
+}
+
+}  // namespace foveal::gpu

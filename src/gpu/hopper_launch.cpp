@@ -1,0 +1,66 @@
+#include "gpu/hopper_launch.h"
+
+#include <numbers>
+
+#include "gpu/variants.h"
+
+namespace foveal::gpu {
+namespace {
+
+/// One side's extent, and the tiles in which a kernel copies it.
+struct Boxes {
+  int batch;
+  int rows;
+  int heads;
+  int tile_rows;
+  int fold_log2;
+};
+
+hopper::TensorMap map_of(const View& view, const Boxes& boxes, int columns) {
+  // An axis of length one may have any stride, but the driver wants a multiple of 16 bytes.
+  const auto stride = [](int length, i64 elements) {
+    return static_cast<std::uint64_t>(length > 1 ? 2 * elements : 16);
+  };
+  const auto size = [](int length) { return static_cast<std::uint32_t>(length); };
+  hopper::TensorMap map{};
+  encode_tensor_map(
+      &map, {view.data,
+             {size(columns), size(boxes.heads), size(boxes.rows), size(boxes.batch)},
+             {stride(boxes.heads, view.head_stride), stride(boxes.rows, view.row_stride),
+              stride(boxes.batch, view.batch_stride)},
+             {hopper::kPanelColumns, size(1 << boxes.fold_log2),
+              size(boxes.tile_rows >> boxes.fold_log2), 1}});
+  return map;
+}
+
+}  // namespace
+
+void launch_step(const Stream& stream, const Call& call, const PlanParams& plan, const Step& step,
+                 hopper::Params params, const View& out, const View& dout) {
+  const Shape& shape = call.shape;
+  if (shape.batch == 0 || shape.q_rows == 0 || shape.k_rows == 0) return;  // The plan did it all.
+  const hopper::Tiling& tiling = step.tiling;
+  const bool by_queries = tiling.queries_resident();
+  const Boxes queries{shape.batch, shape.q_rows, shape.heads,
+                      by_queries ? hopper::kWarpgroupRows : tiling.tile_rows, step.heads.fold_log2};
+  const Boxes keys{shape.batch, shape.k_rows, shape.kv_heads,
+                   by_queries ? tiling.tile_rows : hopper::kWarpgroupRows, 0};
+  params.q = map_of(call.q, queries, shape.dim);
+  params.k = map_of(call.k, keys, shape.dim);
+  params.v = map_of(call.v, keys, shape.dim_v);
+  if (tiling.pass != hopper::Pass::forward) params.dout = map_of(dout, queries, shape.dim_v);
+  if (tiling.writes_statistics()) params.out = map_of(out, queries, shape.dim_v);
+
+  params.shape = shape;
+  params.work = by_queries ? plan.queries.work : plan.keys.work;
+  params.fold_log2 = step.heads.fold_log2;
+  params.heads_per_item = step.heads.per_item;
+  params.scale = static_cast<float>(call.scale);
+  params.scale2 = static_cast<float>(call.scale * std::numbers::log2e);
+  params.visible_keys = plan.visible_keys;
+  params.visible_queries = plan.visible_queries;
+  stream.launch(hopper_kernel(stream, call.dtype, tiling),
+                {params.work.blocks, tiling.threads(), hopper::kSharedBytes}, &params);
+}
+
+}  // namespace foveal::gpu

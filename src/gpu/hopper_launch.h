@@ -1,0 +1,15 @@
+#pragma once
+
+#include "core/call.h"
+#include "gpu/driver.h"
+#include "gpu/kernels/hopper/params.h"
+#include "gpu/tilings.h"
+
+namespace foveal::gpu {
+
+/// Completes `params`, which holds the pass's results, and launches the step over the plan.
+/// `out` and `dout` are the backward's inputs.
+void launch_step(const Stream& stream, const Call& call, const PlanParams& plan, const Step& step,
+                 hopper::Params params, const View& out = {}, const View& dout = {});
+
+}  // namespace foveal::gpu

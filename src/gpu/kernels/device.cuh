@@ -1,0 +1,48 @@
+// Basics for all device code.
+#pragma once
+
+#include "core/portable.h"
+
+#define FOVEAL_DEVICE __device__ __forceinline__
+#define FOVEAL_UNROLL _Pragma("unroll")
+
+namespace foveal::gpu {
+
+constexpr u32 kAllLanes = 0xffffffffU;
+constexpr float kLog2E = 1.4426950408889634F;
+
+FOVEAL_DEVICE float infinity() { return __int_as_float(0x7f800000); }
+FOVEAL_DEVICE float not_a_number() { return __int_as_float(0x7fffffff); }
+
+FOVEAL_DEVICE int lane_index() { return static_cast<int>(threadIdx.x % 32); }
+
+/// Tells the compiler that all lanes hold the same value, so that it may use uniform registers.
+FOVEAL_DEVICE int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
+
+FOVEAL_DEVICE float fast_exp2(float x) {
+  float y;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
+/// Reductions over the lanes that differ only in the bits from `first` up to, not including, `last`.
+FOVEAL_DEVICE float sum_over_lanes(float x, int first, int last) {
+  for (int bit = first; bit < last; bit *= 2) x += __shfl_xor_sync(kAllLanes, x, bit);
+  return x;
+}
+
+FOVEAL_DEVICE float max_over_lanes(float x, int first, int last) {
+  for (int bit = first; bit < last; bit *= 2) x = fmaxf(x, __shfl_xor_sync(kAllLanes, x, bit));
+  return x;
+}
+
+/// Floats order like signed integers where positive, and against unsigned ones where negative.
+FOVEAL_DEVICE void atomic_max(float* target, float value) {
+  if (__float_as_int(value) >= 0) {
+    atomicMax(reinterpret_cast<int*>(target), __float_as_int(value));
+  } else {
+    atomicMin(reinterpret_cast<u32*>(target), __float_as_uint(value));
+  }
+}
+
+}  // namespace foveal::gpu

@@ -1,0 +1,41 @@
+// The variant's 16-bit type. Kernels handle it only in pairs, the first in the low half of a word.
+#pragma once
+
+#include "gpu/kernels/device.cuh"
+
+#if FOVEAL_FLOAT16
+#define FOVEAL_ELEMENT "f16"
+#else
+#define FOVEAL_ELEMENT "bf16"
+#endif
+
+namespace foveal::gpu {
+
+using Element = unsigned short;
+
+FOVEAL_DEVICE u32 pack(float first, float second) {
+  u32 pair;
+  asm("cvt.rn." FOVEAL_ELEMENT "x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(second), "f"(first));
+  return pair;
+}
+
+FOVEAL_DEVICE float2 unpack(u32 pair) {
+#if FOVEAL_FLOAT16
+  float2 values;
+  asm("{ .reg .f16 a, b; mov.b32 {a, b}, %2; cvt.f32.f16 %0, a; cvt.f32.f16 %1, b; }"
+      : "=f"(values.x), "=f"(values.y)
+      : "r"(pair));
+  return values;
+#else
+  return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000U)};
+#endif
+}
+
+/// sum + the dot product of two pairs.
+FOVEAL_DEVICE float add_dot(float sum, u32 a, u32 b) {
+  const float2 x = unpack(a);
+  const float2 y = unpack(b);
+  return fmaf(x.y, y.y, fmaf(x.x, y.x, sum));
+}
+
+}  // namespace foveal::gpu

@@ -1,0 +1,207 @@
+// out = softmax(Q K^T) V, with queries resident.
+#include "gpu/kernels/hopper/resident_queries.cuh"
+#include "gpu/kernels/hopper/softmax.cuh"
+
+namespace foveal::gpu::hopper {
+namespace {
+
+struct Layout {
+  FOVEAL_DEVICE constexpr Layout() {}
+
+  Arena arena;
+  Board board{arena};
+  Ring<kWarpgroupRows, kDim, kTiling.resident_stages, kWarpgroups> q{arena};
+  Ring<kTileRows, kDim, kTiling.score_stages> k{arena};
+  Ring<kTileRows, kDimV, kTiling.value_stages> v{arena};
+
+  FOVEAL_DEVICE void init() const {
+    board.init();
+    q.init(4);
+    k.init(kMathWarps);
+    v.init(kMathWarps);
+  }
+};
+
+FOVEAL_DEVICE void load_residents(const Params& params) {
+  constexpr Layout shared{};
+  each_item(shared.board, [&](u32 item, const Work& work) {
+    if constexpr (kTiling.resident_stages == 1 && !kTiling.score_operand_in_registers) {
+      for (int w = 0; w < kWarpgroups; ++w) shared.q.prefetch(params.q, query_origin(params, work, w));
+    }
+#pragma unroll 1
+    for (int w = 0; w < kWarpgroups; ++w) {
+      load_queries(shared.q, params.q, item, w, query_origin(params, work, w));
+    }
+  });
+}
+
+/// Each turn on the tensor cores holds the scores of one tile and the values of the one before it,
+/// also where the two belong to different items: short documents drain no pipeline.
+class Math {
+ public:
+  FOVEAL_DEVICE Math(const Params& params, int warpgroup)
+      : params_(params), warpgroup_(warpgroup), turns_(warpgroup), q_(shared_.q.copy(warpgroup)) {}
+
+  FOVEAL_DEVICE void run() {
+    tiles_ = shared_.board.await(item_);
+    if (tiles_ == 0) return;
+    out_.clear();
+    first_tile_of_block();
+    while (true) {
+      for (int tile = 1; tile < tiles_; ++tile) next_tile(tile);
+      close_softmax();
+      tiles_ = shared_.board.await(++item_);
+      if (tiles_ == 0) break;
+      first_tile_of_item();
+    }
+    turns_.take();
+    start_values();
+    turns_.pass();
+    finish_values();
+    store_output();
+  }
+
+ private:
+  using Scores = Sums<kTileRows>;
+
+  FOVEAL_DEVICE void first_tile_of_block() {
+    Scores scores;
+    float shrink[2];
+    q_.open(item_);
+    start_scores(scores);
+    turns_.pass();
+    weigh<true, 0>(scores, 0, shrink);
+    weights_.round_from(scores);
+    ++step_;
+  }
+
+  FOVEAL_DEVICE void next_tile(int tile) {
+    Scores scores;
+    float shrink[2];
+    start_scores(scores);
+    start_values();
+    turns_.pass();
+    const bool moved = weigh<false, 1>(scores, tile, shrink);
+    finish_values();
+    if (moved) out_.each([&](float& sum, int half, int) { sum *= shrink[half]; });
+    weights_.round_from(scores);
+    ++step_;
+  }
+
+  FOVEAL_DEVICE void first_tile_of_item() {
+    Scores scores;
+    float shrink[2];
+    q_.open(item_);
+    start_scores(scores);
+    start_values();
+    turns_.pass();
+    weigh<true, 1>(scores, 0, shrink);
+    finish_values();
+    weights_.round_from(scores);
+    store_output();
+    out_.clear();
+    ++step_;
+  }
+
+  /// Takes the turn.
+  FOVEAL_DEVICE void start_scores(Scores& scores) {
+    const auto k = shared_.k.acquire(step_);
+    turns_.take();
+    q_.multiply(scores, item_, k);
+  }
+
+  FOVEAL_DEVICE void start_values() { multiply_add(out_, weights_, shared_.v.acquire(step_ - 1)); }
+
+  FOVEAL_DEVICE void finish_values() {
+    await<0>(out_);
+    shared_.v.release(step_ - 1);
+  }
+
+  template <bool kFirst, int kLaterProducts>
+  FOVEAL_DEVICE bool weigh(Scores& scores, int tile, float (&shrink)[2]) {
+    const Work& work = shared_.board[item_];
+    const auto mask = TileMask::of_keys(params_, work, warpgroup_, work.tile_begin(tile, kTileRows));
+    await<kLaterProducts>(scores);
+    shared_.k.release(step_);
+    q_.used(item_, tile == tiles_ - 1);
+    mask.apply(scores);
+    const bool moved = softmax_.weigh<kFirst>(scores, params_.scale2, shrink);
+    scores.pin();
+    return moved;
+  }
+
+  /// Writes the item's statistics. Its output is still one product short.
+  FOVEAL_DEVICE void close_softmax() {
+    const Work& work = shared_.board[item_];
+    const int head = Query(params_, work, warpgroup_, 0).head;
+    const float sink = params_.sink != nullptr ? __ldg(params_.sink + head) : -infinity();
+    FOVEAL_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      const Query query(params_, work, warpgroup_, half);
+      const Softmax::Totals totals = softmax_.finish(half, params_.scale, sink);
+      factors_[half] = totals.factor;
+      if (query.real && thread_column() == 0) *query.in<float>(params_.lse) = totals.lse;
+    }
+    if (params_.max_logit != nullptr) raise_max_logit(params_.max_logit + head);
+  }
+
+  /// A stale value from L1 is still a lower bound, and spares nearly all of the atomics.
+  FOVEAL_DEVICE void raise_max_logit(float* target) const {
+    const float logit = softmax_.top() * params_.scale;
+    if (!__any_sync(kAllLanes, logit > __ldca(target))) return;
+    const int lanes_per_token = 4 << params_.fold_log2;
+    const float most = max_over_lanes(max_over_lanes(logit, 1, 4), lanes_per_token, 32);
+    if (lane_index() < lanes_per_token && thread_column() == 0) atomic_max(target, most);
+  }
+
+  /// Of the item before item_.
+  FOVEAL_DEVICE void store_output() {
+    FOVEAL_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      const Query query(params_, shared_.board[item_ - 1], warpgroup_, half);
+      store_row(out_, half, factors_[half], query.in<Element>(params_.result), params_.shape.dim_v,
+                query.real);
+    }
+    shared_.board.release(item_ - 1);
+  }
+
+  const Layout shared_{};
+  const Params& params_;
+  const int warpgroup_;
+  const Turns turns_;
+  Resident<decltype(Layout::q), kDim, kTiling.score_operand_in_registers> q_;
+  u32 item_ = 0;
+  u32 step_ = 0;  // The streamed tile whose scores come next, counted over all items.
+  int tiles_ = 0;
+  Softmax softmax_;
+  Operand<kTileRows> weights_;
+  Sums<kDimV> out_;
+  float factors_[2];
+};
+
+}  // namespace
+
+extern "C" __global__ __launch_bounds__(kThreads, 1) void foveal_forward(
+    const __grid_constant__ Params params) {
+  constexpr Layout shared{};
+  set_up<Layout>();
+  const int warp = warp_index();
+  if (warp < 4) {
+    keep_registers<kLoaderRegisters>();
+    switch (static_cast<Loader>(warp)) {
+      case Loader::scheduler:
+        return shared.board.schedule(params);
+      case Loader::resident:
+        return load_residents(params);
+      case Loader::scores:
+        return stream_keys<true>(shared.board, shared.k, params.k);
+      case Loader::values:
+        return stream_keys<false>(shared.board, shared.v, params.v);
+    }
+  } else {
+    claim_registers<kMathRegisters>();
+    Math(params, warp / 4 - 1).run();
+  }
+}
+
+}  // namespace foveal::gpu::hopper

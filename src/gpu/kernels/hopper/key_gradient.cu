@@ -1,0 +1,188 @@
+// dv = P^T dO and dk = scale * dS^T Q, with keys resident. Scores are computed transposed, so that
+// P^T and dS^T are born in the registers from which the tensor cores read them.
+#include "gpu/kernels/hopper/fused_dq.cuh"
+#include "gpu/kernels/hopper/masks.cuh"
+#include "gpu/kernels/hopper/store.cuh"
+
+namespace foveal::gpu::hopper {
+namespace {
+
+/// A turn on the tensor cores adds one tile to dv and dk and starts the next one's scores and dP.
+class Math {
+ public:
+  FOVEAL_DEVICE Math(const Params& params, int warpgroup)
+      : params_(params),
+        warpgroup_(warpgroup),
+        turns_(warpgroup),
+        k_(shared_.k.copy(warpgroup)),
+        v_(shared_.v.copy(warpgroup)) {}
+
+  FOVEAL_DEVICE void run() {
+    each_item(shared_.board, [&](u32 item, const Work& work) {
+      QueryWalk walk(params_, work);
+      dk_.clear();
+      dv_.clear();
+      k_.open(item);
+      if constexpr (kMakesDk) v_.open(item);
+      advance<false>(item, work, walk);
+      while (walk.left() > 0) advance<true>(item, work, walk);
+
+      turns_.take();
+      start_gradients();
+      turns_.pass();
+      if constexpr (kMakesDv) finish_dv<kMakesDk ? 1 : 0>();
+      if constexpr (kMakesDk) finish_dk<0>();
+      if constexpr (kMakesDv) store(dv_, work, params_.dv, params_.shape.dim_v, 1.0F);
+      if constexpr (kMakesDk) store(dk_, work, params_.dk, params_.shape.dim, params_.scale);
+    });
+  }
+
+ private:
+  using Scores = Sums<kTileRows>;
+
+  /// Each wait inside the turn frees the registers of the next product, and leaves one running.
+  template <bool kPending>
+  FOVEAL_DEVICE void advance(u32 item, const Work& work, QueryWalk& walk) {
+    Scores scores;
+    Scores dp;
+    turns_.take();
+    if constexpr (kPending) start_gradients();
+    if constexpr (kPending && kMakesDv && kMakesDk) finish_dv<1>();
+    k_.multiply(scores, item, shared_.q.acquire(step_));
+    if constexpr (kMakesDk) {
+      if constexpr (kPending) finish_dk<1>();
+      v_.multiply(dp, item, shared_.dout.acquire(step_));
+    }
+    turns_.pass();
+    if constexpr (kPending && !kMakesDk) finish_dv<1>();
+
+    const auto mask = TileMask::of_queries(params_, work, warpgroup_, walk.row());
+    const bool last = walk.left() == 1;
+    walk.advance(params_, work);
+    await<kMakesDk ? 1 : 0>(scores);
+    k_.used(item, last);
+    mask.apply(scores);
+    const auto& statistics = shared_at<TileStatistics>(shared_.statistics(step_));
+    with_columns(scores, statistics.lse2, [&](float& score, float lse2, int, int) {
+      score = fast_exp2(fmaf(score, params_.scale2, -lse2));
+    });
+    if constexpr (kMakesDk) {
+      scores.pin();
+      await<0>(dp);
+      v_.used(item, last);
+      if constexpr (!kMakesDv) shared_.dout.release(step_);
+      with_columns(dp, statistics.delta, [&](float& x, float delta, int half, int i) {
+        x = scores.at(half, i) * (x - delta);
+      });
+      ds_.round_from(dp);
+    }
+    if constexpr (kMakesDv) p_.round_from(scores);
+    if constexpr (!kMakesDk) shared_.q.release(step_);
+    if constexpr (kMakesDq) share_ds();
+    ++step_;
+  }
+
+  /// Calls visit(value, its column's statistic, half, i).
+  template <class Visit>
+  FOVEAL_DEVICE static void with_columns(Scores& sums, const float4 (&columns)[kTileRows / 16][4],
+                                         Visit visit) {
+    FOVEAL_UNROLL
+    for (int group = 0; group < kTileRows / 16; ++group) {
+      const float4 loaded = columns[group][threadIdx.x % 4];
+      const float four[4] = {loaded.x, loaded.y, loaded.z, loaded.w};
+      FOVEAL_UNROLL
+      for (int j = 0; j < 8; ++j) {
+        const int half = j / 2 % 2;
+        const int i = 4 * group + j / 4 * 2 + j % 2;
+        visit(sums.at(half, i), four[i % 4], half, i);
+      }
+    }
+  }
+
+  /// Of the tile before step_, like the two after it.
+  FOVEAL_DEVICE void start_gradients() {
+    if constexpr (!kMakesDk) shared_.dout.wait_full(step_ - 1);
+    if constexpr (kMakesDv) multiply_add(dv_, p_, shared_.dout.tile(step_ - 1));
+    if constexpr (kMakesDk) multiply_add(dk_, ds_, shared_.q.tile(step_ - 1));
+  }
+
+  template <int kLaterProducts>
+  FOVEAL_DEVICE void finish_dv() {
+    await<kLaterProducts>(dv_);
+    shared_.dout.release(step_ - 1);
+  }
+
+  template <int kLaterProducts>
+  FOVEAL_DEVICE void finish_dk() {
+    await<kLaterProducts>(dk_);
+    shared_.q.release(step_ - 1);
+  }
+
+  FOVEAL_DEVICE void share_ds() const {
+    shared_.ds.wait_empty(step_);
+    FOVEAL_UNROLL
+    for (int step = 0; step < kTileRows / 16; ++step) {
+      shared_.ds_tile(step_, warpgroup_).write(step, ds_.columns(step));
+    }
+    fence_async_proxy();
+    shared_.ds.full(step_).arrive();
+  }
+
+  template <int kColumns>
+  FOVEAL_DEVICE void store(Sums<kColumns>& sums, const Work& work, const View& view, int columns,
+                           float factor) const {
+    FOVEAL_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      const int index = warpgroup_ * kWarpgroupRows + thread_row(half);
+      const int row = work.row + index;
+      const bool real = index < work.rows;
+      if (params_.add_key_gradients) {
+        add_row(sums, half, factor, view.at<float>(work.batch, row, work.kv_head), columns, real);
+      } else {
+        store_row(sums, half, factor, view.at<Element>(work.batch, row, work.kv_head), columns, real);
+      }
+    }
+  }
+
+  const Layout shared_{};
+  const Params& params_;
+  const int warpgroup_;
+  const Turns turns_;
+  Resident<decltype(Layout::k), kDim, kTiling.score_operand_in_registers> k_;
+  Resident<decltype(Layout::v), kDimV, kTiling.value_operand_in_registers> v_;
+  u32 step_ = 0;  // The streamed tile whose scores come next, counted over all items.
+  Operand<kTileRows> p_;
+  Operand<kTileRows> ds_;
+  Sums<kDim> dk_;
+  Sums<kDimV> dv_;
+};
+
+}  // namespace
+
+extern "C" __global__ __launch_bounds__(kThreads, 1) void foveal_key_gradient(
+    const __grid_constant__ Params params) {
+  constexpr Layout shared{};
+  set_up<Layout>();
+  const int warp = warp_index();
+  if (warp < 4) {
+    keep_registers<kLoaderRegisters>();
+    switch (static_cast<Loader>(warp)) {
+      case Loader::scheduler:
+        return shared.board.schedule(params);
+      case Loader::resident:
+        return load_residents(params);
+      case Loader::scores:
+        return stream_queries<true>(params, shared.q, params.q);
+      case Loader::values:
+        return stream_queries<false>(params, shared.dout, params.dout);
+    }
+  } else if (warp < 4 + kMathWarps) {
+    claim_registers<kMathRegisters>();
+    Math(params, warp / 4 - 1).run();
+  } else if constexpr (kMakesDq) {
+    keep_registers<kDqRegisters>();
+    FusedDq(params).run();
+  }
+}
+
+}  // namespace foveal::gpu::hopper

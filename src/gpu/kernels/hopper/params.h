@@ -1,0 +1,77 @@
+// What the host and the Hopper kernels agree on.
+#pragma once
+
+#include "gpu/kernels/plan.h"
+#include "gpu/kernels/rowwise.h"
+
+namespace foveal::gpu::hopper {
+
+constexpr int kSharedBytes = 227 * 1024;
+constexpr int kWarpgroupRows = 64;  ///< Resident rows per math warpgroup: wgmma's M.
+constexpr int kPanelColumns = 64;   ///< 128 bytes, the widest swizzle.
+constexpr int kMaxFoldLog2 = 3;     ///< With up to 8 heads folded, a thread's two rows share a head.
+
+/// In the first two, queries are resident and keys stream past. In the others it is the reverse.
+enum class Pass : int { forward, dq, dk_dv, dq_dk_dv, dk, dv };
+
+/// Everything that shapes one kernel. The table of them is in gpu/tilings.cpp.
+struct Tiling {
+  Pass pass;
+  int dim;
+  int dim_v;
+  int warpgroups;       ///< Math warpgroups, each with its own resident rows.
+  int tile_rows;        ///< Rows of a streamed tile.
+  int score_stages;     ///< Buffers for the streamed one of Q and K,
+  int value_stages;     ///< and for the streamed one of V and dO.
+  int resident_stages;  ///< Buffers for each resident operand.
+  bool score_operand_in_registers;  ///< The resident one of Q and K,
+  bool value_operand_in_registers;  ///< and the resident one of V and dO.
+
+  [[nodiscard]] FOVEAL_SHARED constexpr bool queries_resident() const {
+    return pass == Pass::forward || pass == Pass::dq;
+  }
+  /// With dO in registers, the dq pass forms rowsum(dout * out) itself.
+  [[nodiscard]] FOVEAL_SHARED constexpr bool writes_statistics() const {
+    return pass == Pass::dq && value_operand_in_registers;
+  }
+  [[nodiscard]] FOVEAL_SHARED constexpr int block_rows() const {
+    return warpgroups * kWarpgroupRows;
+  }
+  /// The math warpgroups, the loaders' one, and in the fused pass the one for dq.
+  [[nodiscard]] FOVEAL_SHARED constexpr int threads() const {
+    return 128 * (warpgroups + (pass == Pass::dq_dk_dv ? 2 : 1));
+  }
+};
+
+/// A CUtensorMap over [batch][row][head][column].
+struct alignas(64) TensorMap {
+  u64 opaque[16];
+};
+
+/// A tile of queries holds 2^fold_log2 heads of each of its tokens, as consecutive rows.
+struct Params {
+  TensorMap q, k, v, out, dout;
+  Shape shape;
+  WorkList work;
+  int fold_log2;
+  int heads_per_item;  ///< Query heads; several folds of them only where keys are resident.
+  float scale;
+  float scale2;  ///< scale * log2(e)
+  const VisibleKeys* visible_keys;
+  const Interval* visible_queries;
+  View lse;
+
+  // Forward.
+  View result;
+  const float* sink;
+  float* max_logit;
+
+  // Backward.
+  View dlse, dq, dk, dv;
+  RowStatistics* statistics;
+  FoldedRows statistics_rows;
+  QuerySums dq_sums;
+  bool add_key_gradients;  ///< dk and dv are fp32 sums that several items add to.
+};
+
+}  // namespace foveal::gpu::hopper

@@ -1,0 +1,236 @@
+// dq = scale * dS K, with queries resident. With P = exp(scale * Q K^T - lse):
+// dS = P * (dO V^T - delta).
+#include "gpu/kernels/hopper/resident_queries.cuh"
+#include "gpu/kernels/statistics.cuh"
+
+namespace foveal::gpu::hopper {
+namespace {
+
+constexpr bool kWritesStatistics = kTiling.writes_statistics();
+
+struct Layout {
+  FOVEAL_DEVICE constexpr Layout() {}
+
+  Arena arena;
+  Board board{arena};
+  Ring<kWarpgroupRows, kDim, kTiling.resident_stages, kWarpgroups> q{arena};
+  Ring<kWarpgroupRows, kDimV, kTiling.resident_stages, kWarpgroups> dout{arena};
+  Ring<kWarpgroupRows, kDimV, kTiling.resident_stages, kWarpgroups> out{arena, kWritesStatistics};
+  Ring<kTileRows, kDim, kTiling.score_stages> k{arena};
+  Ring<kTileRows, kDimV, kTiling.value_stages> v{arena};
+
+  FOVEAL_DEVICE void init() const {
+    board.init();
+    q.init(4);
+    dout.init(4);
+    out.init(4);
+    k.init(kMathWarps);
+    v.init(kMathWarps);
+  }
+};
+
+FOVEAL_DEVICE void load_residents(const Params& params) {
+  constexpr Layout shared{};
+  each_item(shared.board, [&](u32 item, const Work& work) {
+#pragma unroll 1
+    for (int w = 0; w < kWarpgroups; ++w) {
+      const Origin origin = query_origin(params, work, w);
+      if constexpr (!kTiling.score_operand_in_registers) shared.q.prefetch(params.q, origin);
+      if constexpr (kWritesStatistics) {
+        load_queries(shared.dout, params.dout, item, w, origin);
+        load_queries(shared.out, params.out, item, w, origin);
+      } else {
+        shared.dout.prefetch(params.dout, origin);
+      }
+      if constexpr (kTiling.score_operand_in_registers) {
+        load_queries(shared.q, params.q, item, w, origin);
+      }
+    }
+#pragma unroll 1
+    for (int row = lane_index(); row < work.rows && kWritesStatistics; row += 32) {
+      asm volatile("prefetch.global.L1 [%0];" ::"l"(
+          params.lse.at<float>(work.batch, work.row + row, work.head)));
+    }
+    // Tiles that stay in shared memory come last: their buffers are busy until the item before ends.
+#pragma unroll 1
+    for (int w = 0; w < kWarpgroups; ++w) {
+      const Origin origin = query_origin(params, work, w);
+      if constexpr (!kTiling.score_operand_in_registers) {
+        load_queries(shared.q, params.q, item, w, origin);
+      }
+      if constexpr (!kWritesStatistics) load_queries(shared.dout, params.dout, item, w, origin);
+    }
+  });
+}
+
+/// As in the forward, a turn on the tensor cores finishes one tile and starts the next, also across
+/// items.
+class Math {
+ public:
+  FOVEAL_DEVICE Math(const Params& params, int warpgroup)
+      : params_(params),
+        warpgroup_(warpgroup),
+        turns_(warpgroup),
+        q_(shared_.q.copy(warpgroup)),
+        dout_(shared_.dout.copy(warpgroup)) {}
+
+  FOVEAL_DEVICE void run() {
+    tiles_ = shared_.board.await(item_);
+    if (tiles_ == 0) return;
+    dq_.clear();
+    open_item();
+    advance<false, false>(0);
+    while (true) {
+      for (int tile = 1; tile < tiles_; ++tile) advance<true, false>(tile);
+      tiles_ = shared_.board.await(++item_);
+      if (tiles_ == 0) break;
+      open_item();
+      advance<true, true>(0);
+    }
+    turns_.take();
+    multiply_add(dq_, ds_, shared_.k.tile(step_ - 1));
+    turns_.pass();
+    await<0>(dq_);
+    store_gradient();
+  }
+
+ private:
+  FOVEAL_DEVICE void open_item() {
+    const Work& work = shared_.board[item_];
+    const Query queries[2] = {{params_, work, warpgroup_, 0}, {params_, work, warpgroup_, 1}};
+    const auto stored = [&](const Query& query) -> RowStatistics& {
+      const int row = query.batch * params_.shape.q_rows + query.row;
+      return params_.statistics[params_.statistics_rows.index(row, query.head)];
+    };
+    if constexpr (kWritesStatistics) {
+      float lse[2];
+      float dlse[2];
+      FOVEAL_UNROLL
+      for (int half = 0; half < 2; ++half) {
+        const Query& query = queries[half];
+        lse[half] = query.real ? __ldg(query.in<float>(params_.lse)) : -infinity();
+        const bool given = query.real && params_.dlse.data != nullptr;
+        dlse[half] = given ? __ldg(query.in<float>(params_.dlse)) : 0.0F;
+      }
+      dout_.open(item_);
+      float dots[2];
+      dot_with_output(dots);
+      FOVEAL_UNROLL
+      for (int half = 0; half < 2; ++half) {
+        rows_[half] = row_statistics(lse[half], dots[half], dlse[half]);
+        if (queries[half].real && thread_column() == 0) stored(queries[half]) = rows_[half];
+      }
+    } else {
+      FOVEAL_UNROLL
+      for (int half = 0; half < 2; ++half) {
+        rows_[half] = queries[half].real ? stored(queries[half]) : RowStatistics{};
+      }
+      dout_.open(item_);
+    }
+    q_.open(item_);
+  }
+
+  FOVEAL_DEVICE void dot_with_output(float (&dots)[2]) const {
+    const auto ring = shared_.out.copy(warpgroup_);
+    const auto out = ring.acquire(item_);
+    float sums[4] = {};
+    FOVEAL_UNROLL
+    for (int step = 0; step < kDimV / 16; ++step) {
+      u32 x[4];
+      out.read(step, x);
+      FOVEAL_UNROLL
+      for (int j = 0; j < 4; ++j) sums[j] = add_dot(sums[j], x[j], dout_.registers().columns(step)[j]);
+    }
+    dots[0] = sum_over_lanes(sums[0] + sums[2], 1, 4);
+    dots[1] = sum_over_lanes(sums[1] + sums[3], 1, 4);
+    ring.release(item_);
+  }
+
+  /// Adds the previous tile to dq, if kPending, and computes this one's dS.
+  template <bool kPending, bool kEndsItem>
+  FOVEAL_DEVICE void advance(int tile) {
+    Sums<kTileRows> scores;
+    Sums<kTileRows> dp;
+    turns_.take();
+    if constexpr (kPending) multiply_add(dq_, ds_, shared_.k.tile(step_ - 1));
+    q_.multiply(scores, item_, shared_.k.acquire(step_));
+    dout_.multiply(dp, item_, shared_.v.acquire(step_));
+    turns_.pass();
+
+    if constexpr (kPending) {
+      await<2>(dq_);
+      shared_.k.release(step_ - 1);
+    }
+    const Work& work = shared_.board[item_];
+    const auto mask = TileMask::of_keys(params_, work, warpgroup_, work.tile_begin(tile, kTileRows));
+    await<1>(scores);
+    q_.used(item_, tile == tiles_ - 1);
+    mask.apply(scores);
+    scores.each([&](float& score, int half, int) {
+      score = fast_exp2(fmaf(score, params_.scale2, -rows_[half].lse2));
+    });
+    scores.pin();
+
+    await<0>(dp);
+    shared_.v.release(step_);
+    dout_.used(item_, tile == tiles_ - 1);
+    dp.each([&](float& x, int half, int i) { x = scores.at(half, i) * (x - rows_[half].delta); });
+    ds_.round_from(dp);
+    if constexpr (kEndsItem) {
+      store_gradient();
+      dq_.clear();
+    }
+    ++step_;
+  }
+
+  /// Of the item before item_.
+  FOVEAL_DEVICE void store_gradient() {
+    FOVEAL_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      const Query query(params_, shared_.board[item_ - 1], warpgroup_, half);
+      store_row(dq_, half, params_.scale, query.in<Element>(params_.dq), params_.shape.dim,
+                query.real);
+    }
+    shared_.board.release(item_ - 1);
+  }
+
+  const Layout shared_{};
+  const Params& params_;
+  const int warpgroup_;
+  const Turns turns_;
+  Resident<decltype(Layout::q), kDim, kTiling.score_operand_in_registers> q_;
+  Resident<decltype(Layout::dout), kDimV, kTiling.value_operand_in_registers> dout_;
+  u32 item_ = 0;
+  u32 step_ = 0;  // The streamed tile whose scores come next, counted over all items.
+  int tiles_ = 0;
+  RowStatistics rows_[2];
+  Operand<kTileRows> ds_;
+  Sums<kDim> dq_;
+};
+
+}  // namespace
+
+extern "C" __global__ __launch_bounds__(kThreads, 1) void foveal_query_gradient(
+    const __grid_constant__ Params params) {
+  constexpr Layout shared{};
+  set_up<Layout>();
+  const int warp = warp_index();
+  if (warp < 4) {
+    keep_registers<kLoaderRegisters>();
+    switch (static_cast<Loader>(warp)) {
+      case Loader::scheduler:
+        return shared.board.schedule(params);
+      case Loader::resident:
+        return load_residents(params);
+      case Loader::scores:
+        return stream_keys<true>(shared.board, shared.k, params.k);
+      case Loader::values:
+        return stream_keys<false>(shared.board, shared.v, params.v);
+    }
+  } else {
+    claim_registers<kMathRegisters>();
+    Math(params, warp / 4 - 1).run();
+  }
+}
+
+}  // namespace foveal::gpu::hopper

@@ -1,0 +1,172 @@
+// Shared memory and loaders of the passes with resident keys.
+#pragma once
+
+#include "gpu/kernels/hopper/ring.cuh"
+#include "gpu/kernels/hopper/scheduler.cuh"
+
+namespace foveal::gpu::hopper {
+
+constexpr bool kMakesDq = kPass == Pass::dq_dk_dv;
+constexpr bool kMakesDk = kPass != Pass::dv;
+constexpr bool kMakesDv = kPass != Pass::dk;
+
+/// A streamed tile's statistics, each thread's columns side by side in fours.
+struct TileStatistics {
+  float4 lse2[kTileRows / 16][4];
+  float4 delta[kTileRows / 16][4];
+
+  FOVEAL_DEVICE static int position(int column) {
+    return column / 16 * 16 + column % 8 / 2 * 4 + column / 8 % 2 * 2 + column % 2;
+  }
+};
+
+struct Layout {
+  using DsTile = Tile<kWarpgroupRows, kTileRows>;
+  static constexpr int kDsStages = 2;
+  static constexpr int kDqStages = (FOVEAL_X & 2) ? 0 : kDim == 64 ? 1 : 2;
+  static constexpr int kDqStageBytes = 64 * 64 * 4;
+
+  FOVEAL_DEVICE constexpr Layout() {}
+
+  Arena arena;
+  Board board{arena};
+  Ring<kWarpgroupRows, kDim, kTiling.resident_stages, kWarpgroups> k{arena};
+  Ring<kWarpgroupRows, kDimV, kTiling.resident_stages, kWarpgroups> v{arena, kMakesDk};
+  Ring<kTileRows, kDim, kTiling.score_stages> q{arena};
+  Ring<kTileRows, kDimV, kTiling.value_stages> dout{arena};
+  /// They come and go with the stages of `q`.
+  u32 statistics_stages = arena.take(kTiling.score_stages * sizeof(TileStatistics));
+
+  // Fused pass: dS^T goes from the math warpgroups to the dq warpgroup, which owns `dq_stages`.
+  Handover<kDsStages> ds{arena.take(Handover<kDsStages>::kBytes)};
+  u32 ds_tiles = arena.take_tiles(kMakesDq ? kDsStages * kWarpgroups * DsTile::kBytes : 0);
+  u32 dq_stages = arena.take_tiles(kMakesDq ? kDqStages * kDqStageBytes : 0);
+
+  FOVEAL_DEVICE void init() const {
+    board.init();
+    k.init(kMakesDq ? 8 : 4);
+    v.init(4);
+    q.init(kMathWarps, 1 + 32);
+    dout.init(kMathWarps);
+    ds.init(kMathWarps, 4);
+  }
+
+  [[nodiscard]] FOVEAL_DEVICE u32 statistics(u32 step) const {
+    return statistics_stages + step % kTiling.score_stages * sizeof(TileStatistics);
+  }
+
+  [[nodiscard]] FOVEAL_DEVICE DsTile ds_tile(u32 step, int warpgroup) const {
+    return {ds_tiles + (step % kDsStages * kWarpgroups + warpgroup) * DsTile::kBytes};
+  }
+};
+
+/// An item's streamed tiles: for each fold of heads, from the last query down. Under a causal mask
+/// the items of a document then start at the same tile, and find each other's in L2.
+class QueryWalk {
+ public:
+  FOVEAL_DEVICE QueryWalk(const Params& params, const Work& work)
+      : left_(uniform(work.tiles) * (params.heads_per_item >> params.fold_log2)),
+        head_(uniform(work.head)) {
+    rewind(params, work);
+  }
+
+  [[nodiscard]] FOVEAL_DEVICE int left() const { return left_; }
+  [[nodiscard]] FOVEAL_DEVICE int row() const { return row_; }
+  [[nodiscard]] FOVEAL_DEVICE int head() const { return head_; }
+
+  FOVEAL_DEVICE void advance(const Params& params, const Work& work) {
+    --left_;
+    row_ -= kTileRows >> params.fold_log2;
+    if (row_ < work.band_begin) {
+      head_ += 1 << params.fold_log2;
+      rewind(params, work);
+    }
+  }
+
+ private:
+  FOVEAL_DEVICE void rewind(const Params& params, const Work& work) {
+    row_ = work.band_begin + (work.tiles - 1) * (kTileRows >> params.fold_log2);
+  }
+
+  int left_;
+  int head_;
+  int row_ = 0;
+};
+
+/// The tile's first row among the statistics and dq's sums, and how many rows its batch row has left.
+struct FoldedSpan {
+  i64 first;
+  int rows;
+
+  FOVEAL_DEVICE FoldedSpan(const Params& params, const Work& work, const QueryWalk& walk)
+      : first(params.statistics_rows.index(work.batch * params.shape.q_rows + walk.row(),
+                                           walk.head())),
+        rows(lesser(params.shape.q_rows - walk.row(), kTileRows) << params.fold_log2) {}
+};
+
+FOVEAL_DEVICE void load_residents(const Params& params) {
+  constexpr Layout shared{};
+  each_item(shared.board, [&](u32 item, const Work& work) {
+    const auto origin = [&](int w) {
+      return Origin{work.batch, work.row + w * kWarpgroupRows, work.kv_head};
+    };
+    const auto load = [&](const auto& ring, const TensorMap& map, int w) {
+      // Padding in a resident key reaches other rows only through dq.
+      const int real_rows = kMakesDq ? work.resident_scrub - origin(w).row : kWarpgroupRows;
+      ring.copy(w).wait_empty(item);
+      ring.copy(w).fill(item, map, origin(w), real_rows);
+    };
+#pragma unroll 1
+    for (int w = 0; w < kWarpgroups && kTiling.resident_stages == 1; ++w) {
+      shared.k.prefetch(params.k, origin(w));
+      if constexpr (kMakesDk) shared.v.prefetch(params.v, origin(w));
+    }
+#pragma unroll 1
+    for (int w = 0; w < kWarpgroups; ++w) {
+      if constexpr (kMakesDk) load(shared.v, params.v, w);
+      load(shared.k, params.k, w);
+    }
+  });
+}
+
+/// Every lane arrives at `full` when its copies have landed. Rows past the end become zeros.
+FOVEAL_DEVICE void load_statistics(const Params& params, FoldedSpan span, u32 target, Barrier full) {
+  const RowStatistics* first = params.statistics + span.first;
+#pragma unroll 1
+  for (int column = lane_index(); column < kTileRows; column += 32) {
+    const bool inside = column < span.rows;
+    asm volatile(
+        "cp.async.ca.shared.global [%0], [%1], 4, %2;"
+        "cp.async.ca.shared.global [%0 + %3], [%1 + 4], 4, %2;" ::"r"(
+            shared_address(target + 4 * TileStatistics::position(column))),
+        "l"(first + (inside ? column : 0)), "r"(inside ? 4 : 0), "n"(4 * kTileRows)
+        : "memory");
+  }
+  asm volatile(
+      "cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(full.offset))
+      : "memory");
+}
+
+/// A loader warp's whole life. The one for Q also brings the statistics and tells the scheduler how
+/// far it is.
+template <bool kLeads, class Ring>
+FOVEAL_DEVICE void stream_queries(const Params& params, const Ring& ring, const TensorMap& map) {
+  constexpr Layout shared{};
+  u32 step = 0;
+  each_item(shared.board, [&](u32, const Work& work) {
+    QueryWalk walk(params, work);
+    const int total = walk.left();
+#pragma unroll 1
+    for (; walk.left() > 0; walk.advance(params, work), ++step) {
+      if constexpr (kLeads) shared.board.report_progress(walk.left(), total);
+      const int real_rows = lesser(work.stream_scrub - walk.row(), kTileRows) << params.fold_log2;
+      ring.wait_empty(step);
+      ring.fill(step, map, {work.batch, walk.row(), walk.head()}, real_rows);
+      if constexpr (kLeads) {
+        load_statistics(params, {params, work, walk}, shared.statistics(step), ring.full(step));
+      }
+    }
+  });
+}
+
+}  // namespace foveal::gpu::hopper

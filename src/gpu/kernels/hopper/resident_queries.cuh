@@ -1,0 +1,61 @@
+// What the two passes with resident queries share: their loaders, and who holds which query.
+#pragma once
+
+#include "gpu/kernels/hopper/masks.cuh"
+#include "gpu/kernels/hopper/ring.cuh"
+#include "gpu/kernels/hopper/store.cuh"
+
+namespace foveal::gpu::hopper {
+
+/// One of the two queries that a math thread holds.
+struct Query {
+  int batch;
+  int row;
+  int head;
+  bool real;  ///< False past the end of the item.
+
+  FOVEAL_DEVICE Query(const Params& params, const Work& work, int warpgroup, int half) {
+    const int index = warpgroup * kWarpgroupRows + thread_row(half);
+    const int token = index >> params.fold_log2;
+    batch = work.batch;
+    row = work.row + token;
+    head = work.head + index - (token << params.fold_log2);
+    real = token < work.rows;
+  }
+
+  template <class T>
+  [[nodiscard]] FOVEAL_DEVICE T* in(const View& view) const {
+    return view.at<T>(batch, row, head);
+  }
+};
+
+FOVEAL_DEVICE Origin query_origin(const Params& params, const Work& work, int warpgroup) {
+  return {work.batch, work.row + (warpgroup * kWarpgroupRows >> params.fold_log2), work.head};
+}
+
+/// Padding among resident queries needs no scrubbing: it reaches only rows that are not stored.
+template <class Ring>
+FOVEAL_DEVICE void load_queries(const Ring& ring, const TensorMap& map, u32 item, int warpgroup,
+                                Origin origin) {
+  ring.copy(warpgroup).wait_empty(item);
+  ring.copy(warpgroup).fill(item, map, origin, kWarpgroupRows);
+}
+
+/// A loader warp's whole life. The one for K tells the scheduler how far it is.
+template <bool kReports, class Ring>
+FOVEAL_DEVICE void stream_keys(const Board& board, const Ring& ring, const TensorMap& map) {
+  u32 step = 0;
+  each_item(board, [&](u32, const Work& work) {
+#pragma unroll 1
+    for (int tile = 0; tile < work.tiles; ++tile, ++step) {
+      if constexpr (kReports) board.report_progress(work.tiles - tile, work.tiles);
+      const int row = work.tile_begin(tile, kTileRows);
+      const Origin origin{work.batch, row, work.kv_head};
+      const int real_rows = work.stream_scrub - row;
+      ring.wait_empty(step);
+      ring.fill(step, map, origin, real_rows);
+    }
+  });
+}
+
+}  // namespace foveal::gpu::hopper

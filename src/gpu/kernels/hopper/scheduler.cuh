@@ -1,0 +1,142 @@
+// One warp draws work items from the device-wide queue and posts them to the block's other warps.
+#pragma once
+
+#include "gpu/kernels/hopper/roles.cuh"
+
+namespace foveal::gpu::hopper {
+
+/// An item for some heads. One without tiles ends the block's work.
+struct Work : Item {
+  int head;     ///< The first query head.
+  int kv_head;
+
+  /// The first row of a streamed tile of `rows` rows.
+  [[nodiscard]] FOVEAL_DEVICE int tile_begin(int tile, int rows) const {
+    return tile < kept_tiles ? kept_begin + tile * rows : band_begin + (tile - kept_tiles) * rows;
+  }
+
+  /// Whether some resident row misses some of these streamed rows.
+  [[nodiscard]] FOVEAL_DEVICE bool hides_some(int begin, int end) const {
+    return end > kept_clear_end && (begin < band_clear.begin || end > band_clear.end);
+  }
+};
+
+class Board {
+ public:
+  /// The next item is drawn when this many tiles of the current one are left to load: early enough
+  /// to hide the latency, and late enough that idle blocks get it first.
+  static constexpr int kLookahead = 4;
+
+  FOVEAL_DEVICE constexpr explicit Board(Arena& arena)
+      : slots_(arena.take(kSlots * sizeof(Work))),
+        handover_{arena.take(Handover<kSlots>::kBytes)},
+        wanted_{arena.take(8)} {}
+
+  FOVEAL_DEVICE void init() const {
+    handover_.init(1, kThreads / 32 - 1);
+    wanted_.init(1);
+  }
+
+  /// Every warp but the scheduler's awaits and releases every item. Returns its tile count.
+  FOVEAL_DEVICE int await(u32 item) const {
+    handover_.wait_full(item);
+    return uniform((*this)[item].tiles);
+  }
+  FOVEAL_DEVICE void release(u32 item) const { handover_.release(item); }
+
+  FOVEAL_DEVICE Work& operator[](u32 item) const {
+    return shared_at<Work>(slots_ + item % kSlots * sizeof(Work));
+  }
+
+  /// By one loader, before each tile; `left` includes that tile.
+  FOVEAL_DEVICE void report_progress(int left, int total) const {
+    if (left == lesser(total, kLookahead)) wanted_.arrive();
+  }
+
+  /// The scheduler warp's whole life.
+  FOVEAL_DEVICE void schedule(const Params& params) const {
+    u32 number = blockIdx.x;
+    for (u32 item = 0;; ++item) {
+      handover_.wait_empty(item);
+      Work& work = (*this)[item];
+      int tiles;
+      while ((tiles = copy_item(params, number, work)) == 0) number = draw(params.work);
+      handover_.full(item).arrive();
+      if (tiles < 0) return;
+      warm_intervals(params, work);
+      wanted_.wait(item);
+      number = draw(params.work);
+    }
+  }
+
+ private:
+  static constexpr int kSlots = 4;
+
+  FOVEAL_DEVICE static u32 draw(const WorkList& list) {
+    u32 drawn = 0;
+    if (lane_index() == 0) drawn = atomicAdd(&list.queue->drawn, 1U);
+    return gridDim.x + uniform(static_cast<int>(drawn));
+  }
+
+  /// Returns the item's tile count, or -1 past the end of the list.
+  FOVEAL_DEVICE static int copy_item(const Params& params, u32 number, Work& work) {
+    const WorkList& list = params.work;
+    const u32 items = __ldg(&list.queue->items);
+    const u32 tail_heads = __ldg(&list.queue->tail_heads);
+    if (number >= items * list.heads) {
+      if (lane_index() == 0) work.tiles = 0;
+      return -1;
+    }
+    const u32 early_heads = list.heads - tail_heads;
+    const Item* item;
+    u32 head;
+    if (number < early_heads * items) {
+      item = list.in_storage_order + number % items;
+      head = number / items;
+    } else {
+      number -= early_heads * items;
+      item = list.heaviest_first + number / tail_heads;
+      head = early_heads + number % tail_heads;
+    }
+    if (lane_index() < sizeof(Item) / 4) {
+      reinterpret_cast<int*>(&work)[lane_index()] =
+          __ldg(reinterpret_cast<const int*>(item) + lane_index());
+    }
+    if (lane_index() == 0) {
+      work.head = static_cast<int>(head) * params.heads_per_item;
+      work.kv_head = work.head / params.shape.group();
+    }
+    __syncwarp();
+    const int tiles = work.tiles;
+    __syncwarp();
+    return tiles;
+  }
+
+  /// Math warps read the resident rows' intervals only for tiles that need a mask; have them in L1.
+  FOVEAL_DEVICE static void warm_intervals(const Params& params, const Work& work) {
+    for (int row = 2 * lane_index(); row < work.rows; row += 64) {
+      const void* interval;
+      if constexpr (kTiling.queries_resident()) {
+        interval = params.visible_keys + (work.batch * params.shape.q_rows + work.row + row);
+      } else {
+        interval = params.visible_queries + (work.batch * params.shape.k_rows + work.row + row);
+      }
+      asm volatile("prefetch.global.L1 [%0];" ::"l"(interval));
+    }
+  }
+
+  u32 slots_;
+  Handover<kSlots> handover_;
+  Barrier wanted_;
+};
+
+/// Calls visit(item, work) for each of the block's items.
+template <class Visit>
+FOVEAL_DEVICE void each_item(const Board& board, Visit visit) {
+  for (u32 item = 0; board.await(item) != 0; ++item) {
+    visit(item, board[item]);
+    board.release(item);
+  }
+}
+
+}  // namespace foveal::gpu::hopper

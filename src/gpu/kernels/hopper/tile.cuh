@@ -1,0 +1,147 @@
+// Matrices in shared memory and in a warpgroup's registers, and products of them.
+#pragma once
+
+#include "gpu/kernels/hopper/shared_memory.cuh"
+#include "gpu/kernels/hopper/wgmma.cuh"
+
+namespace foveal::gpu::hopper {
+
+/// In registers, a thread holds rows thread_row(0) and thread_row(1) of the warpgroup's 64, and of
+/// every eight columns the two from thread_column().
+FOVEAL_DEVICE int thread_row(int half) {
+  return static_cast<int>(threadIdx.x % 128 / 32 * 16 + threadIdx.x % 32 / 4) + 8 * half;
+}
+FOVEAL_DEVICE int thread_column() { return static_cast<int>(threadIdx.x % 4 * 2); }
+
+/// 64 x kColumns in fp32 registers.
+template <int kColumns>
+struct Sums {
+  static constexpr int kPerRow = kColumns / 4;
+  float x[kColumns / 2];
+
+  /// The thread's i-th column of one of its two rows.
+  FOVEAL_DEVICE float& at(int half, int i) { return x[i / 2 * 4 + half * 2 + i % 2]; }
+
+  /// Calls visit(value, half, i) for all that the thread holds.
+  template <class Visit>
+  FOVEAL_DEVICE void each(Visit visit) {
+    FOVEAL_UNROLL
+    for (int j = 0; j < kColumns / 2; ++j) visit(x[j], j / 2 % 2, j / 4 * 2 + j % 2);
+  }
+
+  FOVEAL_DEVICE void clear() {
+    each([](float& value, int, int) { value = 0; });
+  }
+
+  /// Keeps the compiler from moving uses across the issue of, or the wait for, a product.
+  FOVEAL_DEVICE void pin() {
+    each([](float& value, int, int) { asm volatile("" : "+f"(value)::"memory"); });
+  }
+};
+
+/// 64 x kColumns in 16-bit registers: the left operand of a product.
+template <int kColumns>
+struct Operand {
+  u32 x[kColumns / 4];
+
+  FOVEAL_DEVICE void round_from(const Sums<kColumns>& sums) {
+    FOVEAL_UNROLL
+    for (int j = 0; j < kColumns / 4; ++j) x[j] = pack(sums.x[2 * j], sums.x[2 * j + 1]);
+    pin();
+  }
+
+  FOVEAL_DEVICE void pin() {
+    FOVEAL_UNROLL
+    for (u32& pair : x) asm volatile("" : "+r"(pair)::"memory");
+  }
+
+  /// Columns 16 * step to 16 * step + 15.
+  [[nodiscard]] FOVEAL_DEVICE const u32* columns(int step) const { return &x[4 * step]; }
+};
+
+/// kRows x kColumns in shared memory, as panels of 64 columns with the 128-byte swizzle.
+template <int kRows, int kColumns>
+struct Tile {
+  static constexpr int kPanels = kColumns / kPanelColumns;
+  static constexpr int kPanelBytes = kRows * 128;
+  static constexpr int kBytes = kPanels * kPanelBytes;
+  u32 offset;
+
+  [[nodiscard]] FOVEAL_DEVICE Tile<kRows, kPanelColumns> panel(int index) const {
+    return {offset + index * kPanelBytes};
+  }
+
+  /// Descriptors of 16 columns, and of 16 rows.
+  [[nodiscard]] FOVEAL_DEVICE u64 columns(int step) const {
+    return describe(step / 4 * kPanelBytes + step % 4 * 32);
+  }
+  [[nodiscard]] FOVEAL_DEVICE u64 rows(int step) const { return describe(step * 16 * 128); }
+
+  /// Moves 16 columns of the warp's 16 rows between here and an Operand's four registers.
+  FOVEAL_DEVICE void read(int step, u32* x) const {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(x[0]), "=r"(x[1]), "=r"(x[2]), "=r"(x[3])
+                 : "r"(lane_address(step))
+                 : "memory");
+  }
+  FOVEAL_DEVICE void write(int step, const u32* x) const {
+    asm volatile(
+        "stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(lane_address(step)),
+        "r"(x[0]), "r"(x[1]), "r"(x[2]), "r"(x[3])
+        : "memory");
+  }
+
+ private:
+  [[nodiscard]] FOVEAL_DEVICE u64 describe(u32 bytes) const {
+    // In units of 16 bytes: the start, the distance between panels, and that between groups of
+    // eight rows. The top bits select the swizzle.
+    constexpr u32 kHigh = (1024 >> 4) | (1U << 30);
+    const u32 start = (shared_address(0) >> 4 & 0x3fff) + (offset >> 4);
+    const u32 low = start + ((bytes >> 4) | (kPanelBytes >> 4 << 16));
+    u64 descriptor;
+    asm("mov.b64 %0, {%1, %2};" : "=l"(descriptor) : "r"(low), "n"(kHigh));
+    return descriptor;
+  }
+
+  [[nodiscard]] FOVEAL_DEVICE u32 lane_address(int step) const {
+    const u32 row = threadIdx.x % 128 / 32 * 16 + threadIdx.x % 16;
+    const u32 first = row * 128 + ((threadIdx.x % 32 / 16) ^ (row % 8)) * 16;
+    return shared_address(offset + step / 4 * kPanelBytes + (first ^ (step % 4 * 32)));
+  }
+};
+
+// Each product below is one group for wait_products().
+
+/// Starts sums = a * b^T. `a` is a Tile or an Operand.
+template <int kRows, int kColumns, class Left>
+FOVEAL_DEVICE void multiply_transposed(Sums<kRows>& sums, const Left& a, Tile<kRows, kColumns> b) {
+  begin_product();
+  Wgmma<kRows>::template issue<false, false, false>(sums.x, a.columns(0), b.columns(0));
+  FOVEAL_UNROLL
+  for (int step = 1; step < kColumns / 16; ++step) {
+    Wgmma<kRows>::template issue<true, false, false>(sums.x, a.columns(step), b.columns(step));
+  }
+  end_product();
+}
+
+/// Starts sums += a * b.
+template <int kRows, int kColumns>
+FOVEAL_DEVICE void multiply_add(Sums<kColumns>& sums, const Operand<kRows>& a,
+                                Tile<kRows, kColumns> b) {
+  sums.pin();
+  begin_product();
+  FOVEAL_UNROLL
+  for (int step = 0; step < kRows / 16; ++step) {
+    Wgmma<kColumns>::template issue<true, false, true>(sums.x, a.columns(step), b.rows(step));
+  }
+  end_product();
+}
+
+/// Waits for `sums`, after which kLater more products were started.
+template <int kLater, int kColumns>
+FOVEAL_DEVICE void await(Sums<kColumns>& sums) {
+  wait_products<kLater>();
+  sums.pin();
+}
+
+}  // namespace foveal::gpu::hopper

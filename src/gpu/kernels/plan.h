@@ -1,0 +1,104 @@
+// The plan: what the planning kernels write into the workspace and the attention kernels read.
+#pragma once
+
+#include "core/boundaries.h"
+#include "core/mask.h"
+#include "core/view.h"
+
+namespace foveal::gpu {
+
+constexpr int kPlanThreads = 1024;
+constexpr int kNoRow = 0x7fffffff;
+
+/// One document's real rows on one side. Runs are in storage order.
+struct alignas(16) Run {
+  Interval rows;
+  int batch;
+  int partner;  ///< The same document's run on the other side, or -1.
+};
+
+/// A block of one document's rows, which stay resident while tiles of the other side stream past.
+struct alignas(16) Item {
+  int batch;
+  int row;
+  int rows;
+  int tiles;  ///< First `kept_tiles` from `kept_begin`, then the rest from `band_begin`.
+  int kept_begin;
+  int kept_tiles;
+  int band_begin;
+  int kept_clear_end;  ///< Every resident row sees the streamed rows from `kept_begin` up to this,
+  Interval band_clear;  ///< and these.
+  int resident_scrub;   ///< Resident rows from here on may hold padding; kNoRow if none do.
+  int stream_scrub;     ///< The same for streamed rows.
+};
+
+/// Blocks draw (item, head) pairs by number. Early heads come one by one with items in storage
+/// order, which keeps a document in L2. The last `tail_heads` come together and heaviest first, so
+/// that all blocks finish at the same time.
+struct Queue {
+  u32 drawn;
+  u32 items;
+  u32 tail_heads;
+};
+
+struct WorkList {
+  Queue* queue;  ///< Null if the list is not wanted.
+  Item* in_storage_order;
+  Item* heaviest_first;
+  int* first_item;  ///< Scratch, one per run.
+  int block_rows;
+  int tile_rows;
+  int heads;   ///< How many times each item is drawn.
+  int blocks;  ///< How many blocks draw.
+};
+
+/// What the backward needs of a query row besides its tensors.
+struct alignas(8) RowStatistics {
+  float lse2;   ///< lse in base 2, or +inf for a row without keys, so that its weights are 0.
+  float delta;  ///< rowsum(dout * out) - dlse.
+};
+
+/// Numbers (row, head) pairs as [head / fold][batch * rows + row][head % fold], so that the rows of
+/// a tile of `fold` heads are consecutive.
+struct FoldedRows {
+  i64 rows;  ///< Over all batch rows.
+  int fold_log2;
+
+  [[nodiscard]] FOVEAL_SHARED i64 index(i64 row, int head) const {
+    return (((head >> fold_log2) * rows + row) << fold_log2) + (head & ((1 << fold_log2) - 1));
+  }
+};
+
+/// A 16-bit result whose rows the planner fills where no attention kernel will.
+struct Blank {
+  View view;
+  int heads;
+  int columns;
+};
+
+/// The queries, or the keys.
+struct Side {
+  Boundaries boundaries;
+  Run* runs;
+  int* run_count;
+  int* id_table;  ///< Scratch for segment ids, two per run.
+  WorkList work;
+  Blank blanks[2];
+};
+
+struct PlanParams {
+  Shape shape;
+  MaskRule mask;
+  Side queries;
+  Side keys;  ///< Shares the queries' runs where the boundaries are the same.
+  int* faulty;
+  VisibleKeys* visible_keys;  ///< [batch * q_rows]
+  Interval* visible_queries;  ///< [batch * k_rows]; backward only.
+  View lse;                   ///< Forward only.
+  float* max_logit;           ///< Forward only, optional.
+  RowStatistics* statistics;  ///< Backward only.
+  FoldedRows statistics_rows;
+  u32* sink_blocks_done;  ///< Backward only.
+};
+
+}  // namespace foveal::gpu

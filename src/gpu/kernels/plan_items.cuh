@@ -1,0 +1,164 @@
+// Planning, second step: one block cuts a side's runs into work items and orders them.
+#pragma once
+
+#include "gpu/kernels/block_scan.cuh"
+
+namespace foveal::gpu {
+
+/// The last index in [0, count) at which `reached`, which is true and then false, holds; or -1.
+template <class Predicate>
+FOVEAL_DEVICE int last_reached(int count, Predicate reached) {
+  int low = -1;
+  while (count - low > 1) {
+    const int middle = low + (count - low) / 2;
+    (reached(middle) ? low : count) = middle;
+  }
+  return low;
+}
+
+/// A tile that overshoots run `index` up to row `reach` reads other documents, which masks hide, or
+/// padding, which they cannot (0 * NaN). Returns the row to zero from, or kNoRow if all is safe.
+FOVEAL_DEVICE int scrub_from(const Side& side, int index, int reach) {
+  constexpr int kMostRunsToFollow = 8;  // Scrubbing without need costs only time.
+  const Run run = side.runs[index];
+  const int last = lesser(index + kMostRunsToFollow, *side.run_count - 1);
+  reach = lesser(reach, side.boundaries.rows);  // The copy engine reads zeros past the end.
+  int real_end = run.rows.end;
+  while (real_end < reach && index < last) {
+    const Run next = side.runs[++index];
+    if (next.batch != run.batch || next.rows.begin != real_end) break;
+    real_end = next.rows.end;
+  }
+  return real_end >= reach ? kNoRow : run.rows.end;
+}
+
+/// What some row of a block sees, and what all of them see. Monotony lets two rows speak for all.
+struct Coverage {
+  Interval kept, band;
+  Interval kept_clear, band_clear;
+};
+
+FOVEAL_DEVICE Coverage cover_queries(const MaskRule& mask, Interval block, Interval queries,
+                                     Interval keys) {
+  const VisibleKeys first = mask.keys_seen_by(block.begin, queries, keys);
+  const VisibleKeys last = mask.keys_seen_by(block.end - 1, queries, keys);
+  return {last.kept,
+          {first.band.begin, last.band.end},
+          first.kept,
+          {last.band.begin, greater(last.band.begin, first.band.end)}};
+}
+
+FOVEAL_DEVICE Coverage cover_keys(const MaskRule& mask, Interval block, Interval queries,
+                                  Interval keys) {
+  const Interval first = mask.queries_seeing(block.begin, queries, keys);
+  const Interval last = mask.queries_seeing(block.end - 1, queries, keys);
+  // `end` drops once, after the kept keys; a block that holds the drop counts as nowhere clear.
+  const i64 drop = keys.begin + mask.keep_first;
+  const int clear_end = block.begin < drop && drop < block.end ? 0 : first.end;
+  return {{},
+          {first.begin, greater(first.end, last.end)},
+          {},
+          {last.begin, greater(last.begin, clear_end)}};
+}
+
+/// Item `number` of run `index`. Under a causal mask the heaviest come first.
+FOVEAL_DEVICE Item make_item(const PlanParams& params, bool of_queries, int index, int number) {
+  const Side& own = of_queries ? params.queries : params.keys;
+  const Side& other = of_queries ? params.keys : params.queries;
+  const WorkList& work = own.work;
+  const Run run = own.runs[index];
+  if (of_queries) number = ceil_div(run.rows.size(), work.block_rows) - 1 - number;
+
+  Item item{};
+  item.batch = run.batch;
+  item.row = run.rows.begin + number * work.block_rows;
+  item.rows = lesser(work.block_rows, run.rows.end - item.row);
+  if (run.partner < 0) return item;
+
+  const Interval block{item.row, item.row + item.rows};
+  const Interval partner = other.runs[run.partner].rows;
+  const Coverage seen = of_queries ? cover_queries(params.mask, block, run.rows, partner)
+                                   : cover_keys(params.mask, block, partner, run.rows);
+  item.kept_begin = seen.kept.begin;
+  item.kept_tiles = ceil_div(seen.kept.size(), work.tile_rows);
+  const int kept_reach = item.kept_begin + item.kept_tiles * work.tile_rows;
+  item.band_begin = greater(seen.band.begin, kept_reach);
+  const int band_tiles = ceil_div(greater(seen.band.end - item.band_begin, 0), work.tile_rows);
+  item.tiles = item.kept_tiles + band_tiles;
+  if (item.rows == work.block_rows) {  // Otherwise masks must also hide the rows past the end.
+    item.kept_clear_end = seen.kept_clear.end;
+    item.band_clear = seen.band_clear;
+  }
+  item.resident_scrub = scrub_from(own, index, item.row + work.block_rows);
+  item.stream_scrub = scrub_from(
+      other, run.partner, band_tiles > 0 ? item.band_begin + band_tiles * work.tile_rows : kept_reach);
+  return item;
+}
+
+/// Sixteen classes of weight per octave, the heaviest first.
+FOVEAL_DEVICE int weight_class(int tiles) {
+  const int octaves_and_sixteenths = __float_as_int(static_cast<float>(tiles + 1)) >> 19;
+  return kPlanThreads - 1 - (octaves_and_sixteenths - 127 * 16);
+}
+
+FOVEAL_DEVICE void plan_items(const PlanParams& params, bool of_queries) {
+  const Side& side = of_queries ? params.queries : params.keys;
+  const WorkList& work = side.work;
+  if (work.queue == nullptr) return;
+  const int runs = *params.faulty != 0 ? 0 : *side.run_count;
+
+  __shared__ int class_cursor[kPlanThreads];
+  __shared__ int heaviest;
+  __shared__ float total_weight;
+  class_cursor[threadIdx.x] = 0;
+  if (threadIdx.x == 0) {
+    heaviest = 0;
+    total_weight = 0;
+  }
+
+  int items = 0;
+  for (int first = 0; first < runs; first += kPlanThreads) {
+    const int run = first + threadIdx.x;
+    const int count = run < runs ? ceil_div(side.runs[run].rows.size(), work.block_rows) : 0;
+    const int before = block_scan(count, items);
+    if (run < runs) work.first_item[run] = before;
+  }
+  __syncthreads();
+
+  int most = 0;
+  float weight = 0;
+  for (int i = threadIdx.x; i < items; i += kPlanThreads) {
+    const int run = last_reached(runs, [&](int r) { return work.first_item[r] <= i; });
+    const Item item = make_item(params, of_queries, run, i - work.first_item[run]);
+    work.in_storage_order[i] = item;
+    atomicAdd(&class_cursor[weight_class(item.tiles)], 1);
+    most = greater(most, item.tiles + 1);
+    weight += static_cast<float>(item.tiles + 1);
+  }
+  most = __reduce_max_sync(kAllLanes, most);
+  weight = sum_over_lanes(weight, 1, 32);
+  if (lane_index() == 0 && most > 0) {
+    atomicMax(&heaviest, most);
+    atomicAdd(&total_weight, weight);
+  }
+  __syncthreads();
+
+  int sorted = 0;
+  class_cursor[threadIdx.x] = block_scan(class_cursor[threadIdx.x], sorted);
+  __syncthreads();
+  for (int i = threadIdx.x; i < items; i += kPlanThreads) {
+    const Item item = work.in_storage_order[i];
+    work.heaviest_first[atomicAdd(&class_cursor[weight_class(item.tiles)], 1)] = item;
+  }
+
+  if (threadIdx.x == 0) {
+    // The tail must outlast the heaviest item that a block can have drawn just before it.
+    constexpr float kMargin = 1.5F;
+    const float wanted = kMargin * static_cast<float>(work.blocks) * static_cast<float>(heaviest) /
+                         fmaxf(total_weight, 1.0F);
+    const u32 tail_heads = clamped(static_cast<int>(wanted) + 1, 1, work.heads);
+    *work.queue = {0, static_cast<u32>(items), tail_heads};
+  }
+}
+
+}  // namespace foveal::gpu

@@ -1,0 +1,64 @@
+// Parameters of the memory-bound kernels around the backward.
+#pragma once
+
+#include "gpu/kernels/plan.h"
+
+namespace foveal::gpu {
+
+constexpr int kRowwiseThreads = 256;
+
+/// The fused backward sums dq in fp32, in panels of 64 columns: [panel][FoldedRows index][64]. A row
+/// is in the order in which tensor-core threads hold it, so that each adds 16 bytes at once: floats
+/// 4c to 4c+3 of its quarter m are columns 16m + 2c + {0, 1, 8, 9}. Odd rows swap neighbouring
+/// quarters, which avoids bank conflicts on the way through shared memory.
+struct QuerySums {
+  float* data;
+  i64 panel_rows;
+
+  [[nodiscard]] FOVEAL_SHARED float* row(int panel, i64 index) const {
+    return data + (panel * panel_rows + index) * 64;
+  }
+  FOVEAL_SHARED static int quarter_offset(int quarter, int index) {
+    return (quarter ^ (index & 1)) * 16;
+  }
+};
+
+struct StatisticsParams {
+  Shape shape;
+  View out, dout, lse, dlse;
+  const VisibleKeys* visible_keys;
+  RowStatistics* statistics;
+  FoldedRows rows;
+};
+
+struct RoundQueryParams {
+  Shape shape;
+  QuerySums sums;
+  FoldedRows rows;
+  const VisibleKeys* visible_keys;
+  View dq;
+  float scale;
+};
+
+/// Sums are contiguous fp32 copies of k's and v's shape.
+struct RoundKeyParams {
+  Shape shape;
+  const float* dk_sums;
+  const float* dv_sums;
+  const Interval* visible_queries;
+  View dk, dv;
+};
+
+struct SinkParams {
+  const RowStatistics* statistics;
+  FoldedRows rows;
+  const float* sink;
+  float* dsink;
+  float* partial_sums;  ///< [heads][pieces]
+  u32* blocks_done;
+  const int* faulty;
+  int heads;
+  int pieces;
+};
+
+}  // namespace foveal::gpu

@@ -1,0 +1,81 @@
+#include "gpu/planner.h"
+
+#include <algorithm>
+#include <limits>
+#include <stdexcept>
+#include <string>
+#include <tuple>
+
+#include "gpu/variants.h"
+
+namespace foveal::gpu {
+namespace {
+
+i64 most_runs(const Boundaries& boundaries, int batch) {
+  return boundaries.segment_ids.given ? i64{batch} * boundaries.rows : boundaries.slots;
+}
+
+Side reserve_side(const Boundaries& boundaries, int batch, Workspace& workspace) {
+  const i64 runs = most_runs(boundaries, batch);
+  Side side{};
+  side.boundaries = boundaries;
+  side.runs = workspace.take<Run>(runs);
+  side.run_count = workspace.take<int>(1);
+  side.id_table = workspace.take<int>(boundaries.segment_ids.given ? 2 * runs : 0);
+  return side;
+}
+
+bool same(const Boundaries& a, const Boundaries& b) {
+  const auto fields = [](const IndexArray& x) {
+    return std::tie(x.data, x.batch_stride, x.stride, x.wide, x.given);
+  };
+  return a.rows == b.rows && fields(a.cu_seqlens) == fields(b.cu_seqlens) &&
+         fields(a.seqlens) == fields(b.seqlens) && fields(a.segment_ids) == fields(b.segment_ids);
+}
+
+}  // namespace
+
+PlanParams reserve_plan(const Call& call, Workspace& workspace) {
+  const Shape& shape = call.shape;
+  PlanParams plan{};
+  plan.shape = shape;
+  plan.mask = call.mask;
+  plan.queries = reserve_side(call.queries, shape.batch, workspace);
+  plan.keys = reserve_side(call.keys, shape.batch, workspace);
+  if (same(call.queries, call.keys)) plan.keys = plan.queries;
+  plan.faulty = workspace.take<int>(1);
+  plan.visible_keys = workspace.take<VisibleKeys>(i64{shape.batch} * shape.q_rows);
+  return plan;
+}
+
+void reserve_work(PlanParams& plan, const Step& step, Workspace& workspace) {
+  const bool of_queries = step.tiling.queries_resident();
+  Side& side = of_queries ? plan.queries : plan.keys;
+  WorkList& work = side.work;
+  work.block_rows = step.tiling.block_rows() >> (of_queries ? step.heads.fold_log2 : 0);
+  work.tile_rows = step.tiling.tile_rows >> (of_queries ? 0 : step.heads.fold_log2);
+  work.heads = plan.shape.heads / step.heads.per_item;
+
+  const i64 rows = i64{plan.shape.batch} * side.boundaries.rows;
+  const i64 runs = most_runs(side.boundaries, plan.shape.batch);
+  const i64 items = std::min(rows, runs + rows / work.block_rows);
+  if (items * work.heads > std::numeric_limits<int>::max()) {
+    throw std::invalid_argument("q has " + std::to_string(plan.shape.heads) + " heads in up to " +
+                                std::to_string(items) +
+                                " blocks of rows; their product must be below 2^31");
+  }
+  work.queue = workspace.take<Queue>(1);
+  work.in_storage_order = workspace.take<Item>(items);
+  work.heaviest_first = workspace.take<Item>(items);
+  work.first_item = workspace.take<int>(runs);
+}
+
+void launch_plan(const Stream& stream, PlanParams& plan, int blocks) {
+  plan.queries.work.blocks = blocks;
+  plan.keys.work.blocks = blocks;
+  const PlanKernels& kernels = plan_kernels(stream);
+  stream.launch(kernels.documents, {1, kPlanThreads}, &plan);
+  stream.launch(kernels.work, {std::max(blocks, 3), kPlanThreads}, &plan);
+}
+
+}  // namespace foveal::gpu

@@ -1,0 +1,130 @@
+#include "gpu/tilings.h"
+
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <cstdio>  // TUNING
+#include <cstdlib>  // TUNING
+#include <string>  // TUNING
+
+namespace foveal::gpu {
+namespace {
+
+using hopper::Pass;
+using hopper::Tiling;
+
+constexpr bool kShared = false;
+constexpr bool kRegisters = true;
+
+// Smallest head sizes first. docs/kernels.md derives these from registers and shared memory.
+// clang-format off
+constexpr std::array kTilings{
+    //                             warp-   tile  stages:               resident operand:
+    //     pass            D    Dv  groups  rows  score value resident  score       value
+    Tiling{Pass::forward,  64,  64,  3,     128,  4,    4,    2,        kShared,    kShared},
+    Tiling{Pass::forward,  128, 128, 2,     128,  2,    2,    2,        kShared,    kShared},
+    Tiling{Pass::forward,  192, 128, 2,     128,  2,    2,    1,        kShared,    kShared},
+    Tiling{Pass::forward,  256, 256, 2,     80,   2,    2,    1,        kShared,    kShared},
+    Tiling{Pass::dq,       64,  64,  3,     64,   8,    8,    1,        kRegisters, kRegisters},
+    Tiling{Pass::dq,       128, 128, 2,     64,   4,    4,    1,        kRegisters, kRegisters},
+    Tiling{Pass::dq,       192, 128, 2,     64,   3,    2,    1,        kShared,    kRegisters},
+    Tiling{Pass::dq,       256, 256, 2,     48,   2,    2,    1,        kShared,    kShared},
+    Tiling{Pass::dk_dv,    64,  64,  2,     128,  4,    4,    2,        kShared,    kShared},
+    Tiling{Pass::dk_dv,    128, 128, 2,     64,   4,    4,    1,        kShared,    kShared},
+    Tiling{Pass::dk_dv,    192, 128, 2,     48,   4,    4,    1,        kShared,    kShared},
+    Tiling{Pass::dk,       256, 256, 2,     48,   2,    2,    1,        kShared,    kShared},
+    Tiling{Pass::dv,       256, 256, 2,     48,   3,    3,    1,        kRegisters, kShared},
+    Tiling{Pass::dq_dk_dv, 64,  64,  2,     128,  3,    3,    1,        kShared,    kShared},
+    Tiling{Pass::dq_dk_dv, 128, 128, 2,     64,   3,    3,    1,        kShared,    kShared},
+};
+// clang-format on
+
+/// Workspace sizes must not depend on the card, so the schedule assumes the largest Hopper.
+constexpr i64 kMultiprocessors = 132;
+
+// TUNING{
+std::optional<Tiling> tuned(Tiling t, int* x = nullptr) {
+  if (const char* e = std::getenv(("TUNE" + std::to_string(static_cast<int>(t.pass))).c_str())) {
+    int a, b, c;
+    std::sscanf(e, "%d,%d,%d,%d,%d,%d,%d,%d", &t.warpgroups, &t.tile_rows, &t.score_stages, &t.value_stages, &t.resident_stages, &a, &b, &c);
+    t.score_operand_in_registers = a; t.value_operand_in_registers = b;
+    if (x) *x = c;
+  }
+  return t;
+}
+// }TUNING
+
+/// The smallest tiling of the pass that holds the head sizes.
+std::optional<Tiling> find_tiling(Pass pass, const Shape& shape) {
+  for (const Tiling& tiling : kTilings) {
+    if (tiling.pass == pass && shape.dim <= tiling.dim && shape.dim_v <= tiling.dim_v) return tuned(tiling);  // TUNING
+  }
+  return std::nullopt;
+}
+
+/// The more heads a tile folds, the fewer tokens it spans, and the closer it follows the mask's edge.
+int fold_log2(int heads) {
+  return std::min(std::countr_zero(static_cast<unsigned>(heads)), hopper::kMaxFoldLog2);
+}
+
+Step query_step(Pass pass, const Shape& shape) {
+  const int fold = fold_log2(shape.group());
+  return {find_tiling(pass, shape).value(), {1 << fold, fold}};
+}
+
+/// How many rows of the other side a row can see, for a document of the mean length. The number of
+/// segments is unknown to the host; they count as short.
+i64 typical_reach(const Call& call, const Boundaries& other) {
+  if (other.segment_ids.given || other.slots == 0) return 0;
+  const MaskRule& mask = call.mask;
+  i64 reach = i64{call.shape.batch} * other.rows / other.slots;
+  if (mask.chunk > 0) reach = std::min(reach, mask.chunk + mask.keep_first);
+  return std::min(reach, mask.left + 1 + (mask.causal ? 0 : mask.right) + mask.keep_first);
+}
+
+/// Fusing dq saves two products in seven, but zeroes, adds to and rounds an fp32 copy of dq.
+std::optional<Tiling> fused_tiling(const Call& call) {
+  constexpr i64 kShortestReach = 2048;
+  const auto tiling = find_tiling(Pass::dq_dk_dv, call.shape);
+  if (!tiling || tiling->dim != call.shape.dim) return std::nullopt;
+  if (const char* e = std::getenv("FUSED")) return *e == '1' ? tiling : std::nullopt;  // TUNING
+  return typical_reach(call, call.keys) >= kShortestReach ? tiling : std::nullopt;
+}
+
+/// An item that walks a whole group of heads owns its dk and dv. Groups are split where that would
+/// leave too few items to balance, or make the fused pass stream more than L2 holds.
+HeadGrouping key_heads(const Call& call, const Tiling& tiling) {
+  constexpr i64 kFewestItems = 4 * kMultiprocessors;
+  constexpr i64 kMostStreamedBytes = 16 << 20;
+  const Shape& shape = call.shape;
+  const i64 blocks = i64{shape.batch} * ceil_div(shape.k_rows, tiling.block_rows());
+  const i64 bytes_per_head =
+      tiling.pass == Pass::dq_dk_dv ? typical_reach(call, call.queries) * shape.dim * 8 : 0;
+  int heads = shape.group();
+  while (heads > 1 && (shape.group() % heads != 0 || blocks * (shape.heads / heads) < kFewestItems ||
+                       heads * bytes_per_head > kMostStreamedBytes)) {
+    --heads;
+  }
+  if (const char* e = std::getenv("HEADS")) heads = std::atoi(e);  // TUNING
+  return {heads, fold_log2(heads)};
+}
+
+}  // namespace
+
+int experiment(Pass pass) { int x = 0; tuned(Tiling{pass, 0, 0, 0, 0, 0, 0, 0, false, false}, &x); return x; }  // TUNING
+
+std::span<const Tiling> all_tilings() { return kTilings; }
+
+Step forward_schedule(const Call& call) { return query_step(Pass::forward, call.shape); }
+
+BackwardSchedule backward_schedule(const Call& call) {
+  const auto key_step = [&](const Tiling& tiling) { return Step{tiling, key_heads(call, tiling)}; };
+  if (const auto fused = fused_tiling(call)) return {std::nullopt, {key_step(*fused)}};
+  const Step queries = query_step(Pass::dq, call.shape);
+  if (const auto both = find_tiling(Pass::dk_dv, call.shape)) return {queries, {key_step(*both)}};
+  return {queries,
+          {key_step(find_tiling(Pass::dk, call.shape).value()),
+           key_step(find_tiling(Pass::dv, call.shape).value())}};
+}
+
+}  // namespace foveal::gpu

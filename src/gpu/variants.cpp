@@ -1,0 +1,138 @@
+#include "gpu/variants.h"
+
+#include <array>
+#include <mutex>
+#include <tuple>
+
+#include "gpu/cache.h"
+#include "gpu/tilings.h"
+
+namespace foveal::gpu {
+namespace {
+
+using hopper::Pass;
+using hopper::Tiling;
+
+struct PassCode {
+  const char* name;
+  const char* file;
+  const char* kernel;
+};
+
+PassCode code_of(Pass pass) {
+  constexpr std::array kNames{"forward", "dq", "dk_dv", "dq_dk_dv", "dk", "dv"};
+  const char* name = kNames.at(static_cast<std::size_t>(pass));
+  if (pass == Pass::forward) return {name, "hopper/forward.cu", "foveal_forward"};
+  if (pass == Pass::dq) return {name, "hopper/query_gradient.cu", "foveal_query_gradient"};
+  return {name, "hopper/key_gradient.cu", "foveal_key_gradient"};
+}
+
+Program program_of(const std::string& file) {
+  return {"gpu/kernels/" + file,
+          {"-arch=sm_90a", "-std=c++20", "-default-device", "--ptxas-options=-v"}};
+}
+
+Program program_of(const std::string& file, DType dtype) {
+  Program program = program_of(file);
+  program.options.push_back(std::string("-DFOVEAL_FLOAT16=") + (dtype == DType::float16 ? "1" : "0"));
+  return program;
+}
+
+auto fields_of(const Tiling& t) {
+  return std::array{static_cast<int>(t.pass),
+                    t.dim,
+                    t.dim_v,
+                    t.warpgroups,
+                    t.tile_rows,
+                    t.score_stages,
+                    t.value_stages,
+                    t.resident_stages,
+                    static_cast<int>(t.score_operand_in_registers),
+                    static_cast<int>(t.value_operand_in_registers)};
+}
+
+Program program_of(const Tiling& tiling, DType dtype) {
+  Program program = program_of(code_of(tiling.pass).file, dtype);
+  std::string definition = std::string("-DFOVEAL_TILING=Pass::") + code_of(tiling.pass).name;
+  const auto fields = fields_of(tiling);
+  for (std::size_t i = 1; i < fields.size(); ++i) definition += "," + std::to_string(fields[i]);
+  program.options.push_back(definition);
+  program.options.push_back("-DFOVEAL_X=" + std::to_string(experiment(tiling.pass)));  // TUNING
+  return program;
+}
+
+/// Loads each key's value once. Threads that want other keys do not wait for it.
+template <class Key, class Value>
+class Loaded {
+ public:
+  template <class Load>
+  const Value& get(const Key& key, Load load) {
+    Entry& entry = find(key);
+    const std::lock_guard lock(entry.mutex);
+    if (!entry.ready) {
+      entry.value = load();
+      entry.ready = true;
+    }
+    return entry.value;
+  }
+
+ private:
+  struct Entry {
+    std::mutex mutex;
+    bool ready = false;
+    Value value{};
+  };
+
+  Entry& find(const Key& key) {
+    const std::lock_guard lock(mutex_);
+    return entries_[key];
+  }
+
+  std::mutex mutex_;
+  std::map<Key, Entry> entries_;
+};
+
+}  // namespace
+
+const PlanKernels& plan_kernels(const Stream& stream) {
+  static Loaded<int, PlanKernels> loaded;
+  return loaded.get(stream.device(), [] {
+    Module module = load_module(cached_binary(program_of("plan.cu")));
+    return PlanKernels{find_function(module, "foveal_plan_documents", 0),
+                       find_function(module, "foveal_plan_work", 0)};
+  });
+}
+
+const RowwiseKernels& rowwise_kernels(const Stream& stream, DType dtype) {
+  static Loaded<std::pair<int, DType>, RowwiseKernels> loaded;
+  return loaded.get({stream.device(), dtype}, [&] {
+    Module module = load_module(cached_binary(program_of("rowwise.cu", dtype)));
+    return RowwiseKernels{find_function(module, "foveal_row_statistics", 0),
+                          find_function(module, "foveal_round_dq", 0),
+                          find_function(module, "foveal_round_dk_dv", 0),
+                          find_function(module, "foveal_sink_gradient", 0)};
+  });
+}
+
+Function hopper_kernel(const Stream& stream, DType dtype, const Tiling& tiling) {
+  static Loaded<std::tuple<int, DType, decltype(fields_of(tiling))>, Function> loaded;
+  return loaded.get({stream.device() + 100 * experiment(tiling.pass), dtype, fields_of(tiling)}, [&] {  // TUNING
+    Module module = load_module(cached_binary(program_of(tiling, dtype)));
+    return find_function(module, code_of(tiling.pass).kernel, hopper::kSharedBytes);
+  });
+}
+
+std::map<std::string, Program> all_programs() {
+  std::map<std::string, Program> programs{{"plan", program_of("plan.cu")}};
+  for (const DType dtype : {DType::bfloat16, DType::float16}) {
+    const std::string suffix = dtype == DType::float16 ? "-fp16" : "-bf16";
+    programs["rowwise" + suffix] = program_of("rowwise.cu", dtype);
+    for (const Tiling& tiling : all_tilings()) {
+      programs[std::string(code_of(tiling.pass).name) + "-" + std::to_string(tiling.dim) + "x" +
+               std::to_string(tiling.dim_v) + suffix] = program_of(tiling, dtype);
+    }
+  }
+  return programs;
+}
+
+}  // namespace foveal::gpu

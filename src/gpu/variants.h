@@ -1,0 +1,30 @@
+// Which programs exist, and their kernels once loaded on a device.
+#pragma once
+
+#include <map>
+#include <string>
+
+#include "foveal/tensor.h"
+#include "gpu/compiler.h"
+#include "gpu/driver.h"
+#include "gpu/kernels/hopper/params.h"
+
+namespace foveal::gpu {
+
+struct PlanKernels {
+  Function documents, work;
+};
+
+struct RowwiseKernels {
+  Function statistics, round_dq, round_dk_dv, sink_gradient;
+};
+
+// Each compiles, or reads the cache, on its first use for a device.
+const PlanKernels& plan_kernels(const Stream& stream);
+const RowwiseKernels& rowwise_kernels(const Stream& stream, DType dtype);
+Function hopper_kernel(const Stream& stream, DType dtype, const hopper::Tiling& tiling);
+
+/// Every program that a call can need, by a name such as "forward-128x128-bf16".
+std::map<std::string, Program> all_programs();
+
+}  // namespace foveal::gpu
