@@ -1,0 +1,87 @@
+# Each target sets up what it needs in .venv, and rebuilds only what has changed.
+#
+#   make train [ARGS="--steps 100"]   train the example model
+#   make test  [ARGS="-k sink"]       the C++ tests, then pytest
+#   make bench [ARGS="sweep"]         time Foveal beside its peers
+#   make lint                         formatting, static analysis and types
+
+PYTHON ?= python3
+CLANG_FORMAT ?= clang-format
+CLANG_TIDY ?= clang-tidy
+ifeq ($(origin CXX),default)
+CXX := c++
+endif
+
+BIN := .venv/bin
+STAMPS := .venv/stamps
+BUILD := build/make
+# CMake looks for Ninja on the PATH.
+WITH_TOOLS := PATH="$(CURDIR)/$(BIN):$$PATH"
+PIP := $(WITH_TOOLS) $(BIN)/python -m pip install --disable-pip-version-check
+INSTALL := $(PIP) --no-build-isolation --editable
+
+# Directories are listed too: theirs is the only time that changes when a file is deleted.
+NATIVE_SOURCES := CMakeLists.txt $(shell find include src)
+CXX_FILES = $(shell find include src tests tools .ci \
+  -name '*.h' -o -name '*.cpp' -o -name '*.cuh' -o -name '*.cu')
+
+.PHONY: help train test bench lint cpp
+# The installs share one environment and one build directory. Ninja is still parallel.
+.NOTPARALLEL:
+
+help:
+	@sed -n '/^$$/q; s/^# \{0,1\}//p' Makefile
+
+train: $(STAMPS)/extra-example $(STAMPS)/extension
+	$(BIN)/python examples/train.py $(ARGS)
+
+test: $(STAMPS)/extra-test $(STAMPS)/extension cpp
+	$(BIN)/ctest --test-dir $(BUILD) --output-on-failure --no-tests=error
+	$(BIN)/python -m pytest $(ARGS)
+
+bench: $(STAMPS)/extra-example $(STAMPS)/extension
+	$(BIN)/python -m benchmarks $(ARGS)
+
+lint: $(STAMPS)/extra-example $(STAMPS)/extra-lint cpp
+	$(BIN)/ruff format --check .
+	$(BIN)/ruff check .
+	$(BIN)/mypy python benchmarks examples
+	@echo "$(CLANG_FORMAT) --dry-run"; $(CLANG_FORMAT) --dry-run --Werror $(CXX_FILES)
+	CLANG_TIDY=$(CLANG_TIDY) .ci/tidy $(BUILD)
+
+# The bindings are in this build so that clang-tidy finds their compile commands.
+cpp: $(BUILD)/build.ninja
+	$(WITH_TOOLS) $(BIN)/cmake --build $(BUILD)
+
+$(BUILD)/build.ninja: $(STAMPS)/tools
+	$(WITH_TOOLS) $(BIN)/cmake -B $(BUILD) -G Ninja -DFOVEAL_TESTS=ON -DFOVEAL_PYTHON=ON \
+	  -DPython_EXECUTABLE="$(CURDIR)/$(BIN)/python"
+
+# The install is editable, so changes to Python files need no new one.
+$(STAMPS)/extension: $(STAMPS)/tools $(NATIVE_SOURCES)
+	$(INSTALL) . --no-deps
+	@touch $@
+
+$(STAMPS)/extra-%: $(STAMPS)/tools
+	$(INSTALL) '.[$*]'
+	@touch $@ $(STAMPS)/extension
+
+$(STAMPS)/tools: pyproject.toml | $(STAMPS)/venv
+	@printf '#include <span>\nstd::span<int> s;\n' | $(CXX) -std=c++20 -fsyntax-only -x c++ - || \
+	  { echo "Foveal needs a C++20 compiler, and '$(CXX)' is not one." \
+	    "Install one (Debian: apt install g++), or name it with CXX=..." >&2; exit 1; }
+	$(BIN)/python -c 'import tomllib; project = tomllib.load(open("pyproject.toml", "rb")); \
+	  print(*project["build-system"]["requires"], sep="\n")' > $@.txt
+	$(PIP) 'cmake>=3.25' ninja --requirement $@.txt
+	@touch $@
+
+$(STAMPS)/venv:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
+	  { echo "Foveal needs Python 3.11 or later, and '$(PYTHON)' is not that." \
+	    "Install it, or name it with PYTHON=..." >&2; exit 1; }
+	@$(PYTHON) -c 'import ensurepip, os, sysconfig; \
+	  os.stat(sysconfig.get_path("include") + "/Python.h")' 2>/dev/null || \
+	  { echo "'$(PYTHON)' lacks its headers or its venv module" \
+	    "(Debian: apt install python3-dev python3-venv)." >&2; exit 1; }
+	$(PYTHON) -m venv .venv
+	@mkdir -p $(STAMPS) && touch $@
