@@ -2,4 +2,5 @@
 
 NB_MODULE(_core, module) {  // NOLINT: the macro's own code
   foveal::bindings::bind_attention(module);
+  foveal::bindings::bind_kernels(module);
 }

@@ -24,6 +24,7 @@ class Forward {
     launch_plan(stream, plan_, stream.multiprocessors());
 
     hopper::Params params{};
+    params.work = plan_.lists[0];
     params.result = buffers.out;
     params.lse = buffers.lse;
     params.sink = static_cast<const float*>(call_.sink);
@@ -46,9 +47,8 @@ class Backward {
         k_rows_(i64{shape_.batch} * shape_.k_rows),
         schedule_(backward_schedule(call)),
         plan_(reserve_plan(call, workspace)) {
-    const Step& keys = schedule_.keys.front();
-    if (schedule_.queries) reserve_work(plan_, *schedule_.queries, workspace);
-    reserve_work(plan_, keys, workspace);
+    const Step& keys = schedule_.back();
+    for (const Step& step : schedule_) reserve_work(plan_, step, workspace);
     plan_.visible_queries = workspace.take<Interval>(k_rows_);
     plan_.statistics = workspace.take<RowStatistics>(q_rows_ * shape_.heads);
     plan_.statistics_rows = {q_rows_, keys.heads.fold_log2};
@@ -56,7 +56,7 @@ class Backward {
     sink_sums_ = workspace.take<float>(i64{shape_.heads} * sink_pieces());
 
     adds_key_gradients_ = keys.heads.per_item < shape_.group();
-    dq_floats_ = schedule_.queries ? 0 : q_rows_ * shape_.heads * shape_.dim;
+    dq_floats_ = keys.tiling.pass == hopper::Pass::dq_dk_dv ? q_rows_ * shape_.heads * shape_.dim : 0;
     dk_floats_ = adds_key_gradients_ ? k_rows_ * shape_.kv_heads * shape_.dim : 0;
     dv_floats_ = adds_key_gradients_ ? k_rows_ * shape_.kv_heads * shape_.dim_v : 0;
     sums_ = workspace.take<float>(dq_floats_ + dk_floats_ + dv_floats_);
@@ -70,14 +70,14 @@ class Backward {
     launch_plan(stream, plan_, stream.multiprocessors());
     stream.zero(sums_, static_cast<std::size_t>(dq_floats_ + dk_floats_ + dv_floats_) * 4);
 
-    if (!schedule_.queries || !schedule_.queries->tiling.writes_statistics()) {
+    if (!schedule_.front().tiling.writes_statistics()) {
       const StatisticsParams params{shape_,           buffers.out,          buffers.dout,
                                     buffers.lse,      buffers.dlse,         plan_.visible_keys,
                                     plan_.statistics, plan_.statistics_rows};
       stream.launch(rowwise.statistics, threads(q_rows_ * shape_.heads * 8), &params);
     }
     launch_steps(stream, buffers);
-    if (!schedule_.queries) {
+    if (dq_floats_ > 0) {
       const RoundQueryParams params{shape_,     dq_sums(),
                                     plan_.statistics_rows, plan_.visible_keys,
                                     buffers.dq, static_cast<float>(call_.scale)};
@@ -105,13 +105,9 @@ class Backward {
     params.statistics = plan_.statistics;
     params.statistics_rows = plan_.statistics_rows;
     params.dq_sums = dq_sums();
-    const auto launch = [&](const Step& step) {
-      launch_step(stream, call_, plan_, step, params, buffers.out, buffers.dout);
-    };
-    if (schedule_.queries) launch(*schedule_.queries);
-    for (const Step& step : schedule_.keys) {
-      if (&step != &schedule_.keys.front()) stream.zero(&plan_.keys.work.queue->drawn, sizeof(u32));
-      launch(step);
+    for (std::size_t i = 0; i < schedule_.size(); ++i) {
+      params.work = plan_.lists[i];
+      launch_step(stream, call_, plan_, schedule_[i], params, buffers.out, buffers.dout);
     }
   }
 
@@ -151,7 +147,7 @@ class Backward {
   const Shape& shape_;
   i64 q_rows_;
   i64 k_rows_;
-  BackwardSchedule schedule_;
+  std::vector<Step> schedule_;
   PlanParams plan_;
   float* sink_sums_ = nullptr;
   bool adds_key_gradients_ = false;

@@ -52,7 +52,6 @@ void launch_step(const Stream& stream, const Call& call, const PlanParams& plan,
   if (tiling.writes_statistics()) params.out = map_of(out, queries, shape.dim_v);
 
   params.shape = shape;
-  params.work = by_queries ? plan.queries.work : plan.keys.work;
   params.fold_log2 = step.heads.fold_log2;
   params.heads_per_item = step.heads.per_item;
   params.scale = static_cast<float>(call.scale);

@@ -50,8 +50,9 @@ PlanParams reserve_plan(const Call& call, Workspace& workspace) {
 
 void reserve_work(PlanParams& plan, const Step& step, Workspace& workspace) {
   const bool of_queries = step.tiling.queries_resident();
-  Side& side = of_queries ? plan.queries : plan.keys;
-  WorkList& work = side.work;
+  const Side& side = of_queries ? plan.queries : plan.keys;
+  WorkList& work = plan.lists[plan.list_count++];
+  work.of_queries = of_queries;
   work.block_rows = step.tiling.block_rows() >> (of_queries ? step.heads.fold_log2 : 0);
   work.tile_rows = step.tiling.tile_rows >> (of_queries ? 0 : step.heads.fold_log2);
   work.heads = plan.shape.heads / step.heads.per_item;
@@ -71,11 +72,10 @@ void reserve_work(PlanParams& plan, const Step& step, Workspace& workspace) {
 }
 
 void launch_plan(const Stream& stream, PlanParams& plan, int blocks) {
-  plan.queries.work.blocks = blocks;
-  plan.keys.work.blocks = blocks;
+  for (WorkList& work : plan.lists) work.blocks = blocks;
   const PlanKernels& kernels = plan_kernels(stream);
   stream.launch(kernels.documents, {1, kPlanThreads}, &plan);
-  stream.launch(kernels.work, {std::max(blocks, 3), kPlanThreads}, &plan);
+  stream.launch(kernels.work, {std::max(blocks, kMaxWorkLists + 1), kPlanThreads}, &plan);
 }
 
 }  // namespace foveal::gpu

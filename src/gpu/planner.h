@@ -12,7 +12,7 @@ namespace foveal::gpu {
 /// With runs and the queries' intervals, but no work lists yet.
 PlanParams reserve_plan(const Call& call, Workspace& workspace);
 
-/// Adds the list for the side that is resident in `step`.
+/// Adds the list that `step` draws from.
 void reserve_work(PlanParams& plan, const Step& step, Workspace& workspace);
 
 /// `blocks` will draw from each work list.

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <bit>
+#include <optional>
 #include <cstdio>  // TUNING
 #include <cstdlib>  // TUNING
 #include <string>  // TUNING
@@ -33,8 +34,8 @@ constexpr std::array kTilings{
     Tiling{Pass::dk_dv,    128, 128, 2,     64,   4,    4,    1,        kShared,    kShared},
     Tiling{Pass::dk_dv,    192, 128, 2,     48,   4,    4,    1,        kShared,    kShared},
     Tiling{Pass::dk,       256, 256, 2,     48,   2,    2,    1,        kShared,    kShared},
-    Tiling{Pass::dv,       256, 256, 2,     48,   3,    3,    1,        kRegisters, kShared},
-    Tiling{Pass::dq_dk_dv, 64,  64,  2,     128,  3,    3,    1,        kShared,    kShared},
+    Tiling{Pass::dv,       256, 256, 2,     80,   2,    2,    1,        kShared,    kShared},
+    Tiling{Pass::dq_dk_dv, 64,  64,  2,     128,  3,    2,    1,        kShared,    kShared},
     Tiling{Pass::dq_dk_dv, 128, 128, 2,     64,   3,    3,    1,        kShared,    kShared},
 };
 // clang-format on
@@ -117,14 +118,13 @@ std::span<const Tiling> all_tilings() { return kTilings; }
 
 Step forward_schedule(const Call& call) { return query_step(Pass::forward, call.shape); }
 
-BackwardSchedule backward_schedule(const Call& call) {
+std::vector<Step> backward_schedule(const Call& call) {
   const auto key_step = [&](const Tiling& tiling) { return Step{tiling, key_heads(call, tiling)}; };
-  if (const auto fused = fused_tiling(call)) return {std::nullopt, {key_step(*fused)}};
+  if (const auto fused = fused_tiling(call)) return {key_step(*fused)};
   const Step queries = query_step(Pass::dq, call.shape);
-  if (const auto both = find_tiling(Pass::dk_dv, call.shape)) return {queries, {key_step(*both)}};
-  return {queries,
-          {key_step(find_tiling(Pass::dk, call.shape).value()),
-           key_step(find_tiling(Pass::dv, call.shape).value())}};
+  if (const auto both = find_tiling(Pass::dk_dv, call.shape)) return {queries, key_step(*both)};
+  const Step dk = key_step(find_tiling(Pass::dk, call.shape).value());
+  return {queries, dk, {find_tiling(Pass::dv, call.shape).value(), dk.heads}};
 }
 
 }  // namespace foveal::gpu

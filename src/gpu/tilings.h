@@ -1,7 +1,6 @@
 // Which Hopper kernels serve a call. The choice reads shapes and options, never device memory.
 #pragma once
 
-#include <optional>
 #include <span>
 #include <vector>
 
@@ -21,15 +20,12 @@ struct Step {
   HeadGrouping heads;
 };
 
-struct BackwardSchedule {
-  std::optional<Step> queries;  ///< The dq pass, unless dq is fused into the pass over the keys.
-  std::vector<Step> keys;       ///< These have the same blocks, tiles and heads.
-};
-
 std::span<const hopper::Tiling> all_tilings();
 
 Step forward_schedule(const Call& call);
-BackwardSchedule backward_schedule(const Call& call);
+
+/// In launch order. Keys are resident in the last step, and all such steps group heads alike.
+std::vector<Step> backward_schedule(const Call& call);
 
 int experiment(hopper::Pass pass);  // TUNING
 

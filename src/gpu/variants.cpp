@@ -55,7 +55,7 @@ Program program_of(const Tiling& tiling, DType dtype) {
   Program program = program_of(code_of(tiling.pass).file, dtype);
   std::string definition = std::string("-DFOVEAL_TILING=Pass::") + code_of(tiling.pass).name;
   const auto fields = fields_of(tiling);
-  for (std::size_t i = 1; i < fields.size(); ++i) definition += "," + std::to_string(fields[i]);
+  for (std::size_t i = 1; i < fields.size(); ++i) definition.append(",").append(std::to_string(fields[i]));
   program.options.push_back(definition);
   program.options.push_back("-DFOVEAL_X=" + std::to_string(experiment(tiling.pass)));  // TUNING
   return program;

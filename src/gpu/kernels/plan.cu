@@ -105,13 +105,13 @@ extern "C" __global__ __launch_bounds__(kPlanThreads) void foveal_plan_documents
   }
 }
 
-/// Two blocks for the work lists, and at least one more for the rows.
+/// A block for each work list, and at least one more for the rows.
 extern "C" __global__ __launch_bounds__(kPlanThreads) void foveal_plan_work(
     const __grid_constant__ PlanParams params) {
-  const int block = static_cast<int>(blockIdx.x) - 2;
-  const int blocks = static_cast<int>(gridDim.x) - 2;
+  const int block = static_cast<int>(blockIdx.x) - params.list_count;
+  const int blocks = static_cast<int>(gridDim.x) - params.list_count;
   if (block < 0) {
-    plan_items(params, blockIdx.x == 0);
+    plan_items(params, params.lists[blockIdx.x]);
     return;
   }
   plan_rows(params, true, block, blocks);

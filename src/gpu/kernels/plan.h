@@ -8,6 +8,7 @@
 namespace foveal::gpu {
 
 constexpr int kPlanThreads = 1024;
+constexpr int kMaxWorkLists = 3;
 constexpr int kNoRow = 0x7fffffff;
 
 /// One document's real rows on one side. Runs are in storage order.
@@ -42,7 +43,7 @@ struct Queue {
 };
 
 struct WorkList {
-  Queue* queue;  ///< Null if the list is not wanted.
+  Queue* queue;
   Item* in_storage_order;
   Item* heaviest_first;
   int* first_item;  ///< Scratch, one per run.
@@ -50,6 +51,7 @@ struct WorkList {
   int tile_rows;
   int heads;   ///< How many times each item is drawn.
   int blocks;  ///< How many blocks draw.
+  bool of_queries;  ///< Which side is resident.
 };
 
 /// What the backward needs of a query row besides its tensors.
@@ -82,7 +84,6 @@ struct Side {
   Run* runs;
   int* run_count;
   int* id_table;  ///< Scratch for segment ids, two per run.
-  WorkList work;
   Blank blanks[2];
 };
 
@@ -91,6 +92,8 @@ struct PlanParams {
   MaskRule mask;
   Side queries;
   Side keys;  ///< Shares the queries' runs where the boundaries are the same.
+  WorkList lists[kMaxWorkLists];
+  int list_count;
   int* faulty;
   VisibleKeys* visible_keys;  ///< [batch * q_rows]
   Interval* visible_queries;  ///< [batch * k_rows]; backward only.

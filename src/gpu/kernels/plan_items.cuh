@@ -62,10 +62,10 @@ FOVEAL_DEVICE Coverage cover_keys(const MaskRule& mask, Interval block, Interval
 }
 
 /// Item `number` of run `index`. Under a causal mask the heaviest come first.
-FOVEAL_DEVICE Item make_item(const PlanParams& params, bool of_queries, int index, int number) {
+FOVEAL_DEVICE Item make_item(const PlanParams& params, const WorkList& work, int index, int number) {
+  const bool of_queries = work.of_queries;
   const Side& own = of_queries ? params.queries : params.keys;
   const Side& other = of_queries ? params.keys : params.queries;
-  const WorkList& work = own.work;
   const Run run = own.runs[index];
   if (of_queries) number = ceil_div(run.rows.size(), work.block_rows) - 1 - number;
 
@@ -101,10 +101,8 @@ FOVEAL_DEVICE int weight_class(int tiles) {
   return kPlanThreads - 1 - (octaves_and_sixteenths - 127 * 16);
 }
 
-FOVEAL_DEVICE void plan_items(const PlanParams& params, bool of_queries) {
-  const Side& side = of_queries ? params.queries : params.keys;
-  const WorkList& work = side.work;
-  if (work.queue == nullptr) return;
+FOVEAL_DEVICE void plan_items(const PlanParams& params, const WorkList& work) {
+  const Side& side = work.of_queries ? params.queries : params.keys;
   const int runs = *params.faulty != 0 ? 0 : *side.run_count;
 
   __shared__ int class_cursor[kPlanThreads];
@@ -129,7 +127,7 @@ FOVEAL_DEVICE void plan_items(const PlanParams& params, bool of_queries) {
   float weight = 0;
   for (int i = threadIdx.x; i < items; i += kPlanThreads) {
     const int run = last_reached(runs, [&](int r) { return work.first_item[r] <= i; });
-    const Item item = make_item(params, of_queries, run, i - work.first_item[run]);
+    const Item item = make_item(params, work, run, i - work.first_item[run]);
     work.in_storage_order[i] = item;
     atomicAdd(&class_cursor[weight_class(item.tiles)], 1);
     most = greater(most, item.tiles + 1);

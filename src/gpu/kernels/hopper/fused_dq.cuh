@@ -1,5 +1,9 @@
-// The fused pass's extra warpgroup: it multiplies each tile's dS by the resident keys and adds the
-// product to dq's sums. It takes no turns, and fills the gaps that the others leave.
+// dq = dS K inside the pass over the keys.
+//
+// Both warpgroups put their dS^T into shared memory, and each multiplies all 128 keys of it for one
+// half of the tile's dq. Turns alone order this. The second warpgroup's turn follows the first's,
+// so it finds both halves of the tile that it has just done; the first works one tile behind. By
+// the time either overwrites a stage, two turns later, both have read it.
 #pragma once
 
 #include "gpu/kernels/hopper/resident_keys.cuh"
@@ -8,100 +12,120 @@ namespace foveal::gpu::hopper {
 
 class FusedDq {
  public:
-  FOVEAL_DEVICE explicit FusedDq(const Params& params) : params_(params) {}
+  FOVEAL_DEVICE FusedDq(const Params& params, int warpgroup)
+      : params_(params), warpgroup_(warpgroup) {}
 
-  FOVEAL_DEVICE void run() {
-    each_item(shared_.board, [&](u32 item, const Work& work) {
-      for (int w = 0; w < kWarpgroups; ++w) shared_.k.copy(w).wait_full(item);
-      for (QueryWalk walk(params_, work); walk.left() > 0; walk.advance(params_, work), ++step_) {
-        const FoldedSpan span(params_, work, walk);
-        shared_.ds.wait_full(step_);
-        FOVEAL_UNROLL
-        for (int piece = 0; piece < kPieces; ++piece) {
-          Sums<64> dq;
-          multiply(dq, item, piece / kPanels, piece % kPanels);
-          if (piece == kPieces - 1) {
-            shared_.ds.release(step_);
-            for (int w = 0; w < kWarpgroups && walk.left() == 1; ++w) shared_.k.copy(w).release(item);
-          }
-          add(dq, span, piece);
-        }
-      }
-    });
-    asm volatile("cp.async.bulk.wait_group 0;" ::: "memory");
+  [[nodiscard]] FOVEAL_DEVICE bool lags() const { return warpgroup_ == 0; }
+
+  FOVEAL_DEVICE void open(u32 item) {
+    shared_.k.copy(1 - warpgroup_).wait_full(item);
+    shared_tile_ = {};  // The first warpgroup's first product is of no tile.
   }
 
- private:
-  // The warpgroup has registers for 64 x 64 sums, so it works in pieces of that size.
-  static constexpr int kPanels = kDim / kPanelColumns;
-  static constexpr int kPieces = kTileRows / 64 * kPanels;
+  FOVEAL_DEVICE void share(const Operand<kTileRows>& ds, u32 step, QueryTile tile) {
+    FOVEAL_UNROLL
+    for (int i = 0; i < kTileRows / 16; ++i) shared_.ds_tile(step, warpgroup_).write(i, ds.columns(i));
+    fence_async_proxy();
+    due_tile_ = lags() ? shared_tile_ : tile;
+    shared_tile_ = tile;
+  }
 
-  FOVEAL_DEVICE void multiply(Sums<64>& dq, u32 item, int row_block, int panel) const {
+  /// Lets the lagging warpgroup do the item's last tile.
+  FOVEAL_DEVICE void catch_up() { due_tile_ = shared_tile_; }
+
+  /// Within a turn. `step` is the latest shared one.
+  FOVEAL_DEVICE void start(Sums<64>& dq, u32 item, u32 step) const {
     begin_product();
     FOVEAL_UNROLL
-    for (int step = 0; step < kMathWarps; ++step) {
-      const u64 ds = shared_.ds_tile(step_, step / 4).panel(row_block).rows(step % 4);
-      const u64 k = shared_.k.copy(step / 4).tile(item).panel(panel).rows(step % 4);
-      if (step == 0) {
+    for (int i = 0; i < 8; ++i) {
+      const u64 ds = shared_.ds_tile(step - 1 + warpgroup_, i / 4).panel(row_block()).rows(i % 4);
+      const u64 k = shared_.k.copy(i / 4).tile(item).panel(panel()).rows(i % 4);
+      if (i == 0) {
         Wgmma<64>::issue<false, true, true>(dq.x, ds, k);
       } else {
         Wgmma<64>::issue<true, true, true>(dq.x, ds, k);
       }
     }
     end_product();
-    await<0>(dq);
   }
 
-  /// Each warp stages its own 16 rows, which are contiguous in the sums, for the copy engine to add.
-  FOVEAL_DEVICE void add(Sums<64>& dq, FoldedSpan span, int piece) const {
-    const int warp = warp_index() % 4;
-    const int first_row = piece / kPanels * 64 + warp * 16;
-    const int rows = lesser(span.rows - first_row, 16);
-    float* target = params_.dq_sums.row(piece % kPanels, span.first + first_row);
+  /// Frees the registers of a finished product. Each warp stages its own 16 rows.
+  FOVEAL_DEVICE void stage(Sums<64>& dq) const {
     const int row = lane_index() / 4;
-    const int parity = static_cast<int>(span.first) + row;
+    const int parity = static_cast<int>(due_tile_.first) + row;
 #if FOVEAL_X & 2
     FOVEAL_UNROLL
     for (int half = 0; half < 2; ++half) {
-      if (row + 8 * half >= rows) break;
       FOVEAL_UNROLL
       for (int quarter = 0; quarter < 4; ++quarter) {
         const int index = (row + 8 * half) * 64 + QuerySums::quarter_offset(quarter, parity) + 2 * thread_column();
-        asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" :: "l"(target + index),
-            "f"(dq.at(half, 4 * quarter)), "f"(dq.at(half, 4 * quarter + 1)), "f"(dq.at(half, 4 * quarter + 2)), "f"(dq.at(half, 4 * quarter + 3)));
+        asm volatile("{.reg .pred p; setp.lt.s32 p, %5, %6; @p red.global.add.v4.f32 [%0], {%1, %2, %3, %4};}" :: "l"(target() + index),
+            "f"(dq.at(half, 4 * quarter)), "f"(dq.at(half, 4 * quarter + 1)), "f"(dq.at(half, 4 * quarter + 2)), "f"(dq.at(half, 4 * quarter + 3)), "r"(row + 8 * half), "r"(rows()));
       }
     }
-#else
-    const u32 stage = shared_.dq_stages + piece % Layout::kDqStages * Layout::kDqStageBytes +
-                      warp * (Layout::kDqStageBytes / 4);
-    asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(Layout::kDqStages - 1) : "memory");
-    __syncwarp();
+    return;
+#endif
     FOVEAL_UNROLL
     for (int half = 0; half < 2; ++half) {
       FOVEAL_UNROLL
       for (int quarter = 0; quarter < 4; ++quarter) {
         const int index = (row + 8 * half) * 64 + QuerySums::quarter_offset(quarter, parity) +
                           2 * thread_column();
-        shared_at<float4>(stage + 4 * index) = {
+        shared_at<float4>(staged() + 4 * index) = {
             dq.at(half, 4 * quarter), dq.at(half, 4 * quarter + 1), dq.at(half, 4 * quarter + 2),
             dq.at(half, 4 * quarter + 3)};
       }
     }
+  }
+
+  /// Has the copy engine add the staged rows, which are contiguous in the sums.
+  FOVEAL_DEVICE void send() const {
+    if (FOVEAL_X & 2) return;
     fence_async_proxy();
     __syncwarp();
-    if (elected() && rows > 0) {
-      asm volatile(
-          "cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;" ::"l"(target),
-          "r"(shared_address(stage)), "r"(rows * 64 * 4)
-          : "memory");
-    }
-    asm volatile("cp.async.bulk.commit_group;" ::: "memory");
-#endif
+    asm volatile(
+        "{ .reg .pred p; elect.sync _|p, 0xffffffff; setp.gt.and.s32 p, %2, 0, p;"
+        "@p cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;"
+        "cp.async.bulk.commit_group; }" ::"l"(target()),
+        "r"(shared_address(staged())), "r"(rows() * 64 * 4)
+        : "memory");
+  }
+
+  /// Before the next stage(), and before the block ends.
+  FOVEAL_DEVICE static void wait_sent() {
+    if (FOVEAL_X & 2) return;
+    asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
+    __syncwarp();
+  }
+
+  FOVEAL_DEVICE void close(u32 item) const {
+    shared_.k.copy(0).release(item);
+    shared_.k.copy(1).release(item);
+  }
+
+ private:
+  // A warpgroup's half of the tile's dq is 64 x 64: a panel at head size 128, and 64 rows at 64.
+  static_assert(!kMakesDq || (kWarpgroups == 2 && kTileRows * kDim == 2 * 64 * 64));
+  [[nodiscard]] FOVEAL_DEVICE int panel() const { return kDim == 64 ? 0 : warpgroup_; }
+  [[nodiscard]] FOVEAL_DEVICE int row_block() const { return kDim == 64 ? warpgroup_ : 0; }
+
+  [[nodiscard]] FOVEAL_DEVICE int first_row() const { return row_block() * 64 + warp_ * 16; }
+  [[nodiscard]] FOVEAL_DEVICE int rows() const { return lesser(due_tile_.rows - first_row(), 16); }
+
+  [[nodiscard]] FOVEAL_DEVICE float* target() const {
+    return params_.dq_sums.row(panel(), due_tile_.first + first_row());
+  }
+
+  [[nodiscard]] FOVEAL_DEVICE u32 staged() const {
+    return shared_.dq_stages + (4 * warpgroup_ + warp_) * Layout::kDqStageBytes;
   }
 
   const Layout shared_{};
   const Params& params_;
-  u32 step_ = 0;
+  const int warpgroup_;
+  const int warp_ = warp_index() % 4;
+  QueryTile shared_tile_{};
+  QueryTile due_tile_{};
 };
 
 }  // namespace foveal::gpu::hopper

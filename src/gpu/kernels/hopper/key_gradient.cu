@@ -15,7 +15,8 @@ class Math {
         warpgroup_(warpgroup),
         turns_(warpgroup),
         k_(shared_.k.copy(warpgroup)),
-        v_(shared_.v.copy(warpgroup)) {}
+        v_(shared_.v.copy(warpgroup)),
+        dq_(params, warpgroup) {}
 
   FOVEAL_DEVICE void run() {
     each_item(shared_.board, [&](u32 item, const Work& work) {
@@ -24,17 +25,21 @@ class Math {
       dv_.clear();
       k_.open(item);
       if constexpr (kMakesDk) v_.open(item);
+      if constexpr (kMakesDq) dq_.open(item);
       advance<false>(item, work, walk);
       while (walk.left() > 0) advance<true>(item, work, walk);
 
       turns_.take();
-      start_gradients();
+      start_gradients(item);
       turns_.pass();
+      if constexpr (kMakesDq) dq_.send();
       if constexpr (kMakesDv) finish_dv<kMakesDk ? 1 : 0>();
       if constexpr (kMakesDk) finish_dk<0>();
+      if constexpr (kMakesDq) finish_dq(item);
       if constexpr (kMakesDv) store(dv_, work, params_.dv, params_.shape.dim_v, 1.0F);
       if constexpr (kMakesDk) store(dk_, work, params_.dk, params_.shape.dim, params_.scale);
     });
+    if constexpr (kMakesDq) dq_.wait_sent();
   }
 
  private:
@@ -46,7 +51,7 @@ class Math {
     Scores scores;
     Scores dp;
     turns_.take();
-    if constexpr (kPending) start_gradients();
+    if constexpr (kPending) start_gradients(item);
     if constexpr (kPending && kMakesDv && kMakesDk) finish_dv<1>();
     k_.multiply(scores, item, shared_.q.acquire(step_));
     if constexpr (kMakesDk) {
@@ -55,12 +60,12 @@ class Math {
     }
     turns_.pass();
     if constexpr (kPending && !kMakesDk) finish_dv<1>();
+    if constexpr (kPending && kMakesDq) dq_.send();
 
     const auto mask = TileMask::of_queries(params_, work, warpgroup_, walk.row());
     const bool last = walk.left() == 1;
-    walk.advance(params_, work);
     await<kMakesDk ? 1 : 0>(scores);
-    k_.used(item, last);
+    if constexpr (!kMakesDq) k_.used(item, last);
     mask.apply(scores);
     const auto& statistics = shared_at<TileStatistics>(shared_.statistics(step_));
     with_columns(scores, statistics.lse2, [&](float& score, float lse2, int, int) {
@@ -78,7 +83,11 @@ class Math {
     }
     if constexpr (kMakesDv) p_.round_from(scores);
     if constexpr (!kMakesDk) shared_.q.release(step_);
-    if constexpr (kMakesDq) share_ds();
+    if constexpr (kMakesDq) {
+      dq_.share(ds_, step_, walk.tile(params_, work));
+      dq_.wait_sent();
+    }
+    walk.advance(params_, work);
     ++step_;
   }
 
@@ -100,10 +109,16 @@ class Math {
   }
 
   /// Of the tile before step_, like the two after it.
-  FOVEAL_DEVICE void start_gradients() {
+  FOVEAL_DEVICE void start_gradients(u32 item) {
+    Sums<64> dq;
+    if constexpr (kMakesDq) dq_.start(dq, item, step_ - 1);
     if constexpr (!kMakesDk) shared_.dout.wait_full(step_ - 1);
     if constexpr (kMakesDv) multiply_add(dv_, p_, shared_.dout.tile(step_ - 1));
     if constexpr (kMakesDk) multiply_add(dk_, ds_, shared_.q.tile(step_ - 1));
+    if constexpr (kMakesDq) {
+      await<2>(dq);
+      dq_.stage(dq);
+    }
   }
 
   template <int kLaterProducts>
@@ -118,14 +133,19 @@ class Math {
     shared_.q.release(step_ - 1);
   }
 
-  FOVEAL_DEVICE void share_ds() const {
-    shared_.ds.wait_empty(step_);
-    FOVEAL_UNROLL
-    for (int step = 0; step < kTileRows / 16; ++step) {
-      shared_.ds_tile(step_, warpgroup_).write(step, ds_.columns(step));
+  FOVEAL_DEVICE void finish_dq(u32 item) {
+    turns_.take();
+    turns_.pass();
+    if (dq_.lags()) {
+      Sums<64> dq;
+      dq_.catch_up();
+      dq_.start(dq, item, step_);
+      dq_.wait_sent();
+      await<0>(dq);
+      dq_.stage(dq);
+      dq_.send();
     }
-    fence_async_proxy();
-    shared_.ds.full(step_).arrive();
+    dq_.close(item);
   }
 
   template <int kColumns>
@@ -150,6 +170,7 @@ class Math {
   const Turns turns_;
   Resident<decltype(Layout::k), kDim, kTiling.score_operand_in_registers> k_;
   Resident<decltype(Layout::v), kDimV, kTiling.value_operand_in_registers> v_;
+  FusedDq dq_;
   u32 step_ = 0;  // The streamed tile whose scores come next, counted over all items.
   Operand<kTileRows> p_;
   Operand<kTileRows> ds_;
@@ -176,12 +197,9 @@ extern "C" __global__ __launch_bounds__(kThreads, 1) void foveal_key_gradient(
       case Loader::values:
         return stream_queries<false>(params, shared.dout, params.dout);
     }
-  } else if (warp < 4 + kMathWarps) {
+  } else {
     claim_registers<kMathRegisters>();
     Math(params, warp / 4 - 1).run();
-  } else if constexpr (kMakesDq) {
-    keep_registers<kDqRegisters>();
-    FusedDq(params).run();
   }
 }
 

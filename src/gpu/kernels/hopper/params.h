@@ -37,10 +37,8 @@ struct Tiling {
   [[nodiscard]] FOVEAL_SHARED constexpr int block_rows() const {
     return warpgroups * kWarpgroupRows;
   }
-  /// The math warpgroups, the loaders' one, and in the fused pass the one for dq.
-  [[nodiscard]] FOVEAL_SHARED constexpr int threads() const {
-    return 128 * (warpgroups + (pass == Pass::dq_dk_dv ? 2 : 1));
-  }
+  /// The loaders are one more warpgroup.
+  [[nodiscard]] FOVEAL_SHARED constexpr int threads() const { return 128 * (warpgroups + 1); }
 };
 
 /// A CUtensorMap over [batch][row][head][column].

@@ -154,13 +154,13 @@ class Math {
     turns_.take();
     if constexpr (kPending) multiply_add(dq_, ds_, shared_.k.tile(step_ - 1));
     q_.multiply(scores, item_, shared_.k.acquire(step_));
+    if constexpr (kPending) {  // Frees the registers of dS for dP.
+      await<1>(dq_);
+      shared_.k.release(step_ - 1);
+    }
     dout_.multiply(dp, item_, shared_.v.acquire(step_));
     turns_.pass();
 
-    if constexpr (kPending) {
-      await<2>(dq_);
-      shared_.k.release(step_ - 1);
-    }
     const Work& work = shared_.board[item_];
     const auto mask = TileMask::of_keys(params_, work, warpgroup_, work.tile_begin(tile, kTileRows));
     await<1>(scores);

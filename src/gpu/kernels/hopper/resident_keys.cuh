@@ -23,8 +23,7 @@ struct TileStatistics {
 struct Layout {
   using DsTile = Tile<kWarpgroupRows, kTileRows>;
   static constexpr int kDsStages = 2;
-  static constexpr int kDqStages = (FOVEAL_X & 2) ? 0 : kDim == 64 ? 1 : 2;
-  static constexpr int kDqStageBytes = 64 * 64 * 4;
+  static constexpr int kDqStageBytes = 16 * 64 * 4;
 
   FOVEAL_DEVICE constexpr Layout() {}
 
@@ -37,10 +36,9 @@ struct Layout {
   /// They come and go with the stages of `q`.
   u32 statistics_stages = arena.take(kTiling.score_stages * sizeof(TileStatistics));
 
-  // Fused pass: dS^T goes from the math warpgroups to the dq warpgroup, which owns `dq_stages`.
-  Handover<kDsStages> ds{arena.take(Handover<kDsStages>::kBytes)};
+  // For the fused pass. Each math warp owns one dq stage.
   u32 ds_tiles = arena.take_tiles(kMakesDq ? kDsStages * kWarpgroups * DsTile::kBytes : 0);
-  u32 dq_stages = arena.take_tiles(kMakesDq ? kDqStages * kDqStageBytes : 0);
+  u32 dq_stages = arena.take_tiles(kMakesDq && !(FOVEAL_X & 2) ? kMathWarps * kDqStageBytes : 0);
 
   FOVEAL_DEVICE void init() const {
     board.init();
@@ -48,7 +46,6 @@ struct Layout {
     v.init(4);
     q.init(kMathWarps, 1 + 32);
     dout.init(kMathWarps);
-    ds.init(kMathWarps, 4);
   }
 
   [[nodiscard]] FOVEAL_DEVICE u32 statistics(u32 step) const {
@@ -58,6 +55,12 @@ struct Layout {
   [[nodiscard]] FOVEAL_DEVICE DsTile ds_tile(u32 step, int warpgroup) const {
     return {ds_tiles + (step % kDsStages * kWarpgroups + warpgroup) * DsTile::kBytes};
   }
+};
+
+/// A streamed tile's place among the statistics and dq's sums.
+struct QueryTile {
+  i64 first;
+  int rows;  ///< At least the tile's, unless its batch row ends sooner.
 };
 
 /// An item's streamed tiles: for each fold of heads, from the last query down. Under a causal mask
@@ -73,6 +76,11 @@ class QueryWalk {
   [[nodiscard]] FOVEAL_DEVICE int left() const { return left_; }
   [[nodiscard]] FOVEAL_DEVICE int row() const { return row_; }
   [[nodiscard]] FOVEAL_DEVICE int head() const { return head_; }
+
+  [[nodiscard]] FOVEAL_DEVICE QueryTile tile(const Params& params, const Work& work) const {
+    return {params.statistics_rows.index(work.batch * params.shape.q_rows + row_, head_),
+            lesser(params.shape.q_rows - row_, kTileRows) << params.fold_log2};
+  }
 
   FOVEAL_DEVICE void advance(const Params& params, const Work& work) {
     --left_;
@@ -91,17 +99,6 @@ class QueryWalk {
   int left_;
   int head_;
   int row_ = 0;
-};
-
-/// The tile's first row among the statistics and dq's sums, and how many rows its batch row has left.
-struct FoldedSpan {
-  i64 first;
-  int rows;
-
-  FOVEAL_DEVICE FoldedSpan(const Params& params, const Work& work, const QueryWalk& walk)
-      : first(params.statistics_rows.index(work.batch * params.shape.q_rows + walk.row(),
-                                           walk.head())),
-        rows(lesser(params.shape.q_rows - walk.row(), kTileRows) << params.fold_log2) {}
 };
 
 FOVEAL_DEVICE void load_residents(const Params& params) {
@@ -130,11 +127,11 @@ FOVEAL_DEVICE void load_residents(const Params& params) {
 }
 
 /// Every lane arrives at `full` when its copies have landed. Rows past the end become zeros.
-FOVEAL_DEVICE void load_statistics(const Params& params, FoldedSpan span, u32 target, Barrier full) {
-  const RowStatistics* first = params.statistics + span.first;
+FOVEAL_DEVICE void load_statistics(const Params& params, QueryTile tile, u32 target, Barrier full) {
+  const RowStatistics* first = params.statistics + tile.first;
 #pragma unroll 1
   for (int column = lane_index(); column < kTileRows; column += 32) {
-    const bool inside = column < span.rows;
+    const bool inside = column < tile.rows;
     asm volatile(
         "cp.async.ca.shared.global [%0], [%1], 4, %2;"
         "cp.async.ca.shared.global [%0 + %3], [%1 + 4], 4, %2;" ::"r"(
@@ -163,7 +160,7 @@ FOVEAL_DEVICE void stream_queries(const Params& params, const Ring& ring, const 
       ring.wait_empty(step);
       ring.fill(step, map, {work.batch, walk.row(), walk.head()}, real_rows);
       if constexpr (kLeads) {
-        load_statistics(params, {params, work, walk}, shared.statistics(step), ring.full(step));
+        load_statistics(params, walk.tile(params, work), shared.statistics(step), ring.full(step));
       }
     }
   });

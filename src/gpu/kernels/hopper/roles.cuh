@@ -19,9 +19,7 @@ enum class Loader : int { scheduler, resident, scores, values };
 
 // 512 registers per thread of a warpgroup are there to be shared.
 constexpr int kLoaderRegisters = kWarpgroups == 3 ? 32 : 24;
-constexpr int kDqRegisters = kPass == Pass::dq_dk_dv ? 56 : 0;
-constexpr int kMathRegisters =
-    lesser((512 - kLoaderRegisters - kDqRegisters) / kWarpgroups / 8 * 8, 240);
+constexpr int kMathRegisters = kWarpgroups == 3 ? 160 : 240;
 
 template <int kRegisters>
 FOVEAL_DEVICE void keep_registers() {
