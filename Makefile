@@ -47,7 +47,7 @@ lint: $(STAMPS)/extra-example $(STAMPS)/extra-lint cpp
 	$(BIN)/ruff check .
 	$(BIN)/mypy python benchmarks examples
 	@echo "$(CLANG_FORMAT) --dry-run"; $(CLANG_FORMAT) --dry-run --Werror $(CXX_FILES)
-	CLANG_TIDY=$(CLANG_TIDY) .ci/tidy $(BUILD)
+	$(BIN)/python .ci/tidy.py $(CLANG_TIDY) $(BUILD)
 
 # The bindings are in this build so that clang-tidy finds their compile commands.
 cpp: $(BUILD)/build.ninja
