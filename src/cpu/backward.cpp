@@ -215,10 +215,7 @@ void run_backward(const Arithmetic<Real>& steps, const Call& call, const Backwar
     dk_sums.clear(place);
     dv_sums.clear(place);
   });
-  for_each_row(threads, shape.batch, shape.q_rows, [&](int batch, int row) {
-    if (!in.plan.keys_of(batch, row).empty()) return;
-    for (int head = 0; head < shape.heads; ++head) shared.dq.clear({batch, row, head});
-  });
+  in.for_each_blind_query(threads, [&](Place place) { shared.dq.clear(place); });
 
   for_each_item(threads, in.items(), [&] { return BackwardWorker<Real>(in, shared); });
 

@@ -119,10 +119,7 @@ void run_forward(const Arithmetic<Real>& steps, const Call& call, const ForwardB
                         buffers.lse,
                         std::vector<Real>(in.plan.blocks.size() * shape.heads, kNothing<Real>)};
 
-  for_each_row(threads, shape.batch, shape.q_rows, [&](int batch, int row) {
-    if (!in.plan.keys_of(batch, row).empty()) return;
-    for (int head = 0; head < shape.heads; ++head) outputs.write_blind({batch, row, head});
-  });
+  in.for_each_blind_query(threads, [&](Place place) { outputs.write_blind(place); });
   for_each_item(threads, in.items(), [&] { return ForwardWorker<Real>(in, outputs); });
 
   if (auto* max_logit = static_cast<Real*>(buffers.max_logit)) {

@@ -95,11 +95,14 @@ Plan::Plan(const Call& call) : q_rows(call.shape.q_rows) {
                    [](const Document& a, const Document& b) { return a.pairs() > b.pairs(); });
 
   visible.resize(static_cast<i64>(call.shape.batch) * q_rows);
+  blind_rows = std::ssize(visible);
   const i64 group = call.shape.group();
   const i64 limit = lanes_per_block(call.shape);
   for (const auto& [batch, queries, keys] : documents) {
     for (int row = queries.begin; row < queries.end; ++row) {
-      visible[static_cast<i64>(batch) * q_rows + row] = call.mask.keys_seen_by(row, queries, keys);
+      const VisibleKeys seen = call.mask.keys_seen_by(row, queries, keys);
+      visible[static_cast<i64>(batch) * q_rows + row] = seen;
+      if (!seen.empty()) --blind_rows;
     }
 
     // Blocks of about equal size, in whole panels.

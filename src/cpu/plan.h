@@ -28,6 +28,7 @@ struct Plan {
 
   int q_rows = 0;
   std::vector<VisibleKeys> visible;  ///< [batch, q_rows]; empty for padding.
+  i64 blind_rows = 0;                ///< How many of them are empty.
 
   /// Large documents first, and within each the last queries first: under a causal mask, that is
   /// heaviest first. The blocks follow from the problem alone, never from the thread count.

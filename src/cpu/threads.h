@@ -8,8 +8,8 @@
 
 namespace foveal::cpu {
 
-/// Calls `body` once on each thread of a team, with subnormal numbers flushed to zero, and throws
-/// on what it throws. `threads` is as in Resources.
+/// Calls `body` once on each thread of a team, with subnormal numbers flushed to zero, and rethrows
+/// what it throws. `threads` is as in Resources.
 void run_on_threads(int threads, const std::function<void()>& body);
 
 /// Calls `worker(item)` for each item in [0, items), where each thread has its own worker from

@@ -6,6 +6,7 @@
 
 #include "cpu/plan.h"
 #include "cpu/rows.h"
+#include "cpu/threads.h"
 
 namespace foveal::cpu {
 
@@ -27,6 +28,16 @@ struct Inputs {
   /// Item `n` is block `n / kv_heads` with key head `n % kv_heads`.
   [[nodiscard]] i64 items() const { return static_cast<i64>(plan.blocks.size()) * shape.kv_heads; }
   [[nodiscard]] int tile_keys() const { return std::min(kTileKeys, plan.most_keys); }
+
+  /// Calls `visit` with the place of every query that sees no key. Padding is in no item.
+  template <class Visit>
+  void for_each_blind_query(int threads, const Visit& visit) const {
+    if (plan.blind_rows == 0) return;
+    for_each_row(threads, shape.batch, shape.q_rows, [&](int batch, int row) {
+      if (!plan.keys_of(batch, row).empty()) return;
+      for (int head = 0; head < shape.heads; ++head) visit(Place{batch, row, head});
+    });
+  }
 
   Arithmetic<Real> steps;
   Shape shape;

@@ -12,38 +12,44 @@ namespace foveal::cpu::FOVEAL_ISA {
 constexpr int kTileRows = kRegisters == 32 ? 8 : 6;
 constexpr int kTileVectors = 2;
 
+/// GCC keeps the sums in registers only if it unrolls the loops over them early, as the pragmas
+/// ask.
 template <class Real, int Rows, int Vectors>
-void multiply_tile(const Product<Real>& product, std::ptrdiff_t row, int column) {
+[[gnu::always_inline]] inline void multiply_tile(const Product<Real>& product, std::ptrdiff_t row,
+                                                 int column) {
+  constexpr int kSums = Rows * Vectors;
   const std::ptrdiff_t a_row_stride = product.a_row_stride;
   const Real* a = product.a + row * a_row_stride;
   const Real* b = product.b.data + column;
 
   // Starting from zero, not from c, keeps the rounding error of long sums small.
-  Vector<Real> sums[Rows][Vectors] = {};
+  Vector<Real> sums[kSums];
+#pragma GCC unroll 16
+  for (int i = 0; i < kSums; ++i) sums[i] = Vector<Real>{};
+
   for (int step = product.depth; step > 0; --step) {
-    Vector<Real> b_row[Vectors];
-    for (int v = 0; v < Vectors; ++v) b_row[v] = load(b + v * kWidth<Real>);
-    for (int r = 0; r < Rows; ++r) {
-      const Vector<Real> element = splat(a[r * a_row_stride]);
-      for (int v = 0; v < Vectors; ++v) sums[r][v] += element * b_row[v];
+#pragma GCC unroll 16
+    for (int i = 0; i < kSums; ++i) {
+      sums[i] += splat(a[i / Vectors * a_row_stride]) * load(b + i % Vectors * kWidth<Real>);
     }
     a += product.a_depth_stride;
     b += product.b.pitch;
   }
 
   const std::ptrdiff_t pitch = product.c.pitch;
-  Real* const c = product.c.data + row * pitch + column;
-  if (product.accumulate) {
-    for (int v = 0; v < Vectors; ++v) {
-      const int offset = v * kWidth<Real>;
-      const Vector<Real> decay =
-          product.decay != nullptr ? load(product.decay + column + offset) : splat<Real>(1);
-      for (int r = 0; r < Rows; ++r) sums[r][v] += decay * load(c + r * pitch + offset);
+  Real* const corner = product.c.data + row * pitch + column;
+  const auto c = [&](int i) { return corner + i / Vectors * pitch + i % Vectors * kWidth<Real>; };
+  if (product.decay != nullptr) {
+#pragma GCC unroll 16
+    for (int i = 0; i < kSums; ++i) {
+      sums[i] += load(product.decay + column + i % Vectors * kWidth<Real>) * load(c(i));
     }
+  } else if (product.accumulate) {
+#pragma GCC unroll 16
+    for (int i = 0; i < kSums; ++i) sums[i] += load(c(i));
   }
-  for (int r = 0; r < Rows; ++r) {
-    for (int v = 0; v < Vectors; ++v) store(c + r * pitch + v * kWidth<Real>, sums[r][v]);
-  }
+#pragma GCC unroll 16
+  for (int i = 0; i < kSums; ++i) store(c(i), sums[i]);
 }
 
 /// All columns of `rows` rows, for 0 < rows <= Rows.
