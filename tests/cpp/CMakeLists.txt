@@ -17,6 +17,7 @@ add_executable(
   array.cpp
   harness.cpp
   reference.cpp
+  test_api.cpp
   test_boundaries.cpp
   test_cpu.cpp
   test_mask.cpp)

@@ -4,11 +4,12 @@
 
 #include <algorithm>
 #include <cmath>
+#include <limits>
 
 namespace foveal::test {
 namespace {
 
-constexpr double kNothing = -HUGE_VAL;
+constexpr double kNothing = -std::numeric_limits<double>::infinity();
 
 double roundoff(DType dtype) {
   if (dtype == DType::float16) return 0x1p-11;
@@ -152,7 +153,8 @@ void Reference::attend(const Case& test, Index query, const std::vector<int>& ke
   const double max = *std::max_element(scores.begin(), scores.end());
   max_logit_.values[query.head] = std::max(max_logit_.values[query.head], max);
 
-  const double sink = has_sink_ ? sink_.values[query.head] : kNothing;
+  double sink = kNothing;
+  if (has_sink_) sink = sink_.values[query.head];
   const double shift = std::max(max, sink);
   double sum = std::exp(sink - shift);
   for (const double score : scores) sum += std::exp(score - shift);

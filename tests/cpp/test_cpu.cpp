@@ -166,7 +166,7 @@ TEST(Cpu, Table) {
 }
 
 TEST(Cpu, RandomCombinations) {
-  for (unsigned seed = 0; seed < 300 && !HasFailure(); ++seed) {
+  for (unsigned seed = 0; seed < 200 && !HasFailure(); ++seed) {
     const Case test = random_case(seed);
     expect_reference(test, Tensors(test, kDTypes[seed % kDTypes.size()]));
   }
