@@ -1,0 +1,188 @@
+"""Trains a small gpt-oss-style model on packed documents, with Foveal's attention and MuonClip."""
+
+import argparse
+import contextlib
+import json
+import math
+import os
+import statistics
+import time
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from tqdm import tqdm
+
+from corpus import Batch, CorpusError, pack, read_documents
+from foveal.torch import QKClip
+from model import HEAD_DIM, Model
+from optimizer import Optimizer
+from plot import Record, draw, final_loss, last_tenth, plot_path
+
+SIZES = {
+    "cpu": {"steps": 450, "tokens": 2048, "width": 128},
+    "cuda": {"steps": 1000, "tokens": 16384, "width": 256},
+}
+
+
+def train(args: argparse.Namespace, documents: list[bytes]) -> Iterator[Record]:
+    torch.manual_seed(args.seed)
+    model = Model(args.width, args.layers).to(args.device)
+    optimizer = Optimizer(model, args.lr, args.weight_decay, args.steps)
+    clip = QKClip(math.inf if args.no_clip else args.threshold)
+    model.add_to(clip)
+
+    batches = pack(documents, args.tokens, args.seed)
+    for step in range(1, args.steps + 1):
+        batch = Batch(*(tensor.to(args.device) for tensor in next(batches)))
+        with torch.autocast(args.device, torch.bfloat16, enabled=args.device == "cuda"):
+            scores = model(batch.tokens, batch.positions, batch.cu_seqlens, clip)
+        loss = F.cross_entropy(scores.float(), batch.labels)
+        loss.backward()
+        optimizer.step()
+        max_logits = clip.step()
+        yield Record(
+            step=step,
+            loss=loss.item(),
+            max_logit=torch.cat(list(max_logits.values())).max().item(),
+            threshold=None if args.no_clip else args.threshold,
+        )
+
+
+def follow(steps: Iterator[Record], args: argparse.Namespace) -> list[Record]:
+    """Runs the steps with a progress bar and a log, until they end, diverge or are interrupted."""
+    run: list[Record] = []
+    speed, start = "", 0.0
+    with contextlib.ExitStack() as stack:
+        log = stack.enter_context(args.log.open("w", buffering=1)) if args.log else None
+        layout = "{n_fmt}/{total_fmt} |{bar}| {elapsed}<{remaining}{postfix}"
+        bar = stack.enter_context(tqdm(total=args.steps, mininterval=1, bar_format=layout))
+        stack.enter_context(contextlib.suppress(KeyboardInterrupt))
+        for record in steps:
+            if not math.isfinite(record["loss"] + record["max_logit"]):
+                bar.write(f"Training diverged at step {record['step']}. Try a lower --lr.")
+                break
+            if run:
+                speed = f", {len(run) * args.tokens / (time.perf_counter() - start):,.0f} tokens/s"
+            else:
+                start = time.perf_counter()  # after the first step, which may compile kernels
+            run.append(record)
+            if log:
+                print(json.dumps(record), file=log)
+            status = f"loss {record['loss']:.3f}, max logit {record['max_logit']:.1f}{speed}"
+            bar.set_postfix_str(status, refresh=False)
+            bar.update()
+    if run:
+        end, logits = last_tenth(run), [record["max_logit"] for record in run]
+        print(
+            f"Mean of the last {len(end)} steps: loss {final_loss(run):.4f}, max logit "
+            f"{statistics.fmean(logits[-len(end) :]):.1f} (largest of the run {max(logits):.1f})"
+            f"{speed}."
+        )
+    return run
+
+
+def why_not_gpu() -> str | None:
+    if not torch.cuda.is_available():
+        return "PyTorch sees no CUDA GPU"
+    if torch.version.hip or torch.cuda.get_device_capability() != (9, 0):
+        return f"{torch.cuda.get_device_name()} is not a Hopper GPU (H100, H200)"
+    return None
+
+
+def choose_device(wanted: str | None) -> str:
+    reason = "--device cpu was given" if wanted == "cpu" else why_not_gpu()
+    if reason is None:
+        print(f"Training on {torch.cuda.get_device_name()} in bf16.")
+        return "cuda"
+    if wanted == "cuda":
+        raise SystemExit(f"error: --device cuda was given, but {reason}")
+    print(f"Training on the CPU in fp32 with {torch.get_num_threads()} thread(s): {reason}.")
+    return "cpu"
+
+
+def number(kind: type, accepted: str, accepts: Callable[[float], bool]) -> Callable[[str], float]:
+    def parse(text: str) -> float:
+        with contextlib.suppress(ValueError):
+            value: float = kind(text)
+            if abs(value) < 2**63 and accepts(value):
+                return value
+        raise argparse.ArgumentTypeError(f"must be {accepted}, got {text}")
+
+    return parse
+
+
+def text_encoding(name: str) -> str:
+    try:
+        "text".encode(name)
+    except LookupError:
+        raise argparse.ArgumentTypeError(f"must be one such as cp1252, got {name}") from None
+    return name
+
+
+def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
+    count = number(int, "a positive integer", lambda value: value > 0)
+    seed = number(int, "an integer from 0", lambda value: value >= 0)
+    width = number(int, f"a multiple of {HEAD_DIM}", lambda n: n > 0 and n % HEAD_DIM == 0)
+    positive = number(float, "a positive number", lambda value: value > 0)
+    not_negative = number(float, "0 or more", lambda value: value >= 0)
+
+    def by_device(name: str) -> str:
+        return f"({SIZES['cpu'][name]} on a CPU, {SIZES['cuda'][name]} on a GPU)"
+
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("--data", type=Path, metavar="PATH", help="text file or folder (Python's standard library)")
+    add("--encoding", type=text_encoding, help="of files that are not Unicode (guessed)")
+    add("--steps", type=count, help=f"optimizer steps {by_device('steps')}")
+    add("--tokens", type=count, help=f"tokens per step {by_device('tokens')}")
+    add("--width", type=width, help=f"model width {by_device('width')}")
+    add("--layers", type=count, default=4, help="layers (%(default)s)")
+    add("--lr", type=positive, default=0.02, help="peak learning rate (%(default)s)")
+    add("--weight-decay", type=not_negative, default=0.1, help="Muon's (%(default)s)")
+    add("--threshold", type=positive, default=30.0, help="QK-Clip's max logit (%(default)s)")
+    add("--no-clip", action="store_true", help="measure the max logit, but never clip")
+    add("--seed", type=seed, default=0, help="of the weights and the data order (%(default)s)")
+    add("--device", choices=list(SIZES), help="(cuda if there is a Hopper GPU)")
+    add("--log", type=Path, metavar="FILE", help="write one line of JSON per step")
+    add("--plot", type=plot_path, default="train.png", metavar="FILE", help="(%(default)s)")
+    return parser.parse_args(argv)
+
+
+def check_writable(flag: str, path: Path) -> None:
+    """Finds a bad output path before the training, not after it."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        existed = os.path.lexists(path)
+        path.open("a").close()
+        if not existed:
+            path.unlink()
+    except OSError as error:
+        raise SystemExit(f"error: cannot write {flag} {path}: {error.strerror}") from None
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    args = parse_arguments(argv)
+    args.device = choose_device(args.device)
+    for name, default in SIZES[args.device].items():
+        if getattr(args, name) is None:
+            setattr(args, name, default)
+    try:
+        documents = read_documents(args.data, args.encoding)
+    except CorpusError as error:
+        raise SystemExit(f"error: {error}") from None
+    if args.log:
+        check_writable("--log", args.log)
+    check_writable("--plot", args.plot)
+
+    run = follow(train(args, documents), args)
+    if run:
+        draw([run], args.plot)
+        print(f"Saved {args.plot}.")
+    if len(run) < args.steps:
+        raise SystemExit(f"Stopped after {len(run)} of {args.steps} steps.")
+
+
+if __name__ == "__main__":
+    main()

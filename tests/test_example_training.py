@@ -1,0 +1,107 @@
+"""The training example, for a few steps of a tiny model."""
+
+import json
+import re
+import subprocess
+import sys
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import plot
+import train
+from corpus import pack
+from foveal.torch import QKClip
+from model import Model
+from optimizer import KeepFloat32
+
+TINY = ["--width", "64", "--layers", "2", "--tokens", "256"]
+PNG = b"\x89PNG"
+
+
+def run(folder, name, *flags):
+    data, log = folder / "squares.txt", folder / f"{name}.jsonl"
+    data.write_text("".join(f"{n} times {n} is {n * n}.\n" for n in range(1000)))
+    outputs = ["--log", str(log), "--plot", str(folder / f"{name}.png")]
+    train.main([*TINY, "--device", "cpu", "--data", str(data), *outputs, *flags])
+    return [json.loads(line) for line in log.read_text().splitlines()]
+
+
+def test_command_line_with_the_default_corpus_and_device(tmp_path):
+    command = [sys.executable, train.__file__, *TINY, "--steps", "3"]
+    outputs = ["--log", str(tmp_path / "new" / "log"), "--plot", str(tmp_path / "plot.png")]
+    result = subprocess.run(command + outputs, capture_output=True, text=True, check=False)
+    assert result.returncode == 0, result.stderr
+    assert (train.why_not_gpu() or "in bf16") in result.stdout
+    assert "tokens/s" in result.stderr
+    records = [json.loads(line) for line in (tmp_path / "new" / "log").read_text().splitlines()]
+    assert [list(record) for record in records] == [["step", "loss", "max_logit", "threshold"]] * 3
+    assert [record["step"] for record in records] == [1, 2, 3]
+    assert (tmp_path / "plot.png").read_bytes().startswith(PNG)
+
+
+def test_clip_holds_the_max_logit_while_the_model_learns(tmp_path, capsys):
+    flags = ["--steps", "60", "--lr", "0.03", "--threshold", "4"]
+    free, clipped = run(tmp_path, "free", *flags, "--no-clip"), run(tmp_path, "clipped", *flags)
+    assert free[0] == clipped[0] | {"threshold": None}  # the same weights and data
+    assert free[-1]["max_logit"] > 12
+    assert 3 < clipped[-1]["max_logit"] < 6
+    assert clipped[-1]["loss"] < 0.6 * clipped[0]["loss"]
+
+    both = tmp_path / "both.png"
+    capsys.readouterr()
+    plot.main([str(tmp_path / "free.jsonl"), str(tmp_path / "clipped.jsonl"), "--plot", str(both)])
+    mean = sum(record["loss"] for record in clipped[-6:]) / 6
+    assert f"QK-Clip at 4): final loss {mean:.4f}" in capsys.readouterr().out
+    assert both.read_bytes().startswith(PNG)
+
+
+def test_documents_in_a_pack_do_not_see_each_other_or_the_future():
+    torch.manual_seed(0)
+    model, clip = Model(64, 2), QKClip()
+    model.add_to(clip)
+    batch = next(pack([b"first document", b"the second one"], 26, seed=0))
+    changed = batch.tokens.clone()
+    changed[5] += 1
+    before, after = (model(t, batch.positions, batch.cu_seqlens, clip) for t in (batch[0], changed))
+    assert (before != after).any(1).nonzero().flatten().tolist() == list(range(5, 13))
+
+
+def test_fp32_muon_takes_the_same_steps():
+    torch.manual_seed(0)
+    gradient = torch.randn(16, 48)
+    weights = [torch.zeros_like(gradient, requires_grad=True) for _ in range(2)]
+    for weight in weights:
+        weight.grad = gradient.clone()
+    torch.optim.Muon(weights[:1], lr=1).step()
+    with KeepFloat32():
+        torch.optim.Muon(weights[1:], lr=1).step()
+    assert_close(weights[1], weights[0], rtol=0, atol=0.02)
+    assert not torch.equal(weights[1], weights[1].bfloat16().float())
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--steps", "0"], "--steps: must be a positive integer, got 0"),
+        (["--threshold", "nan"], "--threshold: must be a positive number, got nan"),
+        (["--width", "100"], "--width: must be a multiple of 64, got 100"),
+        (["--encoding", "klingon"], "--encoding: must be .* got klingon"),
+        (["--plot", "curve.txt"], "--plot: must end in .png"),
+        (["--data", "no such file"], "no such file does not exist"),
+        (["--log", "."], "cannot write --log"),
+        (["--lr", "1e18", "--steps", "20"], "diverged at step"),
+    ],
+)
+def test_bad_flags(tmp_path, capsys, flags, message):
+    with pytest.raises(SystemExit) as stop:
+        run(tmp_path, "bad", *flags)
+    assert re.search(message, "".join(capsys.readouterr()) + str(stop.value))
+
+
+@pytest.mark.parametrize(("text", "message"), [("", "is empty"), ('{"step": 1}', "line 1 of")])
+def test_bad_log(tmp_path, text, message):
+    (tmp_path / "log").write_text(text)
+    with pytest.raises(SystemExit, match=message):
+        plot.main([str(tmp_path / "log")])
