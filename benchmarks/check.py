@@ -11,7 +11,7 @@ from torch.nn.functional import pad
 
 from .problem import Problem, key_intervals
 
-# Relative RMS error of a whole result. Right bf16 kernels are near a quarter of this.
+# Relative RMS error of a whole result. Rounding to bf16 alone uses a seventh of it.
 _TOLERANCE = {torch.bfloat16: 3 * 2.0**-8, torch.float32: 2e-5}
 # One wrong row vanishes in that average, so each run of rows of each head has its own bound.
 _RUN_ROWS = 32

@@ -7,7 +7,7 @@ import subprocess
 import sys
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -62,16 +62,17 @@ def block_mask(workload: Workload, device: str) -> Any:
     )
 
 
-@functools.cache
-def _compiled() -> Callable[..., dict[str, Tensor]]:
+def _compile(function: Callable[..., Any]) -> Callable[..., Any]:
     import torch._dynamo
-    import torch._inductor.config
-    from torch.nn.attention.flex_attention import AuxRequest, flex_attention
 
     # Static shapes give the fastest kernels, at one compilation for each.
     torch._dynamo.config.recompile_limit = 256
-    # A pool of compiler processes would compete with the workers, and later with the timing.
-    torch._inductor.config.compile_threads = 1
+    return torch.compile(function, fullgraph=True, dynamic=False)
+
+
+@functools.cache
+def _compiled() -> Callable[..., dict[str, Tensor]]:
+    from torch.nn.attention.flex_attention import AuxRequest, flex_attention
 
     # The transposes are compiled too: otherwise the backward would copy dout.
     def attend(
@@ -97,7 +98,7 @@ def _compiled() -> Callable[..., dict[str, Tensor]]:
             results["max_logit"] = aux.max_scores.detach().amax(dim=(0, 2))
         return results
 
-    return torch.compile(attend, fullgraph=True, dynamic=False)
+    return _compile(attend)
 
 
 def flex(problem: Problem) -> Attention:
@@ -137,16 +138,16 @@ def compiling(workloads: list[Workload], device: str) -> Iterator[dict[Workload,
 
     The dictionary then holds the reason for each `variant` that failed.
     """
+    # Inductor's own pools of processes would compete with the workers, and later with the timing.
+    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
     failures: dict[Workload, str] = {}
     distinct = {variant(workload): workload for workload in workloads}
     with ThreadPoolExecutor(min(_MAX_WORKERS, os.cpu_count() or 1)) as pool:
         jobs = {key: pool.submit(_compile_in_worker, one, device) for key, one in distinct.items()}
         yield failures
-        if jobs:
-            # Seconds of imports, spent while there is nothing else to do.
-            import torch._inductor.compile_fx  # noqa: F401
-
-            _compiled()
+        # The compiler's first use costs seconds, and there is nothing else to do yet.
+        with suppress(Exception):  # The workers meet the same error, and report it.
+            _compile(lambda x: x + 1)(torch.zeros(1, device=device))
     failures.update({key: reason for key, job in jobs.items() if (reason := job.result())})
 
 
