@@ -40,16 +40,22 @@ def decode(data: bytes, fallback: str | None = None) -> Decoded:
     except UnicodeError as error:
         raise NotText(f"it is not {encoding} text ({error})") from None
     text = text.removeprefix("\ufeff").rstrip("\x00\x1a")  # padding, or DOS's end-of-file mark
-    if len(CONTROL.findall(text)) > len(text) / 100:
+    if _looks_binary(text):
         raise NotText("it holds binary data, not text")
-    return Decoded(text.replace("\r\n", "\n").replace("\r", "\n"), encoding, guessed)
+    text = text.replace("\x00", "").replace("\r\n", "\n").replace("\r", "\n")
+    return Decoded(text, encoding, guessed)
+
+
+def _looks_binary(text: str) -> bool:
+    """Whether there are more control characters than a few strays."""
+    return len(CONTROL.findall(text)) > 1 + len(text) / 100
 
 
 def _evident_encoding(data: bytes) -> str | None:
     for mark, encoding in BYTE_ORDER_MARKS.items():
         if data.startswith(mark):
             return encoding
-    if b"\x00" in data.rstrip(b"\x00"):
+    if b"\x00" in data and _looks_binary(data.rstrip(b"\x00").decode("latin-1")):
         return _wide_encoding(data)
     if data.isascii():
         # ISO-2022, common in Japanese mail, is ASCII with escapes that switch character sets.

@@ -57,6 +57,7 @@ def test_legacy_encodings_are_guessed(encoding, text):
         (b"one\r\ntwo\rthree\n", "one\ntwo\nthree\n"),
         (b"one\r\n\x1a", "one\n"),
         (b"padded\n\x00\x00\x00", "padded\n"),
+        (b"a stray\n\x00byte\n", "a stray\nbyte\n"),
         ("a line".encode("utf-16-le"), "a line"),
         (JAPANESE.encode()[:-2], JAPANESE[:-2] + "\ufffd"),
         (codecs.BOM_UTF16_LE + b"a\x00b", "a\ufffd"),
