@@ -21,7 +21,7 @@ from optimizer import Optimizer
 from plot import Record, draw, final_loss, last_tenth, plot_path
 
 SIZES = {
-    "cpu": {"steps": 450, "tokens": 2048, "width": 128},
+    "cpu": {"steps": 400, "tokens": 2048, "width": 128},
     "cuda": {"steps": 1000, "tokens": 16384, "width": 256},
 }
 
