@@ -1,0 +1,34 @@
+import os
+
+import pytest
+import torch
+
+pytest.register_assert_rewrite("harness")
+
+
+def pytest_configure():
+    workers = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1"))
+    torch.set_num_threads(max(2, torch.get_num_threads() // workers))
+
+
+def pytest_collection_modifyitems(items):
+    needing_gpu = [item for item in items if item.get_closest_marker("gpu")]
+    if needing_gpu and not (
+        torch.cuda.is_available() and torch.cuda.get_device_capability()[0] == 9
+    ):
+        for item in needing_gpu:
+            item.add_marker(pytest.mark.skip(reason="needs a Hopper GPU"))
+
+
+def pytest_runtest_call(item):
+    """A fault in a kernel fails every later CUDA call: tell those tests from the guilty one."""
+    if item.get_closest_marker("gpu"):
+        try:
+            torch.cuda.synchronize()
+        except RuntimeError:
+            raise pytest.fail.Exception("an earlier test broke CUDA", pytrace=False) from None
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param

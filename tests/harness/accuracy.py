@@ -1,0 +1,92 @@
+"""The accuracy rule of docs/attention.md, and short reports of where results break it."""
+
+import math
+
+import pytest
+import torch
+
+from harness.case import statistics_dtype
+from harness.reference import solve
+
+_STATISTICS = ("lse", "max_logit")
+
+
+def _norms(x):
+    """The largest magnitude and the RMS."""
+    return torch.stack([x.abs().max(), x.square().mean().sqrt()])
+
+
+def _error(value, exact):
+    """Equal infinities are no error."""
+    return (value.double() - exact).masked_fill(value == exact, 0)
+
+
+def _allowance(case, name, reference):
+    exact, s = reference.exact[name], reference.largest_score
+    if name in _STATISTICS:
+        added = 2**-21 * (1 + s)
+    else:
+        u = torch.finfo(case.dtype).eps / 2
+        m = torch.maximum(_norms(exact), _norms(reference.spread[name]))
+        added = (3 * u + 2**-21 * s) * m + (2**-24 if case.dtype == torch.float16 else 0)
+    return 2 * _norms(_error(reference.baseline[name], exact)) + added
+
+
+def _locate(case, name, value, exact, wrong):
+    """Where the worst of the `wrong` elements is, and how far they spread along each axis."""
+    axes = ["batch", "row", "head", "column"][2 - len(case.queries.shape) :]
+    axes = ["head"] if name in ("max_logit", "dsink") else axes[: value.ndim]
+    badness = _error(value, exact).abs().nan_to_num(nan=math.inf).masked_fill(~wrong, -1)
+    worst = tuple(int(index) for index in torch.unravel_index(badness.argmax().cpu(), value.shape))
+    extents = []
+    for position, axis in enumerate(axes):
+        hit = wrong.movedim(position, 0).reshape(value.shape[position], -1).any(1).nonzero()
+        extents.append(f"{axis} {int(hit[0])}..{int(hit[-1])} ({len(hit)})")
+    return (
+        f"worst at {', '.join(f'{a} {i}' for a, i in zip(axes, worst, strict=True))}: "
+        f"{float(value[worst]):.5g} for {float(exact[worst]):.5g}; {int(value.isnan().sum())} NaN; "
+        f"{int(wrong.sum())}/{wrong.numel()} wrong in {', '.join(extents)}"
+    )
+
+
+def _judge(case, name, value, reference):
+    """What is wrong with one result, or None."""
+    exact = reference.exact[name]
+    dtype = statistics_dtype(case.dtype) if name in (*_STATISTICS, "dsink") else case.dtype
+    if (value.shape, value.dtype) != (exact.shape, dtype):
+        return f"is {value.dtype} {list(value.shape)}, not {dtype} {list(exact.shape)}"
+    if value.numel() == 0:
+        return None
+
+    error, allowance = _error(value, exact), _allowance(case, name, reference)
+    stray = torch.zeros_like(error, dtype=torch.bool)
+    if name in reference.live:
+        stray = (value != 0) & ~reference.live[name][..., None, None]
+    figures = torch.cat([_norms(error), allowance, stray.sum(dtype=torch.float64)[None]])
+    largest, rms, largest_allowed, rms_allowed, strays = figures.tolist()
+    assert math.isfinite(largest_allowed), f"{case}: the baseline's {name} is not finite"
+    if largest <= largest_allowed and rms <= rms_allowed and not strays:
+        return None
+
+    wrong = stray | ~(error.abs() <= largest_allowed)
+    if not wrong.any():
+        wrong = error.abs() > rms_allowed
+    ratios = _norms(error.nan_to_num(0, 0, 0)) / allowance
+    return (
+        f"error/allowance {float(ratios[0]):.3g} max, {float(ratios[1]):.3g} rms; "
+        + (f"{int(strays)} non-zero in rows that see nothing; " if strays else "")
+        + _locate(case, name, value, exact, wrong)
+    )
+
+
+def violations(case, inputs, results):
+    """{result: what is wrong with it}. Every result of the reference must be there."""
+    reference = solve(case, inputs)
+    verdicts = {name: _judge(case, name, results[name], reference) for name in reference.exact}
+    return {name: verdict for name, verdict in verdicts.items() if verdict}
+
+
+def assert_accurate(case, inputs, results):
+    if found := violations(case, inputs, results):
+        lines = [f"  {name}: {verdict}" for name, verdict in found.items()]
+        pytest.fail("\n".join([f"{'+'.join(found)} of {case}", *lines]), pytrace=False)

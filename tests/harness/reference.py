@@ -1,0 +1,207 @@
+"""Attention straight from its definition, one score matrix per document and head.
+
+It repeats the library's mask rules on purpose, in another form. It runs on the inputs' device and
+never reads a value back, so it stays quick where several processes share a GPU.
+"""
+
+import collections
+import dataclasses
+import itertools
+import math
+
+import torch
+
+from harness.case import statistics_dtype
+
+_SCORES_AT_ONCE = 2**24
+
+
+@dataclasses.dataclass
+class Reference:
+    exact: dict  # Each result in float64.
+    baseline: dict  # Each result of plain unfused attention in the case's dtype.
+    spread: dict  # The root-sum-square of the products summed into each element.
+    live: dict  # Rows with a visible pair. The others must hold exact zeros.
+    largest_score: torch.Tensor  # S of the accuracy rule.
+
+
+def visible(case, q_length, k_length, device="cpu"):
+    """[q_length, k_length]: which keys each query of a document sees."""
+    j = torch.arange(k_length, device=device)
+    p = torch.arange(q_length, device=device)[:, None]
+    if case.align == "end":
+        p = p + (k_length - q_length)
+
+    def bounded(size):  # Any larger size acts the same, and this one cannot overflow.
+        return min(size, q_length + k_length)
+
+    near = torch.ones(q_length, k_length, dtype=torch.bool, device=device)
+    left, right = case.window or (None, None)
+    if left not in (None, -1):
+        near &= j >= p - bounded(left)
+    if right not in (None, -1):
+        near &= j <= p + bounded(right)
+    if case.chunk is not None:
+        near &= j // bounded(case.chunk) == p // bounded(case.chunk)
+    seen = near | (j < bounded(case.keep_first))
+    return seen & (j <= p) if case.causal else seen
+
+
+def _product(a, b):
+    """A matrix product as hardware does it: summed in at least float32, and rounded once."""
+    wide = statistics_dtype(a.dtype)
+    return (a.to(wide) @ b.to(wide)).to(a.dtype)
+
+
+def _attend(dtype, scale, seen, q, k, v, dout, sink, dlse):
+    """Unfused attention and its gradients in `dtype`, on [document, head, row, column] tensors."""
+    leaves = {"dq": q, "dk": k, "dv": v} | ({} if sink is None else {"dsink": sink})
+    leaves = {name: x.detach().to(dtype).requires_grad_() for name, x in leaves.items()}
+    q, k, v, *_ = leaves.values()
+    live = seen.any(-1, keepdim=True)
+
+    scores = (_product(q, k.mT) * scale).masked_fill(~seen, -math.inf)
+    logits = scores.masked_fill(~live, 0)
+    if sink is not None:
+        logits = torch.cat([logits, leaves["dsink"][:, None, None].expand(*q.shape[:-1], 1)], -1)
+    weights = logits.softmax(-1).masked_fill(~live, 0)
+    out = _product(weights[..., : k.shape[-2]], v)
+    lse = logits.to(statistics_dtype(dtype)).logsumexp(-1).masked_fill(~live[:, 0], -math.inf)
+
+    roots = [(out, dout.to(dtype))] + ([] if dlse is None else [(lse, dlse.to(lse.dtype))])
+    outputs, seeds = zip(*roots, strict=True)
+    gradients = torch.autograd.grad(outputs, list(leaves.values()), seeds)
+    results = {"out": out, "lse": lse, "max_logit": scores.amax((0, 2, 3))}
+    results |= zip(leaves, gradients, strict=True)
+    return {name: x.detach() for name, x in results.items()}, weights.detach()
+
+
+def _squared_products(scale, weights, out, q, k, v, dout, sink, dlse):
+    """Per result element, the sum of the squares of the products that are summed into it.
+
+    The gradient of a score is `p * (sum(dout * v) - sum(dout * out) + dlse)`.
+    """
+    q2, k2, v2, dout2 = (x.double().square() for x in (q, k, v, dout))
+    p2 = weights[..., : k.shape[-2]].square()
+    row_terms = (dout2 * out.square()).sum(-1, keepdim=True)
+    if dlse is not None:
+        row_terms = row_terms + dlse.double().square()[..., None]
+    dscore2 = p2 * (dout2 @ v2.mT + row_terms)
+    sums = {
+        "out": p2 @ v2,
+        "dq": dscore2 @ k2 * scale**2,
+        "dk": dscore2.mT @ q2 * scale**2,
+        "dv": p2.mT @ dout2,
+    }
+    if sink is not None:
+        sums["dsink"] = (weights[..., -1:].square() * row_terms).sum((0, 2, 3))
+    return sums
+
+
+def _blocks(case, device):
+    """Yields (mask, query rows, key rows, query heads) for documents of one size at a time."""
+    keys = case.key_side.documents()
+    by_size = collections.defaultdict(list)
+    for name, (q_start, q_length) in case.queries.documents().items():
+        k_start, k_length = keys.get(name, (0, 0))
+        if q_length and k_length:
+            by_size[q_length, k_length].append((q_start, k_start))
+    if not by_size:
+        return
+
+    all_starts = torch.tensor(list(itertools.chain(*by_size.values())), device=device)
+    grouped_starts = all_starts.split([len(starts) for starts in by_size.values()])
+    for (q_length, k_length), starts in zip(by_size, grouped_starts, strict=True):
+        seen = visible(case, q_length, k_length, device)
+        matrices = max(1, _SCORES_AT_ONCE // seen.numel())
+        for some in starts.split(max(1, matrices // case.heads[0])):
+            q_rows = some[:, :1] + torch.arange(q_length, device=device)
+            k_rows = some[:, 1:] + torch.arange(k_length, device=device)
+            for heads in torch.arange(case.heads[0], device=device).split(matrices):
+                yield seen, q_rows, k_rows, heads
+
+
+class _Totals:
+    """Whole float64 results, built from blocks. dk and dv are kept per query head until the end."""
+
+    def __init__(self, case, device):
+        self.case = case
+        heads, (dim, dim_v) = case.heads[0], case.dims
+        q_rows, k_rows = math.prod(case.queries.shape), math.prod(case.key_side.shape)
+        shapes = {
+            "out": (q_rows, heads, dim_v),
+            "lse": (q_rows, heads),
+            "max_logit": (heads,),
+            "dq": (q_rows, heads, dim),
+            "dk": (k_rows, heads, dim),
+            "dv": (k_rows, heads, dim_v),
+        } | ({} if case.sink is None else {"dsink": (heads,)})
+        self.values = {
+            name: torch.zeros(shape, dtype=torch.float64, device=device)
+            for name, shape in shapes.items()
+        }
+        self.values["lse"].fill_(-math.inf)
+        self.values["max_logit"].fill_(-math.inf)
+
+    def add(self, block, at_queries, at_keys, heads):
+        for name, value in block.items():
+            total = self.values[name]
+            if name == "max_logit":
+                total[heads] = torch.maximum(total[heads], value.double())
+            elif name == "dsink":
+                total[heads] += value
+            else:
+                total[at_keys if name in ("dk", "dv") else at_queries] = value.double()
+
+    def finish(self):
+        results = dict(self.values)
+        for name in ("out", "lse", "dq"):
+            results[name] = results[name].unflatten(0, self.case.queries.shape)
+        for name in ("dk", "dv"):
+            per_key_head = results[name].unflatten(1, (self.case.heads[1], -1)).sum(2)
+            results[name] = per_key_head.unflatten(0, self.case.key_side.shape)
+        return results
+
+
+def solve(case, inputs):
+    device = inputs.q.device
+    scale = case.dims[0] ** -0.5 if case.scale is None else case.scale
+    group = case.heads[0] // case.heads[1]
+    q, k, v, dout = (x.flatten(0, -3) for x in (inputs.q, inputs.k, inputs.v, inputs.dout))
+    exact, baseline, squares = (_Totals(case, device) for _ in range(3))
+    live_queries, live_keys = (x.new_zeros(len(x), dtype=torch.bool) for x in (q, k))
+    largest = torch.zeros((), dtype=torch.float64, device=device)
+
+    for seen, q_rows, k_rows, heads in _blocks(case, device):
+        at_queries, at_keys = (q_rows[:, None], heads[:, None]), (k_rows[:, None], heads[:, None])
+        at_key_heads = k_rows[:, None], heads[:, None] // group
+        block = {
+            "q": q[at_queries],
+            "k": k[at_key_heads],
+            "v": v[at_key_heads],
+            "dout": dout[at_queries],
+            "sink": None if inputs.sink is None else inputs.sink[heads],
+            "dlse": None if inputs.dlse is None else inputs.dlse.flatten(0, -2)[at_queries],
+        }
+        where = at_queries, at_keys, heads
+        baseline.add(_attend(case.dtype, scale, seen, **block)[0], *where)
+        results, weights = _attend(torch.float64, scale, seen, **block)
+        exact.add(results, *where)
+        squares.add(_squared_products(scale, weights, results["out"], **block), *where)
+
+        live_queries[q_rows], live_keys[k_rows] = seen.any(1), seen.any(0)
+        magnitudes = block["q"].double().abs() @ block["k"].double().abs().mT
+        largest = largest.maximum(magnitudes.masked_fill_(~seen, 0).max() * scale)
+        largest = largest.maximum(results["lse"].nan_to_num(neginf=0).abs().max())
+
+    rounded = baseline.finish()
+    rounded |= {name: rounded[name].to(case.dtype).double() for name in ("dk", "dv")}
+    sums = {name: x for name, x in squares.finish().items() if name not in ("lse", "max_logit")}
+    return Reference(
+        exact=exact.finish(),
+        baseline=rounded,
+        spread={name: x.sqrt() for name, x in sums.items()},
+        live=dict.fromkeys(("out", "dq"), live_queries.view(case.queries.shape))
+        | dict.fromkeys(("dk", "dv"), live_keys.view(case.key_side.shape)),
+        largest_score=largest,
+    )

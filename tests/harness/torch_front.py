@@ -1,0 +1,63 @@
+"""Runs a case through `foveal.torch.attention`."""
+
+import contextlib
+import math
+from unittest import mock
+
+import pytest
+import torch
+
+from foveal.torch import attention
+from harness.accuracy import assert_accurate
+from harness.case import make_inputs
+from harness.layouts import arrange
+
+
+@contextlib.contextmanager
+def poisoned(value=math.nan):
+    """Results start as `value`, and workspace as 0xFF bytes: NaN in every float dtype."""
+    empty = torch.empty
+
+    def filled(*args, **kwargs):
+        tensor = empty(*args, **kwargs)
+        return tensor.fill_(value if tensor.is_floating_point() else 255)
+
+    with mock.patch.object(torch, "empty", filled):
+        yield
+
+
+def differentiate(case, inputs, function=attention):
+    """Every result of one forward and one backward pass, by name."""
+    q, k, v, dout = arrange(case.layout, inputs.q, inputs.k, inputs.v, inputs.dout)
+    leaves = {"dq": q, "dk": k, "dv": v} | ({} if inputs.sink is None else {"dsink": inputs.sink})
+    leaves = {name: x.detach().requires_grad_() for name, x in leaves.items()}
+    q, k, v, *_ = leaves.values()
+    out, stats = function(
+        q, k, v, sink=leaves.get("dsink"), return_stats=True, **inputs.documents, **case.options
+    )
+    roots = [(out, dout)] + ([] if inputs.dlse is None else [(stats.lse, inputs.dlse)])
+    outputs, seeds = zip(*roots, strict=True)
+    gradients = torch.autograd.grad(outputs, list(leaves.values()), seeds)
+    results = {"out": out.detach(), "lse": stats.lse.detach(), "max_logit": stats.max_logit}
+    return results | dict(zip(leaves, gradients, strict=True))
+
+
+def run(case, inputs):
+    with poisoned():
+        return differentiate(case, inputs)
+
+
+def check(case, device, inputs=None):
+    """Holds a case to the accuracy rule, and its forward pass to bitwise repeatability."""
+    inputs = inputs or make_inputs(case, device)
+    results = run(case, inputs)
+    assert_accurate(case, inputs, results)
+
+    q, k, v, _ = arrange(case.layout, inputs.q, inputs.k, inputs.v, inputs.dout)
+    with poisoned(), torch.no_grad():
+        again = attention(q, k, v, sink=inputs.sink, **inputs.documents, **case.options)
+    if not torch.equal(again, results["out"]):
+        where = (again != results["out"]).nonzero()
+        report = f"{len(where)} elements of out, the first at {where[0].tolist()}"
+        pytest.fail(f"a second call, without statistics, changed {report}: {case}", pytrace=False)
+    return results

@@ -1,0 +1,238 @@
+"""Attention as a PyTorch operator: autograd, tracing, streams, threads and CUDA graphs."""
+
+import concurrent.futures
+import functools
+
+import pytest
+import torch
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch.utils import checkpoint
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from foveal.torch import _launch, attention
+from harness.accuracy import assert_accurate
+from harness.case import Case, Side, dense, make_inputs, packed, segments
+from harness.tables import RAGGED
+from harness.torch_front import check, differentiate, run
+
+CASE = Case("operator", RAGGED, causal=True, window=(70, 0), sink=2, dlse=True)
+
+
+def leaves(*shapes):
+    generator = torch.Generator().manual_seed(0)
+    options = {"generator": generator, "dtype": torch.float64, "requires_grad": True}
+    return [torch.randn(shape, **options) for shape in shapes]
+
+
+class Calls(TorchDispatchMode):
+    """Records the arguments of each call of the public operator."""
+
+    def __init__(self):
+        super().__init__()
+        self.arguments = []
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        if operator is torch.ops.foveal.attention.default:
+            self.arguments.append(args)
+        return operator(*args, **(kwargs or {}))
+
+
+def test_gradients_match_finite_differences():
+    def function(q, k, v, sink):
+        options = {"cu_seqlens": torch.tensor([0, 2, 5]), "causal": True, "return_stats": True}
+        out, stats = attention(q, k, v, sink=sink, **options)
+        return out, stats.lse
+
+    assert torch.autograd.gradcheck(function, leaves((5, 2, 3), (5, 1, 3), (5, 1, 2), (2,)))
+
+
+def test_a_gradient_through_lse_alone(device):
+    inputs = make_inputs(CASE, device)
+    inputs.dout.zero_()
+
+    def without_gradient_of_out(*args, **kwargs):
+        out, stats = attention(*args, **kwargs)
+        return out.detach().requires_grad_(), stats
+
+    assert_accurate(CASE, inputs, differentiate(CASE, inputs, without_gradient_of_out))
+
+
+@pytest.mark.parametrize("index", range(4), ids=["q", "k", "v", "sink"])
+def test_one_input_alone_may_need_a_gradient(index):
+    inputs = leaves((5, 2, 3), (5, 1, 3), (5, 1, 2), (2,))
+    expected = torch.autograd.grad(attention(*inputs[:3], sink=inputs[3]).sum(), inputs[index])
+    inputs = [x.detach().requires_grad_(n == index) for n, x in enumerate(inputs)]
+    found = torch.autograd.grad(attention(*inputs[:3], sink=inputs[3]).sum(), inputs[index])
+    torch.testing.assert_close(found, expected)
+
+
+def test_double_backward_raises():
+    (q,) = leaves((5, 2, 3))
+    (dq,) = torch.autograd.grad(attention(q, q, q).sum(), q, create_graph=True)
+    with pytest.raises(NotImplementedError, match="no double backward"):
+        (dq.square().sum() + q.sum()).backward()
+
+
+def test_forward_mode_raises_and_drops_no_tangent():
+    q = torch.ones(5, 2, 3)
+    with torch.autograd.forward_ad.dual_level():
+        dual = torch.autograd.forward_ad.make_dual(q, q)
+        with pytest.raises(NotImplementedError, match="jvp"):
+            attention(dual, q, q)
+
+
+def test_changing_the_documents_before_the_backward_raises():
+    (q,) = leaves((5, 2, 3))
+    offsets = torch.tensor([0, 2, 5])
+    out = attention(q, q, q, cu_seqlens=offsets)
+    offsets[1] = 3
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        out.sum().backward()
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_without_autograd(mode):
+    (q,) = leaves((5, 2, 3))
+    with mode():
+        out = attention(q, q, q)
+    assert not out.requires_grad
+    assert torch.equal(out, attention(q, q, q))
+
+
+def test_meta_tensors_give_shapes():
+    q, k, v = (torch.empty(2, 9, *tail, device="meta") for tail in ((4, 8), (2, 8), (2, 5)))
+    out, stats = attention(q, k, v, return_stats=True)
+    assert [x.shape for x in (out, *stats)] == [(2, 9, 4, 5), (2, 9, 4), (4,)]
+    with pytest.raises(ValueError, match="k has head size 5"):
+        attention(q, v, v)
+
+
+@pytest.mark.parametrize(("keep", "forwards"), [(False, 2), (True, 1)])
+def test_selective_checkpointing_can_keep_the_results(keep, forwards, monkeypatch):
+    allocations = []
+    empty_results = _launch._empty_results
+    monkeypatch.setattr(
+        _launch, "_empty_results", lambda *args: allocations.append(1) or empty_results(*args)
+    )
+    kept = [torch.ops.foveal.attention.default] if keep else []
+    contexts = functools.partial(checkpoint.create_selective_checkpoint_contexts, kept)
+    function = functools.partial(
+        checkpoint.checkpoint, attention, use_reentrant=False, context_fn=contexts
+    )
+    inputs = make_inputs(CASE, "cpu")
+    assert_accurate(CASE, inputs, differentiate(CASE, inputs, function))
+    assert len(allocations) == forwards
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("return_stats", [False, True])
+def test_opcheck(device, return_stats):
+    # opcheck sums the results, so no lse may be -inf.
+    case = Case("opcheck", packed([9, 20]), dims=(20, 12), causal=True, sink=1)
+    inputs = make_inputs(case, device)
+    q, k, v, sink = (x.requires_grad_() for x in (inputs.q, inputs.k, inputs.v, inputs.sink))
+    with Calls() as calls:
+        attention(q, k, v, sink=sink, causal=True, return_stats=return_stats, **inputs.documents)
+    (arguments,) = calls.arguments
+    report = torch.library.opcheck(torch.ops.foveal.attention.default, arguments)
+    assert set(report.values()) == {"SUCCESS"}
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize(
+    "side", [lambda n: dense(2, n), lambda n: packed([n - 50, 50], gap=1)], ids=["batch", "pack"]
+)
+def test_one_compiled_graph_serves_every_length(device, side):
+    torch._dynamo.reset()
+    counter = CompileCounterWithBackend("aot_eager")
+    compiled = torch.compile(attention, backend=counter, fullgraph=True, dynamic=True)
+    for length in (196, 257):
+        case = CASE.but(queries=side(length), heads=(6, 3), layout="bhsd")
+        inputs = make_inputs(case, device)
+        results = differentiate(case, inputs, compiled)
+        assert_accurate(case, inputs, results)
+        assert torch.equal(results["out"], run(case, inputs)["out"])
+        assert not results["max_logit"].requires_grad
+    assert counter.frame_count == 1
+
+
+def test_threads_may_call_at_once(device):
+    cases = [CASE.but(name=f"thread{n}") for n in range(4)]
+    inputs = [make_inputs(case, device) for case in cases]
+    with concurrent.futures.ThreadPoolExecutor(len(cases)) as pool:
+        results = list(pool.map(differentiate, cases, inputs))
+    for arguments in zip(cases, inputs, results, strict=True):
+        assert_accurate(*arguments)
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+def test_any_number_of_cpu_threads(threads):
+    before = torch.get_num_threads()
+    torch.set_num_threads(threads)
+    try:
+        check(CASE, "cpu")
+    finally:
+        torch.set_num_threads(before)
+
+
+def test_a_backend_can_be_named(device):
+    q = make_inputs(Case("named", dense(2, 9)), device).q
+    named = attention(q, q, q, backend="cpu" if device == "cpu" else "hopper")
+    assert torch.equal(named, attention(q, q, q))
+
+
+@pytest.mark.gpu
+def test_work_goes_to_the_current_stream():
+    inputs, late = make_inputs(CASE, "cuda"), make_inputs(CASE.but(name="late"), "cuda")
+    run(CASE, inputs)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(50_000_000)
+        inputs.q.copy_(late.q)
+        results = run(CASE, inputs)
+    torch.cuda.synchronize()
+    assert_accurate(CASE, inputs, results)
+
+
+@pytest.mark.gpu
+def test_no_call_waits_for_the_gpu():
+    """This sees PyTorch's own waits. One in the C++ library would break a graph's capture."""
+    case = CASE.but(dims=(20, 20))
+    inputs = make_inputs(case, "cuda")
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        results = differentiate(case, inputs)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert_accurate(case, inputs, results)
+
+
+REPLAYS = {
+    "short": [
+        Side((600,), [0, 100, 350, 600], [100, 250, 250]),
+        Side((600,), [7, 7, 590, 595], [0, 570, 1]),
+        Side((600,), [0, 300, 301, 400], [299, 1, 99]),
+    ],
+    "long": [Side((4300,), [0, 2150, 4300]), Side((4300,), [0, 30, 4200])],
+    "ids": [segments([(1, 200), (2, 100)]), segments([(0, 9), (5, 31), (4, 1), (1, 259)])],
+}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("sides", REPLAYS.values(), ids=REPLAYS)
+def test_a_cuda_graph_follows_new_lengths(sides):
+    case = Case("captured", sides[0], causal=True, sink=3, dlse=True)
+    static = make_inputs(case, "cuda")
+    run(case, static)  # Loads the kernels.
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        results = run(case, static)
+    for index, side in enumerate(sides):
+        case = case.but(name=f"replay{index}", queries=side)
+        inputs = make_inputs(case, "cuda")
+        for name in ("q", "k", "v", "dout", "sink", "dlse"):
+            getattr(static, name).copy_(getattr(inputs, name))
+        for name, array in inputs.documents.items():
+            static.documents[name].copy_(array)
+        graph.replay()
+        assert_accurate(case, inputs, results)
