@@ -81,7 +81,7 @@ class Backward {
       const RoundQueryParams params{shape_,     dq_sums(),
                                     plan_.statistics_rows, plan_.visible_keys,
                                     buffers.dq, static_cast<float>(call_.scale)};
-      stream.launch(rowwise.round_dq, threads(dq_floats_ / 16), &params);
+      stream.launch(rowwise.round_dq, threads(dq_floats_ / 8), &params);
     }
     if (adds_key_gradients_) {
       const RoundKeyParams params{shape_,     dk_sums(), dv_sums(), plan_.visible_queries,

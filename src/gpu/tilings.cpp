@@ -114,7 +114,10 @@ HeadGrouping key_heads(const Call& call, const Tiling& tiling) {
 
 int experiment(Pass pass) { int x = 0; tuned(Tiling{pass, 0, 0, 0, 0, 0, 0, 0, false, false}, &x); return x; }  // TUNING
 
-std::span<const Tiling> all_tilings() { return kTilings; }
+std::span<const Tiling> all_tilings() {
+  static auto copy = kTilings; for (auto& t : copy) t = *tuned(t); return copy;  // TUNING
+  return kTilings;
+}
 
 Step forward_schedule(const Call& call) { return query_step(Pass::forward, call.shape); }
 

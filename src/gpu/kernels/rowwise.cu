@@ -28,14 +28,16 @@ struct Place {
   }
 };
 
-FOVEAL_DEVICE void round_chunk(const Place& place, const Shape& shape, const float* sums,
-                               int columns, int chunk, const View& target) {
-  const auto* source = reinterpret_cast<const float4*>(
-      sums + (place.flat_row * shape.kv_heads + place.head) * columns + chunk * 8);
-  const float4 a = source[0];
-  const float4 b = source[1];
-  reinterpret_cast<uint4*>(place.in<Element>(target, shape.k_rows))[chunk] = {
-      pack(a.x, a.y), pack(a.z, a.w), pack(b.x, b.y), pack(b.z, b.w)};
+FOVEAL_DEVICE bool sees_nothing(const VisibleKeys* rows, i64 row) {
+  const int4 ends = __ldg(reinterpret_cast<const int4*>(rows + row));
+  return ends.x == ends.y && ends.z == ends.w;
+}
+
+FOVEAL_DEVICE uint4 round_eight(const float* sums, float factor) {
+  const float4 a = reinterpret_cast<const float4*>(sums)[0];
+  const float4 b = reinterpret_cast<const float4*>(sums)[1];
+  return {pack(a.x * factor, a.y * factor), pack(a.z * factor, a.w * factor),
+          pack(b.x * factor, b.y * factor), pack(b.z * factor, b.w * factor)};
 }
 
 }  // namespace
@@ -51,7 +53,7 @@ extern "C" __global__ __launch_bounds__(kRowwiseThreads) void foveal_row_statist
   float dlse = 0;
   bool live = false;
   if (inside) {
-    live = !params.visible_keys[place.flat_row].empty();
+    live = !sees_nothing(params.visible_keys, place.flat_row);
     lse = *place.in<const float>(params.lse, shape.q_rows);
     if (params.dlse.data != nullptr) dlse = *place.in<const float>(params.dlse, shape.q_rows);
     const auto* out = reinterpret_cast<const uint4*>(place.in<Element>(params.out, shape.q_rows));
@@ -69,42 +71,32 @@ extern "C" __global__ __launch_bounds__(kRowwiseThreads) void foveal_row_statist
   }
 }
 
-/// One thread per 16 columns.
+/// One thread per 8 columns.
 extern "C" __global__ __launch_bounds__(kRowwiseThreads) void foveal_round_dq(
     const __grid_constant__ RoundQueryParams params) {
-  const Place place(params.shape.heads, params.shape.dim / 16);
+  const Place place(params.shape.heads, params.shape.dim / 8);
   if (place.flat_row >= params.rows.rows) return;
   const i64 index = params.rows.index(place.flat_row, place.head);
-  const auto* source = reinterpret_cast<const float4*>(
-      params.sums.row(place.part / 4, index) +
-      QuerySums::quarter_offset(place.part % 4, static_cast<int>(index)));
-  u32 low[4];
-  u32 high[4];
-  FOVEAL_UNROLL
-  for (int c = 0; c < 4; ++c) {
-    const float4 sums = source[c];
-    low[c] = pack(sums.x * params.scale, sums.y * params.scale);
-    high[c] = pack(sums.z * params.scale, sums.w * params.scale);
-  }
-  if (params.visible_keys[place.flat_row].empty()) return;
-  auto* target = reinterpret_cast<uint4*>(place.in<Element>(params.dq, params.shape.q_rows));
-  target[2 * place.part] = {low[0], low[1], low[2], low[3]};
-  target[2 * place.part + 1] = {high[0], high[1], high[2], high[3]};
+  const uint4 rounded = round_eight(params.sums.row(place.part / 8, index) +
+                                        QuerySums::group_offset(place.part % 8, static_cast<int>(index)),
+                                    params.scale);
+  store_if(!sees_nothing(params.visible_keys, place.flat_row),
+           place.in<Element>(params.dq, params.shape.q_rows) + 8 * place.part, rounded);
 }
 
 /// One thread per 8 columns of dk and of dv.
 extern "C" __global__ __launch_bounds__(kRowwiseThreads) void foveal_round_dk_dv(
     const __grid_constant__ RoundKeyParams params) {
   const Shape& shape = params.shape;
-  const int key_chunks = shape.dim / 8;
-  const Place place(shape.kv_heads, key_chunks + shape.dim_v / 8);
+  const Place place(shape.kv_heads, (shape.dim + shape.dim_v) / 8);
   if (place.flat_row >= shape.batch * shape.k_rows) return;
-  if (params.visible_queries[place.flat_row].empty()) return;
-  if (place.part < key_chunks) {
-    round_chunk(place, shape, params.dk_sums, shape.dim, place.part, params.dk);
-  } else {
-    round_chunk(place, shape, params.dv_sums, shape.dim_v, place.part - key_chunks, params.dv);
-  }
+  const bool of_keys = 8 * place.part < shape.dim;
+  const int column = 8 * place.part - (of_keys ? 0 : shape.dim);
+  const i64 row = place.flat_row * shape.kv_heads + place.head;
+  const float* sums = of_keys ? params.dk_sums + row * shape.dim : params.dv_sums + row * shape.dim_v;
+  store_if(!params.visible_queries[place.flat_row].empty(),
+           place.in<Element>(of_keys ? params.dk : params.dv, shape.k_rows) + column,
+           round_eight(sums + column, 1.0F));
 }
 
 /// dsink = -sum over rows of exp(sink - lse) * delta. Each fold of heads has `pieces` blocks, and

@@ -7,10 +7,8 @@ namespace foveal::gpu {
 
 constexpr int kRowwiseThreads = 256;
 
-/// The fused backward sums dq in fp32, in panels of 64 columns: [panel][FoldedRows index][64]. A row
-/// is in the order in which tensor-core threads hold it, so that each adds 16 bytes at once: floats
-/// 4c to 4c+3 of its quarter m are columns 16m + 2c + {0, 1, 8, 9}. Odd rows swap neighbouring
-/// quarters, which avoids bank conflicts on the way through shared memory.
+/// The fused backward sums dq in fp32, in panels of 64 columns: [panel][FoldedRows index][64]. Within
+/// a row, groups of 8 columns are permuted to avoid bank conflicts on the way through shared memory.
 struct QuerySums {
   float* data;
   i64 panel_rows;
@@ -18,9 +16,7 @@ struct QuerySums {
   [[nodiscard]] FOVEAL_SHARED float* row(int panel, i64 index) const {
     return data + (panel * panel_rows + index) * 64;
   }
-  FOVEAL_SHARED static int quarter_offset(int quarter, int index) {
-    return (quarter ^ (index & 1)) * 16;
-  }
+  FOVEAL_SHARED static int group_offset(int group, int index) { return (group ^ (index & 3)) * 8; }
 };
 
 struct StatisticsParams {

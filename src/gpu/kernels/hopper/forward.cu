@@ -127,6 +127,7 @@ class Math {
     mask.apply(scores);
     const bool moved = softmax_.weigh<kFirst>(scores, params_.scale2, shrink);
     scores.pin();
+    if constexpr (kLaterProducts > 0) shared_.v.hold_back_waits(step_ - 1);
     return moved;
   }
 

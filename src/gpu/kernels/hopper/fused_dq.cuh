@@ -52,28 +52,14 @@ class FusedDq {
   /// Frees the registers of a finished product. Each warp stages its own 16 rows.
   FOVEAL_DEVICE void stage(Sums<64>& dq) const {
     const int row = lane_index() / 4;
-    const int parity = static_cast<int>(due_tile_.first) + row;
-#if FOVEAL_X & 2
+    const int index = static_cast<int>(due_tile_.first) + row;
     FOVEAL_UNROLL
-    for (int half = 0; half < 2; ++half) {
+    for (int group = 0; group < 8; ++group) {
+      const int first = row * 64 + QuerySums::group_offset(group, index) + thread_column();
       FOVEAL_UNROLL
-      for (int quarter = 0; quarter < 4; ++quarter) {
-        const int index = (row + 8 * half) * 64 + QuerySums::quarter_offset(quarter, parity) + 2 * thread_column();
-        asm volatile("{.reg .pred p; setp.lt.s32 p, %5, %6; @p red.global.add.v4.f32 [%0], {%1, %2, %3, %4};}" :: "l"(target() + index),
-            "f"(dq.at(half, 4 * quarter)), "f"(dq.at(half, 4 * quarter + 1)), "f"(dq.at(half, 4 * quarter + 2)), "f"(dq.at(half, 4 * quarter + 3)), "r"(row + 8 * half), "r"(rows()));
-      }
-    }
-    return;
-#endif
-    FOVEAL_UNROLL
-    for (int half = 0; half < 2; ++half) {
-      FOVEAL_UNROLL
-      for (int quarter = 0; quarter < 4; ++quarter) {
-        const int index = (row + 8 * half) * 64 + QuerySums::quarter_offset(quarter, parity) +
-                          2 * thread_column();
-        shared_at<float4>(staged() + 4 * index) = {
-            dq.at(half, 4 * quarter), dq.at(half, 4 * quarter + 1), dq.at(half, 4 * quarter + 2),
-            dq.at(half, 4 * quarter + 3)};
+      for (int half = 0; half < 2; ++half) {
+        shared_at<float2>(staged() + 4 * (first + half * 8 * 64)) = {dq.at(half, 2 * group),
+                                                                     dq.at(half, 2 * group + 1)};
       }
     }
   }
@@ -93,7 +79,6 @@ class FusedDq {
 
   /// Before the next stage(), and before the block ends.
   FOVEAL_DEVICE static void wait_sent() {
-    if (FOVEAL_X & 2) return;
     asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
     __syncwarp();
   }

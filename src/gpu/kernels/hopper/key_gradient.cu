@@ -73,6 +73,7 @@ class Math {
     });
     if constexpr (kMakesDk) {
       scores.pin();
+      shared_.dout.hold_back_waits(step_);
       await<0>(dp);
       v_.used(item, last);
       if constexpr (!kMakesDv) shared_.dout.release(step_);

@@ -48,9 +48,13 @@ class TileMask {
 
   FOVEAL_DEVICE void apply(Sums<kTileRows>& scores) const {
     if (!needed_) return;
-    scores.each([&](float& score, int half, int i) {
-      if ((visible_[half] & (1U << i)) == 0) score = -infinity();
-    });
+    FOVEAL_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      FOVEAL_UNROLL
+      for (int i = 0; i < Sums<kTileRows>::kPerRow; ++i) {
+        if ((visible_[half] & (1U << i)) == 0) scores.at(half, i) = -infinity();
+      }
+    }
   }
 
  private:

@@ -170,6 +170,7 @@ class Math {
       score = fast_exp2(fmaf(score, params_.scale2, -rows_[half].lse2));
     });
     scores.pin();
+    shared_.v.hold_back_waits(step_);
 
     await<0>(dp);
     shared_.v.release(step_);

@@ -38,7 +38,7 @@ struct Layout {
 
   // For the fused pass. Each math warp owns one dq stage.
   u32 ds_tiles = arena.take_tiles(kMakesDq ? kDsStages * kWarpgroups * DsTile::kBytes : 0);
-  u32 dq_stages = arena.take_tiles(kMakesDq && !(FOVEAL_X & 2) ? kMathWarps * kDqStageBytes : 0);
+  u32 dq_stages = arena.take_tiles(kMakesDq ? kMathWarps * kDqStageBytes : 0);
 
   FOVEAL_DEVICE void init() const {
     board.init();

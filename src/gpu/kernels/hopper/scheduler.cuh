@@ -17,7 +17,9 @@ struct Work : Item {
 
   /// Whether some resident row misses some of these streamed rows.
   [[nodiscard]] FOVEAL_DEVICE bool hides_some(int begin, int end) const {
-    return end > kept_clear_end && (begin < band_clear.begin || end > band_clear.end);
+    const int kept_end = kept_clear_end;  // Loaded up front, so that no branch waits for a load.
+    const Interval band = band_clear;
+    return end > kept_end && (begin < band.begin || end > band.end);
   }
 };
 

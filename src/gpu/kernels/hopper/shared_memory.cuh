@@ -94,6 +94,9 @@ struct Handover {
   }
   [[nodiscard]] FOVEAL_DEVICE Barrier full(u32 use) const { return {offset + use % kStages * 16}; }
   FOVEAL_DEVICE void wait_full(u32 use) const { full(use).wait(use / kStages); }
+  /// Passes at once, as the caller holds the stage. But the loop ends a basic block, which stops the
+  /// assembler from hoisting a wait for products above the arithmetic that should overlap them.
+  FOVEAL_DEVICE void hold_back_waits(u32 use) const { if (!(FOVEAL_X & 4)) wait_full(use); }
   FOVEAL_DEVICE void release(u32 use) const { empty(use).arrive(); }
   FOVEAL_DEVICE void wait_empty(u32 use) const { empty(use).wait(use / kStages - 1); }
 

@@ -32,10 +32,7 @@ FOVEAL_DEVICE void store_row(Sums<kColumns>& sums, int half, float factor, Eleme
     trade(x[2], x[3], 1);
     trade(x[0], x[2], 2);
     trade(x[1], x[3], 2);
-    asm volatile(
-        "{ .reg .pred p; setp.lt.s32 p, %5, %6; @p st.global.v4.b32 [%0], {%1, %2, %3, %4}; }" ::"l"(
-            row + first + column),
-        "r"(x[0]), "r"(x[1]), "r"(x[2]), "r"(x[3]), "r"(column), "r"(limit));
+    store_if(column < limit, row + first + column, {x[0], x[1], x[2], x[3]});
   }
 }
 

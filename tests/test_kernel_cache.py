@@ -1,0 +1,96 @@
+"""The kernel cache, as fresh processes see it. NVRTC needs no GPU."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+from tools.check_kernels import complaints
+
+WARM = "import sys; from foveal import _core; _core.warm(sys.argv[1]); print(_core.compilations())"
+
+
+def start(folder, variant="rowwise-bf16"):
+    environment = {**os.environ, "FOVEAL_CACHE_DIR": str(folder)}
+    command = [sys.executable, "-c", WARM, variant]
+    return subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True)
+
+
+def compilations(process):
+    output, _ = process.communicate(timeout=120)
+    assert process.returncode == 0
+    return int(output)
+
+
+def test_a_second_process_compiles_nothing(tmp_path):
+    assert compilations(start(tmp_path)) == 1
+    assert compilations(start(tmp_path)) == 0
+
+
+def test_variants_do_not_share_an_entry(tmp_path):
+    assert compilations(start(tmp_path, "rowwise-bf16")) == 1
+    assert compilations(start(tmp_path, "rowwise-fp16")) == 1
+    assert len({entry.read_bytes() for entry in tmp_path.iterdir()}) == 2
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        pytest.param(lambda data: b"", id="emptied"),
+        pytest.param(lambda data: data[: len(data) // 2], id="truncated"),
+        pytest.param(lambda data: data[:999] + bytes([data[999] ^ 1]) + data[1000:], id="one bit"),
+    ],
+)
+def test_a_damaged_entry_is_replaced(tmp_path, damage):
+    compilations(start(tmp_path))
+    (entry,) = tmp_path.iterdir()
+    whole = entry.read_bytes()
+    entry.write_bytes(damage(whole))
+    assert compilations(start(tmp_path)) == 1
+    assert entry.read_bytes() == whole
+
+
+def test_a_folder_that_cannot_be_written_costs_only_a_compilation(tmp_path):
+    (tmp_path / "file").touch()  # Permissions would not stop root; a file in the path does.
+    assert compilations(start(tmp_path / "file" / "cache")) == 1
+
+
+def test_racing_processes_leave_one_whole_entry(tmp_path):
+    racers = [start(tmp_path) for _ in range(8)]
+    assert sum(map(compilations, racers)) >= 1
+    assert len(list(tmp_path.iterdir())) == 1
+    assert compilations(start(tmp_path)) == 0
+
+
+@pytest.mark.parametrize(
+    ("report", "count"),
+    [
+        ("0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads", 0),
+        ("8 bytes stack frame, 40 bytes spill stores, 40 bytes spill loads", 1),
+        ("(C7512) Potential Performance Loss: wgmma serialized\n0 bytes spill stores", 1),
+        ("", 1),
+    ],
+)
+def test_the_kernel_check_reads_reports(report, count):
+    assert len(complaints(report)) == count
+
+
+@pytest.mark.gpu
+def test_a_second_process_trains_without_compiling(tmp_path):
+    script = """
+import torch
+from foveal import _core
+from foveal.torch import attention
+x = torch.ones(8, 1, 64, device="cuda", dtype=torch.bfloat16, requires_grad=True)
+attention(x, x, x).sum().backward()
+assert (x.grad == 1).all()
+print(_core.compilations())
+"""
+    environment = {**os.environ, "FOVEAL_CACHE_DIR": str(tmp_path)}
+    counts = [
+        int(subprocess.check_output([sys.executable, "-c", script], env=environment))
+        for _ in range(2)
+    ]
+    assert counts[0] > 0
+    assert counts[1] == 0

@@ -1,0 +1,38 @@
+"""Compiles every GPU kernel variant, and fails on a spill or a serialised wgmma. Needs no GPU.
+
+The assembler only warns of either, and either costs a large share of a kernel's speed.
+"""
+
+import os
+import re
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+from foveal import _core
+
+_TROUBLE = re.compile(r"\b[1-9]\d* bytes spill|Potential Performance Loss|warning")
+
+
+def complaints(report: str) -> list[str]:
+    """The lines of a compiler's report that fail the check."""
+    if "bytes spill" not in report:
+        return ["the report says nothing of spills"]
+    return [line.strip() for line in report.splitlines() if _TROUBLE.search(line)]
+
+
+def check(variant: str) -> bool:
+    start = time.perf_counter()
+    found = complaints(_core.compiler_report(variant))
+    lines = [f"{variant:<24}{time.perf_counter() - start:5.1f} s  {'FAILED' if found else 'ok'}"]
+    print("\n    ".join(lines + found), flush=True)
+    return not found
+
+
+def main() -> int:
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        return 0 if all(list(pool.map(check, _core.variants()))) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
