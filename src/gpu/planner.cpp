@@ -33,10 +33,20 @@ bool same(const Boundaries& a, const Boundaries& b) {
          fields(a.seqlens) == fields(b.seqlens) && fields(a.segment_ids) == fields(b.segment_ids);
 }
 
+/// Kernels number (row, query head) pairs, and so work items, in 32 bits.
+void require_countable(const char* name, i64 rows, int heads) {
+  if (rows * heads <= std::numeric_limits<int>::max()) return;
+  throw std::invalid_argument(std::string(name) + " has " + std::to_string(rows) + " rows for " +
+                              std::to_string(heads) +
+                              " query heads; on a GPU their product must be below 2^31");
+}
+
 }  // namespace
 
 PlanParams reserve_plan(const Call& call, Workspace& workspace) {
   const Shape& shape = call.shape;
+  require_countable("q", i64{shape.batch} * shape.q_rows, shape.heads);
+  require_countable("k", i64{shape.batch} * shape.k_rows, shape.heads);
   PlanParams plan{};
   plan.shape = shape;
   plan.mask = call.mask;
@@ -60,11 +70,6 @@ void reserve_work(PlanParams& plan, const Step& step, Workspace& workspace) {
   const i64 rows = i64{plan.shape.batch} * side.boundaries.rows;
   const i64 runs = most_runs(side.boundaries, plan.shape.batch);
   const i64 items = std::min(rows, runs + rows / work.block_rows);
-  if (items * work.heads > std::numeric_limits<int>::max()) {
-    throw std::invalid_argument("q has " + std::to_string(plan.shape.heads) + " heads in up to " +
-                                std::to_string(items) +
-                                " blocks of rows; their product must be below 2^31");
-  }
   work.queue = workspace.take<Queue>(1);
   work.in_storage_order = workspace.take<Item>(items);
   work.heaviest_first = workspace.take<Item>(items);

@@ -126,8 +126,7 @@ class Math {
     q_.used(item_, tile == tiles_ - 1);
     mask.apply(scores);
     const bool moved = softmax_.weigh<kFirst>(scores, params_.scale2, shrink);
-    scores.pin();
-    if constexpr (kLaterProducts > 0) shared_.v.hold_back_waits(step_ - 1);
+    if constexpr (kLaterProducts > 0) softmax_.demand_weights();
     return moved;
   }
 

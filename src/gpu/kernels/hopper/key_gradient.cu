@@ -63,9 +63,8 @@ class Math {
     if constexpr (kPending && kMakesDq) dq_.send();
 
     const auto mask = TileMask::of_queries(params_, work, warpgroup_, walk.row());
-    const bool last = walk.left() == 1;
     await<kMakesDk ? 1 : 0>(scores);
-    if constexpr (!kMakesDq) k_.used(item, last);
+    if constexpr (!kMakesDq) k_.used(item, walk.left() == 1);
     mask.apply(scores);
     const auto& statistics = shared_at<TileStatistics>(shared_.statistics(step_));
     with_columns(scores, statistics.lse2, [&](float& score, float lse2, int, int) {
@@ -75,7 +74,7 @@ class Math {
       scores.pin();
       shared_.dout.hold_back_waits(step_);
       await<0>(dp);
-      v_.used(item, last);
+      v_.used(item, walk.left() == 1);
       if constexpr (!kMakesDv) shared_.dout.release(step_);
       with_columns(dp, statistics.delta, [&](float& x, float delta, int half, int i) {
         x = scores.at(half, i) * (x - delta);
@@ -85,10 +84,10 @@ class Math {
     if constexpr (kMakesDv) p_.round_from(scores);
     if constexpr (!kMakesDk) shared_.q.release(step_);
     if constexpr (kMakesDq) {
-      dq_.share(ds_, step_, walk.tile(params_, work));
+      dq_.share(ds_, step_, walk.tile(work));
       dq_.wait_sent();
     }
-    walk.advance(params_, work);
+    walk.advance();
     ++step_;
   }
 

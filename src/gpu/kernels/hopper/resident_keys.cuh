@@ -22,6 +22,8 @@ struct TileStatistics {
 
 struct Layout {
   using DsTile = Tile<kWarpgroupRows, kTileRows>;
+  /// At least as many as `q` has; an even count spares the math warps a register.
+  static constexpr int kStatisticsStages = ceil_div(kTiling.score_stages, 2) * 2;
   static constexpr int kDsStages = 2;
   static constexpr int kDqStageBytes = 16 * 64 * 4;
 
@@ -33,8 +35,8 @@ struct Layout {
   Ring<kWarpgroupRows, kDimV, kTiling.resident_stages, kWarpgroups> v{arena, kMakesDk};
   Ring<kTileRows, kDim, kTiling.score_stages> q{arena};
   Ring<kTileRows, kDimV, kTiling.value_stages> dout{arena};
-  /// They come and go with the stages of `q`.
-  u32 statistics_stages = arena.take(kTiling.score_stages * sizeof(TileStatistics));
+  /// The barriers of `q` guard these too.
+  u32 statistics_stages = arena.take(kStatisticsStages * sizeof(TileStatistics));
 
   // For the fused pass. Each math warp owns one dq stage.
   u32 ds_tiles = arena.take_tiles(kMakesDq ? kDsStages * kWarpgroups * DsTile::kBytes : 0);
@@ -49,7 +51,7 @@ struct Layout {
   }
 
   [[nodiscard]] FOVEAL_DEVICE u32 statistics(u32 step) const {
-    return statistics_stages + step % kTiling.score_stages * sizeof(TileStatistics);
+    return statistics_stages + step % kStatisticsStages * sizeof(TileStatistics);
   }
 
   [[nodiscard]] FOVEAL_DEVICE DsTile ds_tile(u32 step, int warpgroup) const {
@@ -59,7 +61,7 @@ struct Layout {
 
 /// A streamed tile's place among the statistics and dq's sums.
 struct QueryTile {
-  i64 first;
+  u32 first;
   int rows;  ///< At least the tile's, unless its batch row ends sooner.
 };
 
@@ -68,37 +70,40 @@ struct QueryTile {
 class QueryWalk {
  public:
   FOVEAL_DEVICE QueryWalk(const Params& params, const Work& work)
-      : left_(uniform(work.tiles) * (params.heads_per_item >> params.fold_log2)),
-        head_(uniform(work.head)) {
-    rewind(params, work);
-  }
+      : params_(params),
+        tiles_(uniform(work.tiles)),
+        begin_(uniform(work.band_begin)),
+        left_(tiles_ * (params.heads_per_item >> params.fold_log2)),
+        tile_(tiles_ - 1),
+        head_(uniform(work.head)) {}
 
   [[nodiscard]] FOVEAL_DEVICE int left() const { return left_; }
-  [[nodiscard]] FOVEAL_DEVICE int row() const { return row_; }
   [[nodiscard]] FOVEAL_DEVICE int head() const { return head_; }
-
-  [[nodiscard]] FOVEAL_DEVICE QueryTile tile(const Params& params, const Work& work) const {
-    return {params.statistics_rows.index(work.batch * params.shape.q_rows + row_, head_),
-            lesser(params.shape.q_rows - row_, kTileRows) << params.fold_log2};
+  [[nodiscard]] FOVEAL_DEVICE int row() const {
+    return begin_ + tile_ * (kTileRows >> params_.fold_log2);
   }
 
-  FOVEAL_DEVICE void advance(const Params& params, const Work& work) {
+  [[nodiscard]] FOVEAL_DEVICE QueryTile tile(const Work& work) const {
+    const int flat_row = work.batch * params_.shape.q_rows + row();
+    return {static_cast<u32>(params_.statistics_rows.index(flat_row, head_)),
+            lesser(params_.shape.q_rows - row(), kTileRows) << params_.fold_log2};
+  }
+
+  FOVEAL_DEVICE void advance() {
     --left_;
-    row_ -= kTileRows >> params.fold_log2;
-    if (row_ < work.band_begin) {
-      head_ += 1 << params.fold_log2;
-      rewind(params, work);
+    if (--tile_ < 0) {
+      tile_ = tiles_ - 1;
+      head_ += 1 << params_.fold_log2;
     }
   }
 
  private:
-  FOVEAL_DEVICE void rewind(const Params& params, const Work& work) {
-    row_ = work.band_begin + (work.tiles - 1) * (kTileRows >> params.fold_log2);
-  }
-
+  const Params& params_;
+  int tiles_;
+  int begin_;
   int left_;
+  int tile_;
   int head_;
-  int row_ = 0;
 };
 
 FOVEAL_DEVICE void load_residents(const Params& params) {
@@ -154,13 +159,13 @@ FOVEAL_DEVICE void stream_queries(const Params& params, const Ring& ring, const 
     QueryWalk walk(params, work);
     const int total = walk.left();
 #pragma unroll 1
-    for (; walk.left() > 0; walk.advance(params, work), ++step) {
+    for (; walk.left() > 0; walk.advance(), ++step) {
       if constexpr (kLeads) shared.board.report_progress(walk.left(), total);
       const int real_rows = lesser(work.stream_scrub - walk.row(), kTileRows) << params.fold_log2;
       ring.wait_empty(step);
       ring.fill(step, map, {work.batch, walk.row(), walk.head()}, real_rows);
       if constexpr (kLeads) {
-        load_statistics(params, walk.tile(params, work), shared.statistics(step), ring.full(step));
+        load_statistics(params, walk.tile(work), shared.statistics(step), ring.full(step));
       }
     }
   });

@@ -22,12 +22,12 @@ class Softmax {
     scores.each([&](float score, int half, int i) {
       tile_top[half][i % 2] = i < 2 ? score : fmaxf(tile_top[half][i % 2], score);
     });
-    bool stale = kFirst;
+    bool stale = kFirst || unsettled_;
     FOVEAL_UNROLL
     for (int half = 0; half < 2; ++half) {
       const float top = fmaxf(tile_top[half][0], tile_top[half][1]);
       top_[half] = kFirst ? top : fmaxf(top_[half], top);
-      if constexpr (!kFirst) stale |= fmaf(top, scale2, -offset_[half]) > headroom_[half];
+      if constexpr (!kFirst) stale |= fmaf(top, scale2, -offset_[half]) > kHeadroom;
     }
     if constexpr (!kFirst) stale = __any_sync(kAllLanes, stale);
     if (stale) move_reference<kFirst>(scores, scale2, shrink);
@@ -43,6 +43,13 @@ class Softmax {
       sum_[half] = kFirst ? sum : sum_[half] + sum;
     }
     return stale;
+  }
+
+  /// Does nothing, as no sum is negative. But it needs every weight, which stops the assembler from
+  /// putting them off until after the wait for the product that they should overlap.
+  FOVEAL_DEVICE void demand_weights() const {
+    if (FOVEAL_X & 4) return;
+    asm volatile("{ .reg .pred p; setp.lt.f32 p, %0, 0f00000000; @p trap; }" ::"f"(sum_[0] + sum_[1]));
   }
 
   /// The largest score that this thread has held, unscaled.
@@ -67,6 +74,7 @@ class Softmax {
   template <bool kFirst, int kColumns>
   FOVEAL_DEVICE void move_reference(Sums<kColumns>& scores, float scale2, float (&shrink)[2]) {
     float subtract[2];
+    unsettled_ = false;
     FOVEAL_UNROLL
     for (int half = 0; half < 2; ++half) {
       const float top = max_over_lanes(top_[half], 1, 4);
@@ -76,10 +84,9 @@ class Softmax {
         sum_[half] *= shrink[half];
       }
       reference_[half] = top;
-      // A row without keys so far, or with huge scores, comes back here for every tile it sees.
       const bool ordinary = fabsf(top * scale2) <= kLargestOffset;
       offset_[half] = ordinary ? top * scale2 : 0.0F;
-      headroom_[half] = ordinary ? kHeadroom : -infinity();
+      unsettled_ |= !ordinary;
       subtract[half] = seen && !ordinary ? top : 0.0F;
     }
     if (__any_sync(kAllLanes, subtract[0] != 0 || subtract[1] != 0)) {
@@ -91,7 +98,7 @@ class Softmax {
   float sum_[2];
   float reference_[2];
   float offset_[2];
-  float headroom_[2];
+  bool unsettled_;  // A row has no keys so far, or huge scores: every tile moves the reference.
 };
 
 }  // namespace foveal::gpu::hopper
