@@ -22,10 +22,14 @@ class FusedDq {
     shared_tile_ = {};  // The first warpgroup's first product is of no tile.
   }
 
-  FOVEAL_DEVICE void share(const Operand<kTileRows>& ds, u32 step, QueryTile tile) {
+  FOVEAL_DEVICE void share(const Operand<kTileRows>& ds, u32 step) const {
     FOVEAL_UNROLL
     for (int i = 0; i < kTileRows / 16; ++i) shared_.ds_tile(step, warpgroup_).write(i, ds.columns(i));
     fence_async_proxy();
+  }
+
+  /// Names the tile that share() gets next. Only after the send() before it.
+  FOVEAL_DEVICE void expect(QueryTile tile) {
     due_tile_ = lags() ? shared_tile_ : tile;
     shared_tile_ = tile;
   }

@@ -61,6 +61,7 @@ class Math {
     turns_.pass();
     if constexpr (kPending && !kMakesDk) finish_dv<1>();
     if constexpr (kPending && kMakesDq) dq_.send();
+    if constexpr (kMakesDq) dq_.expect(walk.tile(work));
 
     const auto mask = TileMask::of_queries(params_, work, warpgroup_, walk.row());
     await<kMakesDk ? 1 : 0>(scores);
@@ -84,7 +85,7 @@ class Math {
     if constexpr (kMakesDv) p_.round_from(scores);
     if constexpr (!kMakesDk) shared_.q.release(step_);
     if constexpr (kMakesDq) {
-      dq_.share(ds_, step_, walk.tile(work));
+      dq_.share(ds_, step_);
       dq_.wait_sent();
     }
     walk.advance();

@@ -22,8 +22,6 @@ struct TileStatistics {
 
 struct Layout {
   using DsTile = Tile<kWarpgroupRows, kTileRows>;
-  /// At least as many as `q` has; an even count spares the math warps a register.
-  static constexpr int kStatisticsStages = ceil_div(kTiling.score_stages, 2) * 2;
   static constexpr int kDsStages = 2;
   static constexpr int kDqStageBytes = 16 * 64 * 4;
 
@@ -36,7 +34,7 @@ struct Layout {
   Ring<kTileRows, kDim, kTiling.score_stages> q{arena};
   Ring<kTileRows, kDimV, kTiling.value_stages> dout{arena};
   /// The barriers of `q` guard these too.
-  u32 statistics_stages = arena.take(kStatisticsStages * sizeof(TileStatistics));
+  u32 statistics_stages = arena.take(kTiling.score_stages * sizeof(TileStatistics));
 
   // For the fused pass. Each math warp owns one dq stage.
   u32 ds_tiles = arena.take_tiles(kMakesDq ? kDsStages * kWarpgroups * DsTile::kBytes : 0);
@@ -51,7 +49,7 @@ struct Layout {
   }
 
   [[nodiscard]] FOVEAL_DEVICE u32 statistics(u32 step) const {
-    return statistics_stages + step % kStatisticsStages * sizeof(TileStatistics);
+    return statistics_stages + step % kTiling.score_stages * sizeof(TileStatistics);
   }
 
   [[nodiscard]] FOVEAL_DEVICE DsTile ds_tile(u32 step, int warpgroup) const {
