@@ -36,7 +36,7 @@ def test_the_reference_does_not_depend_on_its_block_size(monkeypatch):
     case = CASE.but(queries=packed([20, 20, 7, 20]))
     inputs = make_inputs(case, "cpu")
     whole = solve(case, inputs)
-    monkeypatch.setattr(reference, "_SCORES_AT_ONCE", 1)
+    monkeypatch.setitem(reference._SCORES_AT_ONCE, "cpu", 1)
     pieces = solve(case, inputs)
     torch.testing.assert_close((pieces.exact, pieces.spread), (whole.exact, whole.spread))
 

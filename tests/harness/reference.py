@@ -13,7 +13,7 @@ import torch
 
 from harness.case import statistics_dtype
 
-_SCORES_AT_ONCE = 2**24
+_SCORES_AT_ONCE = {"cpu": 2**18, "cuda": 2**24}
 
 
 @dataclasses.dataclass
@@ -113,7 +113,7 @@ def _blocks(case, device):
     grouped_starts = all_starts.split([len(starts) for starts in by_size.values()])
     for (q_length, k_length), starts in zip(by_size, grouped_starts, strict=True):
         seen = visible(case, q_length, k_length, device)
-        matrices = max(1, _SCORES_AT_ONCE // seen.numel())
+        matrices = max(1, _SCORES_AT_ONCE[device.type] // seen.numel())
         for some in starts.split(max(1, matrices // case.heads[0])):
             q_rows = some[:, :1] + torch.arange(q_length, device=device)
             k_rows = some[:, 1:] + torch.arange(k_length, device=device)

@@ -146,7 +146,7 @@ def _layouts():
 SMALL = [*_documents(), *_masks(), *_heads(), *_lengths(), *_scores(), *_layouts()]
 
 GRID_LIMITS = [
-    Case("80000-documents", packed([16] * 80_000), heads=(1, 1), dims=(8, 8), causal=True, sink=1),
+    Case("80000-documents", packed([16] * 80_000), heads=(1, 1), dims=(2, 2), causal=True, sink=1),
     Case("batch-65536", dense(65_536, 3), heads=(2, 1), dims=(8, 8), causal=True),
     Case(
         "70000-ids", segments([(70_000 - n, 2) for n in range(70_000)]), heads=(1, 1), dims=(8, 8)
