@@ -9,7 +9,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils import checkpoint
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from foveal.torch import _launch, attention
+from foveal.torch import _launch, _operator, attention
 from harness.accuracy import assert_accurate
 from harness.case import Case, Side, dense, make_inputs, packed, segments
 from harness.tables import RAGGED
@@ -105,6 +105,49 @@ def test_meta_tensors_give_shapes():
     assert [x.shape for x in (out, *stats)] == [(2, 9, 4, 5), (2, 9, 4), (4,)]
     with pytest.raises(ValueError, match="k has head size 5"):
         attention(q, v, v)
+
+
+def test_the_operator_gives_what_a_plain_call_does(device):
+    inputs = make_inputs(CASE, device)
+    with Calls() as calls:
+        results = run(CASE, inputs)
+    assert len(calls.arguments) == 1
+    assert_accurate(CASE, inputs, results)
+    assert torch.equal(results["out"], run(CASE, inputs)["out"])
+
+
+def test_a_plain_call_skips_the_dispatcher(monkeypatch):
+    (q,) = leaves((5, 2, 3))
+    monkeypatch.delattr(_operator, "_attention")
+    assert attention(q, q, q).requires_grad
+
+
+def test_subclasses_and_function_modes_see_the_operator():
+    seen = []
+
+    class Subclass(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, function, types, args=(), kwargs=None):
+            seen.append(function)
+            return super().__torch_function__(function, types, args, kwargs)
+
+    class Mode(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            seen.append(function)
+            return function(*args, **(kwargs or {}))
+
+    q = torch.ones(5, 2, 3)
+    attention(q, q, q.as_subclass(Subclass))
+    with Mode():
+        attention(q, q, q)
+    assert seen.count(torch.ops.foveal.attention.default) == 2
+
+
+def test_a_lazily_negated_view_is_resolved():
+    (q,) = leaves((5, 2, 3))
+    negated = torch.complex(q, q).conj().imag
+    assert negated.is_neg()
+    torch.testing.assert_close(attention(q, q, negated), attention(q, q, -q))
 
 
 @pytest.mark.parametrize(("keep", "forwards"), [(False, 2), (True, 1)])

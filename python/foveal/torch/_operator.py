@@ -4,6 +4,8 @@ The autograd kernels are written out because `torch.library.register_autograd` w
 schema in Python on every call, which alone would take much of the host time that a call may use.
 """
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any, NoReturn
 
 import torch
@@ -30,7 +32,7 @@ _library.define(
     f"{_INPUTS}) -> (Tensor, Tensor, Tensor, Tensor)",
     tags=(torch.Tag.pt2_compliant_tag,),
 )
-attention = torch.ops.foveal.attention.default
+_attention = torch.ops.foveal.attention.default
 _attention_backward = torch.ops.foveal._attention_backward.default
 
 
@@ -40,11 +42,11 @@ def _below_autograd(operator: Any, *arguments: Any) -> Any:
 
 
 class FovealAttention(torch.autograd.Function):
-    """Takes the operator's arguments as one tuple, then the differentiable ones again."""
+    """Takes a kernel, its arguments as one tuple, and then the differentiable ones again."""
 
     @staticmethod
-    def forward(ctx: Any, arguments: tuple[Any, ...], *_: Tensor | None) -> tuple[Tensor, ...]:
-        out, lse, max_logit = _below_autograd(attention, *arguments)
+    def forward(ctx: Any, kernel: Any, arguments: tuple[Any, ...], *_: Tensor | None) -> Any:
+        out, lse, max_logit = kernel(*arguments)
         options_start = 1 + _launch.TENSOR_COUNT
         ctx.save_for_backward(out, lse, *arguments[1:options_start])
         ctx.options = arguments[options_start:]
@@ -61,7 +63,7 @@ class FovealAttention(torch.autograd.Function):
         dq, dk, dv, dsink = _attention_backward(
             with_dsink, out, lse, dout, dlse, *tensors, *ctx.options
         )
-        return None, dq, dk, dv, dsink if with_dsink else None
+        return None, None, dq, dk, dv, dsink if with_dsink else None
 
 
 class FovealAttentionBackward(torch.autograd.Function):
@@ -79,10 +81,10 @@ class FovealAttentionBackward(torch.autograd.Function):
         )
 
 
-def _autograd_forward(*arguments: Any) -> Any:
+def _autograd_forward(kernel: Callable[..., Any], *arguments: Any) -> Any:
     if not torch.is_grad_enabled():
-        return _below_autograd(attention, *arguments)
-    return FovealAttention.apply(arguments, *arguments[1 : 1 + _DIFFERENTIABLE])
+        return kernel(*arguments)
+    return FovealAttention.apply(kernel, arguments, *arguments[1 : 1 + _DIFFERENTIABLE])
 
 
 def _autograd_backward(*arguments: Any) -> Any:
@@ -92,9 +94,41 @@ def _autograd_backward(*arguments: Any) -> Any:
 
 
 _library.impl("attention", _launch.forward, "CompositeExplicitAutograd")
-_library.impl("attention", _autograd_forward, "Autograd")
-torch.library.register_fake(attention, _launch.traced_forward, lib=_library)
+_library.impl(
+    "attention", partial(_autograd_forward, partial(_below_autograd, _attention)), "Autograd"
+)
+torch.library.register_fake(_attention, _launch.traced_forward, lib=_library)
 
 _library.impl("_attention_backward", _launch.backward, "CompositeExplicitAutograd")
 _library.impl("_attention_backward", _autograd_backward, "Autograd")
 torch.library.register_fake(_attention_backward, _launch.traced_backward, lib=_library)
+
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+_PLAIN_KEYS = (
+    torch.DispatchKeySet(torch.DispatchKey.BackendSelect)
+    | torch.DispatchKeySet(torch.DispatchKey.ADInplaceOrView)
+).raw_repr()
+
+
+def _needs_dispatcher(tensors: tuple[Tensor | None, ...]) -> bool:
+    """Whether anything but the two kernels registered above would see the call."""
+    if (
+        torch.compiler.is_compiling()
+        # Dispatch modes, functorch transforms and tracers each add a key to this set.
+        or torch._C._dispatch_tls_local_include_set().raw_repr() != _PLAIN_KEYS
+        or torch._C._is_torch_function_mode_enabled()
+        or torch.autograd._profiler_enabled()
+    ):
+        return True
+    for x in tensors:
+        if x is not None and (type(x) not in _PLAIN_TYPES or x.is_meta or x.is_neg()):
+            return True
+    return False
+
+
+def attention(*arguments: Any) -> Any:
+    """The operator. A plain eager call skips two trips through the dispatcher, which would take a
+    third of its host time."""
+    if _needs_dispatcher(arguments[1 : 1 + _launch.TENSOR_COUNT]):
+        return _attention(*arguments)
+    return _autograd_forward(_launch.forward, *arguments)
