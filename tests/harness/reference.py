@@ -58,22 +58,26 @@ def _attend(dtype, scale, seen, q, k, v, dout, sink, dlse):
     leaves = {"dq": q, "dk": k, "dv": v} | ({} if sink is None else {"dsink": sink})
     leaves = {name: x.detach().to(dtype).requires_grad_() for name, x in leaves.items()}
     q, k, v, *_ = leaves.values()
-    live = seen.any(-1, keepdim=True)
+    # A query that sees nothing is shown every key, to avoid NaN, and its results are replaced.
+    blind = ~seen.any(-1, keepdim=True)
+    mask = q.new_zeros(seen.shape).masked_fill_(~(seen | blind), -math.inf)
 
-    scores = (_product(q, k.mT) * scale).masked_fill(~seen, -math.inf)
-    logits = scores.masked_fill(~live, 0)
+    logits = scores = _product(q, k.mT) * scale + mask
     if sink is not None:
-        logits = torch.cat([logits, leaves["dsink"][:, None, None].expand(*q.shape[:-1], 1)], -1)
-    weights = logits.softmax(-1).masked_fill(~live, 0)
-    out = _product(weights[..., : k.shape[-2]], v)
-    lse = logits.to(statistics_dtype(dtype)).logsumexp(-1).masked_fill(~live[:, 0], -math.inf)
+        logits = torch.cat([scores, leaves["dsink"][:, None, None].expand(*q.shape[:-1], 1)], -1)
+    weights = logits.softmax(-1)
+    out = _product(weights if sink is None else weights[..., :-1], v).masked_fill(blind, 0)
+    lse = logits.to(statistics_dtype(dtype)).logsumexp(-1).masked_fill(blind[:, 0], -math.inf)
+    max_logit = scores.amax(-1).masked_fill(blind[:, 0], -math.inf).amax((0, 2))
 
     roots = [(out, dout.to(dtype))] + ([] if dlse is None else [(lse, dlse.to(lse.dtype))])
     outputs, seeds = zip(*roots, strict=True)
     gradients = torch.autograd.grad(outputs, list(leaves.values()), seeds)
-    results = {"out": out, "lse": lse, "max_logit": scores.amax((0, 2, 3))}
+    results = {"out": out, "lse": lse, "max_logit": max_logit}
     results |= zip(leaves, gradients, strict=True)
-    return {name: x.detach() for name, x in results.items()}, weights.detach()
+    return {name: x.detach() for name, x in results.items()}, weights.detach().masked_fill_(
+        blind, 0
+    )
 
 
 def _squared_products(scale, weights, out, q, k, v, dout, sink, dlse):

@@ -177,8 +177,8 @@ def _medium():
         "kept": {"causal": True, "window": (200, 0), "keep_first": 5},
         "wide-kept": {"causal": True, "window": (2200, 0), "keep_first": 140},
     }
-    # Seven choices, so that each mask meets another group at each head size.
-    heads = itertools.cycle([(8, 8), (16, 2), (12, 4), (16, 4), (10, 2), (16, 1), (12, 6)])
+    # Neither cycle divides the number of rows, so a row meets other heads at each head size.
+    heads = itertools.cycle([(8, 8), (8, 1), (6, 2), (8, 2), (5, 1), (16, 4), (8, 4)])
     sinks = itertools.cycle([6, None, None])
     for dims in KERNEL_DIMS:
         rows = [(f"long-{name}", [long], mask) for name, mask in masks.items()]
@@ -196,7 +196,9 @@ def _medium():
             ("long-and-empty", [packed([0, 6200, 1], gap=2)], masks["causal"]),
         ]
         for name, sides, options in rows:
-            options = {"heads": next(heads), "dims": dims, "sink": next(sinks)} | options
+            # The reference is cheap on short documents, which can afford thousands of items.
+            counts = tuple(n * (4 if name.startswith("short") else 1) for n in next(heads))
+            options = {"heads": counts, "dims": dims, "sink": next(sinks)} | options
             yield Case(f"{name}-{_label(dims)}", *sides, **options)
         one_key_head = {"heads": (32, 1), "dims": dims, "sink": 5}
         yield Case(f"few-keys-{_label(dims)}", dense(1, 4100), dense(1, 200), **one_key_head)
