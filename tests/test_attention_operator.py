@@ -73,9 +73,10 @@ def test_double_backward_raises():
         (dq.square().sum() + q.sum()).backward()
 
 
-def test_forward_mode_raises_and_drops_no_tangent():
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad])
+def test_forward_mode_raises_and_drops_no_tangent(mode):
     q = torch.ones(5, 2, 3)
-    with torch.autograd.forward_ad.dual_level():
+    with mode(), torch.autograd.forward_ad.dual_level():
         dual = torch.autograd.forward_ad.make_dual(q, q)
         with pytest.raises(NotImplementedError, match="jvp"):
             attention(dual, q, q)

@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from foveal.torch import _launch
 
@@ -82,15 +83,17 @@ class FovealAttentionBackward(torch.autograd.Function):
 
 
 def _autograd_forward(kernel: Callable[..., Any], *arguments: Any) -> Any:
-    if not torch.is_grad_enabled():
+    # no_grad leaves forward mode on, and only the Function refuses a tangent.
+    if not torch.is_grad_enabled() and forward_ad._current_level < 0:
         return kernel(*arguments)
-    return FovealAttention.apply(kernel, arguments, *arguments[1 : 1 + _DIFFERENTIABLE])
+    leaves = arguments[1 : 1 + _DIFFERENTIABLE]
+    return FovealAttention.apply(kernel, arguments, *leaves)  # type: ignore[no-untyped-call]
 
 
 def _autograd_backward(*arguments: Any) -> Any:
     if not torch.is_grad_enabled():
         return _below_autograd(_attention_backward, *arguments)
-    return FovealAttentionBackward.apply(*arguments)
+    return FovealAttentionBackward.apply(*arguments)  # type: ignore[no-untyped-call]
 
 
 _library.impl("attention", _launch.forward, "CompositeExplicitAutograd")
@@ -117,7 +120,7 @@ def _needs_dispatcher(tensors: tuple[Tensor | None, ...]) -> bool:
         # Dispatch modes, functorch transforms and tracers each add a key to this set.
         or torch._C._dispatch_tls_local_include_set().raw_repr() != _PLAIN_KEYS
         or torch._C._is_torch_function_mode_enabled()
-        or torch.autograd._profiler_enabled()
+        or torch._C._autograd._profiler_enabled()
     ):
         return True
     for x in tensors:
