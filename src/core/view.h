@@ -30,8 +30,9 @@ struct View {
   i64 head_stride = 0;
   i64 column_stride = 1;
 
+  /// Unsigned 32-bit indices take a GPU half the multiplications of signed ones.
   template <class T>
-  [[nodiscard]] FOVEAL_SHARED T* at(i64 batch, i64 row, i64 head) const {
+  [[nodiscard]] FOVEAL_SHARED T* at(auto batch, auto row, auto head) const {
     return static_cast<T*>(data) + batch * batch_stride + row * row_stride + head * head_stride;
   }
 };

@@ -51,7 +51,7 @@ class Backward {
     for (const Step& step : schedule_) reserve_work(plan_, step, workspace);
     plan_.visible_queries = workspace.take<Interval>(k_rows_);
     plan_.statistics = workspace.take<RowStatistics>(q_rows_ * shape_.heads);
-    plan_.statistics_rows = {q_rows_, keys.heads.fold_log2};
+    plan_.statistics_rows = {static_cast<u32>(q_rows_), keys.heads.fold_log2};
     plan_.sink_blocks_done = workspace.take<u32>(1);
     sink_sums_ = workspace.take<float>(i64{shape_.heads} * sink_pieces());
 
@@ -74,7 +74,7 @@ class Backward {
       const StatisticsParams params{shape_,           buffers.out,          buffers.dout,
                                     buffers.lse,      buffers.dlse,         plan_.visible_keys,
                                     plan_.statistics, plan_.statistics_rows};
-      stream.launch(rowwise.statistics, threads(q_rows_ * shape_.heads * 8), &params);
+      stream.launch(rowwise.statistics, threads(q_rows_ * shape_.heads * 4), &params);
     }
     launch_steps(stream, buffers);
     if (dq_floats_ > 0) {
@@ -131,7 +131,7 @@ class Backward {
   /// Enough blocks to fill a card, but none with less than a few rows for each thread.
   [[nodiscard]] int sink_pieces() const {
     const i64 by_size = (q_rows_ << plan_.statistics_rows.fold_log2) / (i64{8} * kRowwiseThreads);
-    return static_cast<int>(std::clamp<i64>(by_size, 1, ceil_div(512, head_folds())));
+    return static_cast<int>(std::clamp<i64>(by_size, 1, ceil_div(1024, head_folds())));
   }
 
   [[nodiscard]] QuerySums dq_sums() const { return {sums_, q_rows_ * shape_.heads}; }

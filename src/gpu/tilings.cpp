@@ -23,10 +23,10 @@ constexpr std::array kTilings{
     //                             warp-   tile  stages:               resident operand:
     //     pass            D    Dv  groups  rows  score value resident  score       value
     Tiling{Pass::forward,  64,  64,  3,     128,  4,    4,    2,        kShared,    kShared},
-    Tiling{Pass::forward,  128, 128, 2,     128,  2,    2,    2,        kShared,    kShared},
+    Tiling{Pass::forward,  128, 128, 2,     128,  3,    3,    1,        kRegisters, kShared},
     Tiling{Pass::forward,  192, 128, 2,     128,  2,    2,    1,        kShared,    kShared},
     Tiling{Pass::forward,  256, 256, 2,     80,   2,    2,    1,        kShared,    kShared},
-    Tiling{Pass::dq,       64,  64,  3,     64,   8,    8,    1,        kRegisters, kRegisters},
+    Tiling{Pass::dq,       64,  64,  3,     64,   4,    4,    2,        kRegisters, kRegisters},
     Tiling{Pass::dq,       128, 128, 2,     64,   4,    4,    1,        kRegisters, kRegisters},
     Tiling{Pass::dq,       192, 128, 2,     64,   3,    2,    1,        kShared,    kRegisters},
     Tiling{Pass::dq,       256, 256, 2,     48,   2,    2,    1,        kShared,    kShared},

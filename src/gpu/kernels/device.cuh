@@ -10,6 +10,7 @@ namespace foveal::gpu {
 
 constexpr u32 kAllLanes = 0xffffffffU;
 constexpr float kLog2E = 1.4426950408889634F;
+constexpr float kLn2 = 0.6931471805599453F;
 
 FOVEAL_DEVICE float infinity() { return __int_as_float(0x7f800000); }
 FOVEAL_DEVICE float not_a_number() { return __int_as_float(0x7fffffff); }
@@ -22,6 +23,18 @@ FOVEAL_DEVICE int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); 
 FOVEAL_DEVICE float fast_exp2(float x) {
   float y;
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
+FOVEAL_DEVICE float fast_log2(float x) {
+  float y;
+  asm("lg2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
+FOVEAL_DEVICE float fast_reciprocal(float x) {
+  float y;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
   return y;
 }
 

@@ -39,7 +39,7 @@ FOVEAL_DEVICE void fill_statistics(const PlanParams& params, int batch, int row,
     if (params.statistics == nullptr) {
       *params.lse.at<float>(batch, row, head) = faulty ? not_a_number() : -infinity();
     } else {
-      const i64 index = params.statistics_rows.index(batch * params.shape.q_rows + row, head);
+      const u32 index = params.statistics_rows.index(batch * params.shape.q_rows + row, head);
       params.statistics[index] = {infinity(), faulty ? not_a_number() : 0.0F};
     }
   }

@@ -63,11 +63,11 @@ struct alignas(8) RowStatistics {
 /// Numbers (row, head) pairs as [head / fold][batch * rows + row][head % fold], so that the rows of
 /// a tile of `fold` heads are consecutive.
 struct FoldedRows {
-  i64 rows;  ///< Over all batch rows.
+  u32 rows;  ///< Over all batch rows.
   int fold_log2;
 
-  [[nodiscard]] FOVEAL_SHARED i64 index(i64 row, int head) const {
-    return (((head >> fold_log2) * rows + row) << fold_log2) + (head & ((1 << fold_log2) - 1));
+  [[nodiscard]] FOVEAL_SHARED u32 index(u32 row, u32 head) const {
+    return (((head >> fold_log2) * rows + row) << fold_log2) + (head & ((1U << fold_log2) - 1));
   }
 };
 

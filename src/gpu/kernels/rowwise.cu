@@ -9,28 +9,31 @@ namespace {
 
 /// A thread's place in a launch over [batch * rows][heads][parts].
 struct Place {
-  i64 flat_row;
-  int head;
-  int part;
+  u32 flat_row;
+  u32 head;
+  u32 part;
 
-  FOVEAL_DEVICE Place(int heads, int parts) {
-    const i64 thread = static_cast<i64>(blockIdx.x) * kRowwiseThreads + threadIdx.x;
-    flat_row = thread / (heads * parts);
-    const int rest = static_cast<int>(thread - flat_row * (heads * parts));
+  FOVEAL_DEVICE Place(u32 heads, u32 parts) {
+    const u64 thread = static_cast<u64>(blockIdx.x) * kRowwiseThreads + threadIdx.x;
+    flat_row = static_cast<u32>(thread / (heads * parts));
+    const u32 rest = static_cast<u32>(thread) - flat_row * (heads * parts);
     head = rest / parts;
     part = rest % parts;
   }
 
   template <class T>
-  [[nodiscard]] FOVEAL_DEVICE T* in(const View& view, int rows) const {
-    const int row = static_cast<int>(flat_row);
-    return view.at<T>(row / rows, row % rows, head);
+  [[nodiscard]] FOVEAL_DEVICE T* in(const View& view, u32 rows) const {
+    return view.at<T>(flat_row / rows, flat_row % rows, head);
   }
 };
 
 FOVEAL_DEVICE bool sees_nothing(const VisibleKeys* rows, i64 row) {
   const int4 ends = __ldg(reinterpret_cast<const int4*>(rows + row));
   return ends.x == ends.y && ends.z == ends.w;
+}
+
+FOVEAL_DEVICE float dot_eight(uint4 a, uint4 b) {
+  return add_dot(add_dot(add_dot(add_dot(0, a.x, b.x), a.y, b.y), a.z, b.z), a.w, b.w);
 }
 
 FOVEAL_DEVICE uint4 round_eight(const float* sums, float factor) {
@@ -42,11 +45,11 @@ FOVEAL_DEVICE uint4 round_eight(const float* sums, float factor) {
 
 }  // namespace
 
-/// Eight threads per row and head.
+/// Four threads per row and head.
 extern "C" __global__ __launch_bounds__(kRowwiseThreads) void foveal_row_statistics(
     const __grid_constant__ StatisticsParams params) {
   const Shape& shape = params.shape;
-  const Place place(shape.heads, 8);
+  const Place place(shape.heads, 4);
   const bool inside = place.flat_row < params.rows.rows;
   float dot = 0;
   float lse = 0;
@@ -58,13 +61,15 @@ extern "C" __global__ __launch_bounds__(kRowwiseThreads) void foveal_row_statist
     if (params.dlse.data != nullptr) dlse = *place.in<const float>(params.dlse, shape.q_rows);
     const auto* out = reinterpret_cast<const uint4*>(place.in<Element>(params.out, shape.q_rows));
     const auto* dout = reinterpret_cast<const uint4*>(place.in<Element>(params.dout, shape.q_rows));
-    for (int chunk = place.part; chunk < shape.dim_v / 8; chunk += 8) {
-      const uint4 a = out[chunk];
-      const uint4 b = dout[chunk];
-      dot = add_dot(add_dot(add_dot(add_dot(dot, a.x, b.x), a.y, b.y), a.z, b.z), a.w, b.w);
+    const u32 chunks = shape.dim_v / 8;
+    for (u32 first = place.part; first < chunks; first += 8) {
+      const u32 second = lesser(first + 4, chunks - 1);
+      const uint4 a[2] = {out[first], out[second]};
+      const uint4 b[2] = {dout[first], dout[second]};
+      dot += dot_eight(a[0], b[0]) + (first + 4 < chunks ? dot_eight(a[1], b[1]) : 0.0F);
     }
   }
-  dot = sum_over_lanes(dot, 1, 8);
+  dot = sum_over_lanes(dot, 1, 4);
   if (live && place.part == 0) {
     params.statistics[params.rows.index(place.flat_row, place.head)] =
         row_statistics(lse, dot, dlse);
@@ -114,11 +119,18 @@ extern "C" __global__ __launch_bounds__(kRowwiseThreads) void foveal_sink_gradie
   const float sink2 = params.sink[first_head + thread % fold] * kLog2E;
 
   float sum = 0;
-#pragma unroll 8
-  for (i64 i = piece * kRowwiseThreads + thread; i < params.rows.rows * fold;
-       i += params.pieces * kRowwiseThreads) {
-    const RowStatistics row = rows[i];
-    sum -= fast_exp2(sink2 - row.lse2) * row.delta;
+  constexpr int kInFlight = 8;
+  const u32 count = params.rows.rows * fold;
+  const u32 stride = params.pieces * kRowwiseThreads;
+  for (u32 first = piece * kRowwiseThreads + thread; first < count; first += kInFlight * stride) {
+    RowStatistics batch[kInFlight];
+    FOVEAL_UNROLL
+    for (u32 i = 0; i < kInFlight; ++i) batch[i] = rows[lesser(first + i * stride, count - 1)];
+    FOVEAL_UNROLL
+    for (u32 i = 0; i < kInFlight; ++i) {
+      const float term = fast_exp2(sink2 - batch[i].lse2) * batch[i].delta;
+      sum -= first + i * stride < count ? term : 0.0F;
+    }
   }
   warp_sums[thread / 32][lane_index()] = sum_over_lanes(sum, fold, 32);
   __syncthreads();

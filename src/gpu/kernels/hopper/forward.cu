@@ -1,6 +1,10 @@
 // out = softmax(Q K^T) V, with queries resident.
 #include "gpu/kernels/hopper/resident_queries.cuh"
+#if FOVEAL_X & 128
+#include "gpu/kernels/hopper/softmax_old.cuh"
+#else
 #include "gpu/kernels/hopper/softmax.cuh"
+#endif
 
 namespace foveal::gpu::hopper {
 namespace {
@@ -79,8 +83,9 @@ class Math {
     Scores scores;
     float shrink[2];
     start_scores(scores);
+    if (FOVEAL_X & 64) turns_.pass();
     start_values();
-    turns_.pass();
+    if (!(FOVEAL_X & 64)) turns_.pass();
     const bool moved = weigh<false, 1>(scores, tile, shrink);
     finish_values();
     if (moved) out_.each([&](float& sum, int half, int) { sum *= shrink[half]; });
@@ -93,8 +98,9 @@ class Math {
     float shrink[2];
     q_.open(item_);
     start_scores(scores);
+    if (FOVEAL_X & 64) turns_.pass();
     start_values();
-    turns_.pass();
+    if (!(FOVEAL_X & 64)) turns_.pass();
     weigh<true, 1>(scores, 0, shrink);
     finish_values();
     weights_.round_from(scores);
@@ -119,13 +125,19 @@ class Math {
 
   template <bool kFirst, int kLaterProducts>
   FOVEAL_DEVICE bool weigh(Scores& scores, int tile, float (&shrink)[2]) {
+    if constexpr (kFirst) q_.started(item_);
     const Work& work = shared_.board[item_];
     const auto mask = TileMask::of_keys(params_, work, warpgroup_, work.tile_begin(tile, kTileRows));
     await<kLaterProducts>(scores);
     shared_.k.release(step_);
     q_.used(item_, tile == tiles_ - 1);
     mask.apply(scores);
+#if FOVEAL_X & 128
     const bool moved = softmax_.weigh<kFirst>(scores, params_.scale2, shrink);
+#else
+    if constexpr (kFirst) softmax_.start(scores, params_.scale2);
+    const bool moved = !kFirst && softmax_.extend(scores, params_.scale2, shrink);
+#endif
     if constexpr (kLaterProducts > 0) softmax_.demand_weights();
     return moved;
   }
@@ -138,7 +150,7 @@ class Math {
     FOVEAL_UNROLL
     for (int half = 0; half < 2; ++half) {
       const Query query(params_, work, warpgroup_, half);
-      const Softmax::Totals totals = softmax_.finish(half, params_.scale, sink);
+      const Softmax::Totals totals = softmax_.finish(half, sink);
       factors_[half] = totals.factor;
       if (query.real && thread_column() == 0) *query.in<float>(params_.lse) = totals.lse;
     }
@@ -147,7 +159,7 @@ class Math {
 
   /// A stale value from L1 is still a lower bound, and spares nearly all of the atomics.
   FOVEAL_DEVICE void raise_max_logit(float* target) const {
-    const float logit = softmax_.top() * params_.scale;
+    const float logit = softmax_.top();
     if (!__any_sync(kAllLanes, logit > __ldca(target))) return;
     const int lanes_per_token = 4 << params_.fold_log2;
     const float most = max_over_lanes(max_over_lanes(logit, 1, 4), lanes_per_token, 32);

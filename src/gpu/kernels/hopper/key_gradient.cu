@@ -56,9 +56,12 @@ class Math {
     k_.multiply(scores, item, shared_.q.acquire(step_));
     if constexpr (kMakesDk) {
       if constexpr (kPending) finish_dk<1>();
+      if (FOVEAL_X & 64) turns_.pass();
       v_.multiply(dp, item, shared_.dout.acquire(step_));
     }
-    turns_.pass();
+    if (!(FOVEAL_X & 64) || !kMakesDk) turns_.pass();
+    if constexpr (!kPending) k_.started(item);
+    if constexpr (!kPending && kMakesDk) v_.started(item);
     if constexpr (kPending && !kMakesDk) finish_dv<1>();
     if constexpr (kPending && kMakesDq) dq_.send();
     if constexpr (kMakesDq) dq_.expect(walk.tile(work));
@@ -66,23 +69,14 @@ class Math {
     const auto mask = TileMask::of_queries(params_, work, warpgroup_, walk.row());
     await<kMakesDk ? 1 : 0>(scores);
     if constexpr (!kMakesDq) k_.used(item, walk.left() == 1);
-    mask.apply(scores);
-    const auto& statistics = shared_at<TileStatistics>(shared_.statistics(step_));
-    with_columns(scores, statistics.lse2, [&](float& score, float lse2, int, int) {
-      score = fast_exp2(fmaf(score, params_.scale2, -lse2));
-    });
-    if constexpr (kMakesDk) {
-      scores.pin();
-      shared_.dout.hold_back_waits(step_);
-      await<0>(dp);
-      v_.used(item, walk.left() == 1);
-      if constexpr (!kMakesDv) shared_.dout.release(step_);
-      with_columns(dp, statistics.delta, [&](float& x, float delta, int half, int i) {
-        x = scores.at(half, i) * (x - delta);
-      });
-      ds_.round_from(dp);
+    if ((FOVEAL_X & 32) && mask.hides_all()) {
+      if constexpr (kMakesDk) finish_dp(dp, item, walk);
+      p_ = {};
+      ds_ = {};
+    } else {
+      mask.apply(scores);
+      differentiate(scores, dp, item, walk);
     }
-    if constexpr (kMakesDv) p_.round_from(scores);
     if constexpr (!kMakesDk) shared_.q.release(step_);
     if constexpr (kMakesDq) {
       dq_.share(ds_, step_);
@@ -90,6 +84,29 @@ class Math {
     }
     walk.advance();
     ++step_;
+  }
+
+  FOVEAL_DEVICE void differentiate(Scores& scores, Scores& dp, u32 item, const QueryWalk& walk) {
+    const auto& statistics = shared_at<TileStatistics>(shared_.statistics(step_));
+    with_columns(scores, statistics.lse2, [&](float& score, float lse2, int, int) {
+      score = fast_exp2(fmaf(score, params_.scale2, -lse2));
+    });
+    if constexpr (kMakesDk) {
+      scores.pin();
+      shared_.dout.hold_back_waits(step_);
+      finish_dp(dp, item, walk);
+      with_columns(dp, statistics.delta, [&](float& x, float delta, int half, int i) {
+        x = scores.at(half, i) * (x - delta);
+      });
+      ds_.round_from(dp);
+    }
+    if constexpr (kMakesDv) p_.round_from(scores);
+  }
+
+  FOVEAL_DEVICE void finish_dp(Scores& dp, u32 item, const QueryWalk& walk) const {
+    await<0>(dp);
+    v_.used(item, walk.left() == 1);
+    if constexpr (!kMakesDv) shared_.dout.release(step_);
   }
 
   /// Calls visit(value, its column's statistic, half, i).
@@ -155,7 +172,7 @@ class Math {
     FOVEAL_UNROLL
     for (int half = 0; half < 2; ++half) {
       const int index = warpgroup_ * kWarpgroupRows + thread_row(half);
-      const int row = work.row + index;
+      const u32 row = work.row + index;
       const bool real = index < work.rows;
       if (params_.add_key_gradients) {
         add_row(sums, half, factor, view.at<float>(work.batch, row, work.kv_head), columns, real);

@@ -15,12 +15,12 @@ class TileMask {
                                         int first_key) {
     TileMask mask(work.hides_some(first_key, first_key + kTileRows));
     if (!mask.needed_) return mask;
-    const auto* rows = reinterpret_cast<const int4*>(params.visible_keys) +
-                       (work.batch * params.shape.q_rows + work.row);
+    const auto* rows = reinterpret_cast<const int4*>(params.visible_keys);
+    const u32 first_row = work.batch * params.shape.q_rows + work.row;
     FOVEAL_UNROLL
     for (int half = 0; half < 2; ++half) {
       const int row = (warpgroup * kWarpgroupRows + thread_row(half)) >> params.fold_log2;
-      const int4 keys = row < work.rows ? __ldg(rows + row) : int4{0, 0, 0, 0};
+      const int4 keys = row < work.rows ? __ldg(&rows[first_row + row]) : int4{0, 0, 0, 0};
       mask.visible_[half] = columns(keys.z - first_key, keys.w - first_key);
       if (work.kept_tiles > 0) mask.visible_[half] |= columns(0, keys.y - first_key);
     }
@@ -32,18 +32,24 @@ class TileMask {
                                            int first_query) {
     TileMask mask(work.hides_some(first_query, first_query + (kTileRows >> params.fold_log2)));
     if (!mask.needed_) return mask;
-    const auto* rows = reinterpret_cast<const int2*>(params.visible_queries) +
-                       (work.batch * params.shape.k_rows + work.row);
+    const auto* rows = reinterpret_cast<const int2*>(params.visible_queries);
+    const u32 first_row = work.batch * params.shape.k_rows + work.row;
     const auto column = [&](int query) {
       return clamped(query - first_query, 0, kTileRows) << params.fold_log2;
     };
     FOVEAL_UNROLL
     for (int half = 0; half < 2; ++half) {
       const int row = warpgroup * kWarpgroupRows + thread_row(half);
-      const int2 queries = row < work.rows ? __ldg(rows + row) : int2{0, 0};
+      const int2 queries = row < work.rows ? __ldg(&rows[first_row + row]) : int2{0, 0};
       mask.visible_[half] = columns(column(queries.x), column(queries.y));
     }
+    if (FOVEAL_X & 32) mask.needed_ = __any_sync(kAllLanes, (mask.visible_[0] & mask.visible_[1] & kAll) != kAll);
     return mask;
+  }
+
+  /// From the whole warp.
+  [[nodiscard]] FOVEAL_DEVICE bool hides_all() const {
+    return needed_ && __all_sync(kAllLanes, ((visible_[0] | visible_[1]) & kAll) == 0);
   }
 
   FOVEAL_DEVICE void apply(Sums<kTileRows>& scores) const {
@@ -59,6 +65,7 @@ class TileMask {
 
  private:
   static_assert(Sums<kTileRows>::kPerRow <= 32);
+  static constexpr u32 kAll = 0xffffffffU >> (32 - Sums<kTileRows>::kPerRow);
 
   FOVEAL_DEVICE explicit TileMask(bool needed) : needed_(uniform(needed ? 1 : 0) != 0) {}
 
@@ -66,8 +73,8 @@ class TileMask {
   FOVEAL_DEVICE static u32 columns(int begin, int end) { return from(begin) & ~from(end); }
 
   FOVEAL_DEVICE static u32 from(int column) {
-    const int distance = greater(column - thread_column(), 0);
-    const int before = distance / 8 * 2 + lesser(distance % 8, 2);
+    const u32 distance = greater(column - thread_column(), 0);
+    const u32 before = distance / 8 * 2 + lesser(distance % 8, 2U);
     return __funnelshift_lc(0, 0xffffffffU, before);
   }
 

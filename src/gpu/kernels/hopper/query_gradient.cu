@@ -99,7 +99,7 @@ class Math {
     const Work& work = shared_.board[item_];
     const Query queries[2] = {{params_, work, warpgroup_, 0}, {params_, work, warpgroup_, 1}};
     const auto stored = [&](const Query& query) -> RowStatistics& {
-      const int row = query.batch * params_.shape.q_rows + query.row;
+      const u32 row = query.batch * params_.shape.q_rows + query.row;
       return params_.statistics[params_.statistics_rows.index(row, query.head)];
     };
     if constexpr (kWritesStatistics) {
@@ -131,8 +131,7 @@ class Math {
   }
 
   FOVEAL_DEVICE void dot_with_output(float (&dots)[2]) const {
-    const auto ring = shared_.out.copy(warpgroup_);
-    const auto out = ring.acquire(item_);
+    const auto out = shared_.out.copy(warpgroup_).acquire(item_);
     float sums[4] = {};
     FOVEAL_UNROLL
     for (int step = 0; step < kDimV / 16; ++step) {
@@ -143,7 +142,6 @@ class Math {
     }
     dots[0] = sum_over_lanes(sums[0] + sums[2], 1, 4);
     dots[1] = sum_over_lanes(sums[1] + sums[3], 1, 4);
-    ring.release(item_);
   }
 
   /// Adds the previous tile to dq, if kPending, and computes this one's dS.
@@ -158,8 +156,15 @@ class Math {
       await<1>(dq_);
       shared_.k.release(step_ - 1);
     }
+    if (FOVEAL_X & 64) turns_.pass();
     dout_.multiply(dp, item_, shared_.v.acquire(step_));
-    turns_.pass();
+    if (!(FOVEAL_X & 64)) turns_.pass();
+    if constexpr (!kPending || kEndsItem) {
+      q_.started(item_);
+      dout_.started(item_);
+      // The statistics that were stored from it show that this tile has been read.
+      if constexpr (kWritesStatistics) shared_.out.copy(warpgroup_).release(item_);
+    }
 
     const Work& work = shared_.board[item_];
     const auto mask = TileMask::of_keys(params_, work, warpgroup_, work.tile_begin(tile, kTileRows));

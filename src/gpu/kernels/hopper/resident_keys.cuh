@@ -22,6 +22,8 @@ struct TileStatistics {
 
 struct Layout {
   using DsTile = Tile<kWarpgroupRows, kTileRows>;
+  /// One more than `q` has, so that they can be on their way before its stage is free.
+  static constexpr int kStatisticsStages = kTiling.score_stages + 1;
   static constexpr int kDsStages = 2;
   static constexpr int kDqStageBytes = 16 * 64 * 4;
 
@@ -34,7 +36,7 @@ struct Layout {
   Ring<kTileRows, kDim, kTiling.score_stages> q{arena};
   Ring<kTileRows, kDimV, kTiling.value_stages> dout{arena};
   /// The barriers of `q` guard these too.
-  u32 statistics_stages = arena.take(kTiling.score_stages * sizeof(TileStatistics));
+  u32 statistics_stages = arena.take(kStatisticsStages * sizeof(TileStatistics));
 
   // For the fused pass. Each math warp owns one dq stage.
   u32 ds_tiles = arena.take_tiles(kMakesDq ? kDsStages * kWarpgroups * DsTile::kBytes : 0);
@@ -49,7 +51,7 @@ struct Layout {
   }
 
   [[nodiscard]] FOVEAL_DEVICE u32 statistics(u32 step) const {
-    return statistics_stages + step % kTiling.score_stages * sizeof(TileStatistics);
+    return statistics_stages + step % kStatisticsStages * sizeof(TileStatistics);
   }
 
   [[nodiscard]] FOVEAL_DEVICE DsTile ds_tile(u32 step, int warpgroup) const {
@@ -83,7 +85,7 @@ class QueryWalk {
 
   [[nodiscard]] FOVEAL_DEVICE QueryTile tile(const Work& work) const {
     const int flat_row = work.batch * params_.shape.q_rows + row();
-    return {static_cast<u32>(params_.statistics_rows.index(flat_row, head_)),
+    return {params_.statistics_rows.index(flat_row, head_),
             lesser(params_.shape.q_rows - row(), kTileRows) << params_.fold_log2};
   }
 
@@ -129,8 +131,8 @@ FOVEAL_DEVICE void load_residents(const Params& params) {
   });
 }
 
-/// Every lane arrives at `full` when its copies have landed. Rows past the end become zeros.
-FOVEAL_DEVICE void load_statistics(const Params& params, QueryTile tile, u32 target, Barrier full) {
+/// Rows past the end become zeros.
+FOVEAL_DEVICE void load_statistics(const Params& params, QueryTile tile, u32 target) {
   const RowStatistics* first = params.statistics + tile.first;
 #pragma unroll 1
   for (int column = lane_index(); column < kTileRows; column += 32) {
@@ -142,6 +144,10 @@ FOVEAL_DEVICE void load_statistics(const Params& params, QueryTile tile, u32 tar
         "l"(first + (inside ? column : 0)), "r"(inside ? 4 : 0), "n"(4 * kTileRows)
         : "memory");
   }
+}
+
+/// Every lane arrives once its statistics have landed.
+FOVEAL_DEVICE void arrive_with_statistics(Barrier full) {
   asm volatile(
       "cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(full.offset))
       : "memory");
@@ -160,11 +166,11 @@ FOVEAL_DEVICE void stream_queries(const Params& params, const Ring& ring, const 
     for (; walk.left() > 0; walk.advance(), ++step) {
       if constexpr (kLeads) shared.board.report_progress(walk.left(), total);
       const int real_rows = lesser(work.stream_scrub - walk.row(), kTileRows) << params.fold_log2;
+      if constexpr (kLeads) load_statistics(params, walk.tile(work), shared.statistics(step));
+      if ((FOVEAL_X & 8) && walk.left() > 2) ring.prefetch(map, {work.batch, greater(walk.row() - 2 * (kTileRows >> params.fold_log2), work.band_begin), walk.head()});
       ring.wait_empty(step);
       ring.fill(step, map, {work.batch, walk.row(), walk.head()}, real_rows);
-      if constexpr (kLeads) {
-        load_statistics(params, walk.tile(work), shared.statistics(step), ring.full(step));
-      }
+      if constexpr (kLeads) arrive_with_statistics(ring.full(step));
     }
   });
 }

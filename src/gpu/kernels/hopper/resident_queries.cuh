@@ -9,9 +9,9 @@ namespace foveal::gpu::hopper {
 
 /// One of the two queries that a math thread holds.
 struct Query {
-  int batch;
-  int row;
-  int head;
+  u32 batch;
+  u32 row;
+  u32 head;
   bool real;  ///< False past the end of the item.
 
   FOVEAL_DEVICE Query(const Params& params, const Work& work, int warpgroup, int half) {
@@ -52,6 +52,7 @@ FOVEAL_DEVICE void stream_keys(const Board& board, const Ring& ring, const Tenso
       const int row = work.tile_begin(tile, kTileRows);
       const Origin origin{work.batch, row, work.kv_head};
       const int real_rows = work.stream_scrub - row;
+      if ((FOVEAL_X & 8) && tile + 2 < work.tiles) ring.prefetch(map, {work.batch, work.tile_begin(tile + 2, kTileRows), work.kv_head});
       ring.wait_empty(step);
       ring.fill(step, map, origin, real_rows);
     }

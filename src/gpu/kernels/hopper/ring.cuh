@@ -58,10 +58,14 @@ class Ring : public Handover<kStages> {
       for (int panel = 0; panel < Stage::kPanels; ++panel) {
         asm volatile(
             "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+#if FOVEAL_X & 16
+            ".L2::cache_hint [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(
+#else
             " [%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(
+#endif
                 shared_address(tile(use).panel(panel).offset)),
             "l"(&map), "r"(panel * kPanelColumns), "r"(origin.head), "r"(origin.row),
-            "r"(origin.batch), "r"(shared_address(barrier.offset))
+            "r"(origin.batch), "r"(shared_address(barrier.offset)), "l"(policy())
             : "memory");
       }
     }
@@ -81,6 +85,15 @@ class Ring : public Handover<kStages> {
 
  private:
   static constexpr int kBarrierBytes = Handover<kStages>::kBytes + 16;
+
+  FOVEAL_DEVICE static u64 policy() {
+    u64 result = 0;
+    if (FOVEAL_X & 16) {
+      if (kCopies > 1) asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(result));
+      else asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(result));
+    }
+    return result;
+  }
 
   /// The loader's own barrier, for tiles that it must see before the readers do.
   [[nodiscard]] FOVEAL_DEVICE Barrier landed() const {
@@ -118,7 +131,6 @@ class Resident {
       FOVEAL_UNROLL
       for (int step = 0; step < kColumns / 16; ++step) tile.read(step, &registers_.x[4 * step]);
       registers_.pin();
-      ring_.release(item);
     }
   }
 
@@ -130,6 +142,12 @@ class Resident {
     } else {
       multiply_transposed(sums, ring_.tile(item), streamed);
     }
+  }
+
+  /// After the item's first product has started. Any sooner, and the release could overtake the
+  /// reads into registers, and the next tile land under them.
+  FOVEAL_DEVICE void started(u32 item) const {
+    if constexpr (kInRegisters) ring_.release(item);
   }
 
   /// After a product has finished; `last` if it was the item's last.

@@ -5,7 +5,7 @@
 
 namespace foveal::gpu::hopper {
 
-/// Weights are exp(scale * (score - reference)). The reference is a past maximum of the row, and
+/// Weights are exp2(scale2 * score - reference). The reference is a past maximum of the row, and
 /// moves only when a weight would pass 2^8. Most tiles therefore need no traffic between lanes and
 /// no rescaling of the output.
 class Softmax {
@@ -15,33 +15,40 @@ class Softmax {
     float lse;
   };
 
-  /// Turns scores into weights. Returns whether earlier weights must be multiplied by `shrink`.
-  template <bool kFirst, int kColumns>
-  FOVEAL_DEVICE bool weigh(Sums<kColumns>& scores, float scale2, float (&shrink)[2]) {
-    float tile_top[2][2] = {};
-    scores.each([&](float score, int half, int i) {
-      tile_top[half][i % 2] = i < 2 ? score : fmaxf(tile_top[half][i % 2], score);
-    });
-    bool stale = kFirst || unsettled_;
+  /// Turns the scores of a row's first tile into weights.
+  template <int kColumns>
+  FOVEAL_DEVICE void start(Sums<kColumns>& scores, float scale2) {
+    float rest[2];
     FOVEAL_UNROLL
     for (int half = 0; half < 2; ++half) {
-      const float top = fmaxf(tile_top[half][0], tile_top[half][1]);
-      top_[half] = kFirst ? top : fmaxf(top_[half], top);
-      if constexpr (!kFirst) stale |= fmaf(top, scale2, -offset_[half]) > kHeadroom;
+      settle(half, max_over_lanes(row_max(scores, half), 1, 4) * scale2);
+      rest[half] = zero_if_unseen(reference_[half]) - offset_[half];
     }
-    if constexpr (!kFirst) stale = __any_sync(kAllLanes, stale);
-    if (stale) move_reference<kFirst>(scores, scale2, shrink);
+    scores.each([&](float& x, int half, int) { x = fmaf(x, scale2, -offset_[half]); });
+    if (__any_sync(kAllLanes, rest[0] != 0 || rest[1] != 0)) {
+      scores.each([&](float& x, int half, int) { x -= rest[half]; });
+    }
+    exponentiate<true>(scores);
+  }
 
-    float tile_sum[2][2] = {};
-    scores.each([&](float& score, int half, int i) {
-      score = fast_exp2(fmaf(score, scale2, -offset_[half]));
-      tile_sum[half][i % 2] = i < 2 ? score : tile_sum[half][i % 2] + score;
-    });
+  /// The same for later tiles. Returns whether earlier weights must be multiplied by `shrink`.
+  template <int kColumns>
+  FOVEAL_DEVICE bool extend(Sums<kColumns>& scores, float scale2, float (&shrink)[2]) {
+    scores.each([&](float& x, int half, int) { x = fmaf(x, scale2, -offset_[half]); });
+    // Only positive exponents matter here, and those order like integers, of which one instruction
+    // compares three.
     FOVEAL_UNROLL
-    for (int half = 0; half < 2; ++half) {
-      const float sum = tile_sum[half][0] + tile_sum[half][1];
-      sum_[half] = kFirst ? sum : sum_[half] + sum;
+    for (int i = 0; i < Sums<kColumns>::kPerRow; i += 2) {
+      FOVEAL_UNROLL
+      for (int half = 0; half < 2; ++half) {
+        excess_[half] = max(max(excess_[half], __float_as_int(scores.at(half, i))),
+                            __float_as_int(scores.at(half, i + 1)));
+      }
     }
+    const bool stale =
+        __any_sync(kAllLanes, max(excess_[0], excess_[1]) > __float_as_int(kHeadroom));
+    if (stale) move_reference(scores, shrink);
+    exponentiate<false>(scores);
     return stale;
   }
 
@@ -52,53 +59,83 @@ class Softmax {
     asm volatile("{ .reg .pred p; setp.lt.f32 p, %0, 0f00000000; @p trap; }" ::"f"(sum_[0] + sum_[1]));
   }
 
-  /// The largest score that this thread has held, unscaled.
-  [[nodiscard]] FOVEAL_DEVICE float top() const { return fmaxf(top_[0], top_[1]); }
+  /// The largest logit that this thread has held.
+  [[nodiscard]] FOVEAL_DEVICE float top() const { return fmaxf(reference_[0] + excess(0), reference_[1] + excess(1)) * kLn2; }
 
   /// `sink` is -inf where there is none.
-  [[nodiscard]] FOVEAL_DEVICE Totals finish(int half, float scale, float sink) const {
+  [[nodiscard]] FOVEAL_DEVICE Totals finish(int half, float sink) const {
     const float sum = sum_over_lanes(sum_[half], 1, 4);
-    const float logit = __fmul_rn(reference_[half], scale);
+    const float logit = __fmul_rn(reference_[half], kLn2);
     const float smaller = fast_exp2(-fabsf(logit - sink) * kLog2E);
     const bool sink_leads = sink > logit;
     const float total = sink_leads ? fmaf(sum, smaller, 1.0F) : sum + smaller;
-    if (sum == 0) return {0.0F, -infinity()};
-    return {__fdividef(sink_leads ? smaller : 1.0F, total), fmaxf(logit, sink) + __logf(total)};
+    const float factor = (sink_leads ? smaller : 1.0F) * fast_reciprocal(total);
+    const float lse = fmaf(fast_log2(total), kLn2, fmaxf(logit, sink));
+    return {sum == 0 ? 0.0F : factor, sum == 0 ? -infinity() : lse};
   }
 
  private:
   static constexpr float kHeadroom = 8;
-  /// Beyond this, the rounding of reference * scale2 would show in the weights.
+  /// A fused multiply-add subtracts a rounded reference from an unrounded product. Beyond this size
+  /// the difference would show in the weights, so the product is rounded first.
   static constexpr float kLargestOffset = 4096;
 
-  template <bool kFirst, int kColumns>
-  FOVEAL_DEVICE void move_reference(Sums<kColumns>& scores, float scale2, float (&shrink)[2]) {
-    float subtract[2];
-    unsettled_ = false;
+  template <int kColumns>
+  FOVEAL_DEVICE static float row_max(Sums<kColumns>& scores, int half) {
+    float most[2] = {scores.at(half, 0), scores.at(half, 1)};
+    FOVEAL_UNROLL
+    for (int i = 2; i < Sums<kColumns>::kPerRow; ++i) most[i % 2] = fmaxf(most[i % 2], scores.at(half, i));
+    return fmaxf(most[0], most[1]);
+  }
+
+  [[nodiscard]] FOVEAL_DEVICE float excess(int half) const {
+    return offset_[half] == reference_[half] ? __int_as_float(excess_[half]) : 0.0F;
+  }
+
+  FOVEAL_DEVICE static float zero_if_unseen(float top) { return top == -infinity() ? 0.0F : top; }
+
+  /// A row that cannot fuse its reference counts as always in excess, and moves it for every tile.
+  FOVEAL_DEVICE void settle(int half, float reference) {
+    const bool ordinary = fabsf(reference) <= kLargestOffset;
+    reference_[half] = reference;
+    offset_[half] = ordinary ? reference : 0.0F;
+    excess_[half] = __float_as_int(ordinary ? 0.0F : infinity());
+  }
+
+  /// `exponents` are relative to the old offset before, and to the new reference after.
+  template <int kColumns>
+  FOVEAL_DEVICE void move_reference(Sums<kColumns>& exponents, float (&shrink)[2]) {
+    float rest[2];
     FOVEAL_UNROLL
     for (int half = 0; half < 2; ++half) {
-      const float top = max_over_lanes(top_[half], 1, 4);
-      const bool seen = top > -infinity();
-      if constexpr (!kFirst) {
-        shrink[half] = seen ? fast_exp2((reference_[half] - top) * scale2) : 1.0F;
-        sum_[half] *= shrink[half];
-      }
-      reference_[half] = top;
-      const bool ordinary = fabsf(top * scale2) <= kLargestOffset;
-      offset_[half] = ordinary ? top * scale2 : 0.0F;
-      unsettled_ |= !ordinary;
-      subtract[half] = seen && !ordinary ? top : 0.0F;
+      const float before = reference_[half] - offset_[half];
+      const float top = max_over_lanes(fmaxf(row_max(exponents, half), before + excess(half)), 1, 4);
+      settle(half, offset_[half] + top);
+      rest[half] = zero_if_unseen(top);
+      shrink[half] = fast_exp2(before - rest[half]);
+      sum_[half] *= shrink[half];
     }
-    if (__any_sync(kAllLanes, subtract[0] != 0 || subtract[1] != 0)) {
-      scores.each([&](float& score, int half, int) { score -= subtract[half]; });
+    exponents.each([&](float& x, int half, int) { x -= rest[half]; });
+  }
+
+  template <bool kFirst, int kColumns>
+  FOVEAL_DEVICE void exponentiate(Sums<kColumns>& exponents) {
+    float sums[2][2] = {};
+    exponents.each([&](float& x, int half, int i) {
+      x = fast_exp2(x);
+      sums[half][i % 2] = i < 2 ? x : sums[half][i % 2] + x;
+    });
+    FOVEAL_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      const float sum = sums[half][0] + sums[half][1];
+      sum_[half] = kFirst ? sum : sum_[half] + sum;
     }
   }
 
-  float top_[2];  // Of this thread's columns, like sum_. The rest is the same across a row.
-  float sum_[2];
-  float reference_[2];
-  float offset_[2];
-  bool unsettled_;  // A row has no keys so far, or huge scores: every tile moves the reference.
+  float reference_[2];  // -inf until the row has seen a key.
+  float offset_[2];     // The reference, or 0 where that is too large to fuse.
+  int excess_[2];       // The bits of this thread's largest exponent since then, and at least 0.
+  float sum_[2];        // Of this thread's weights.
 };
 
 }  // namespace foveal::gpu::hopper
