@@ -46,6 +46,7 @@ struct Problem {
   Visibility visibility;
   std::optional<double> scale;  ///< D^-0.5 if not given.
   Tensor sink;                  ///< Optional: [H], contiguous, statistics dtype.
+  bool deterministic = false;   ///< Make gradients bitwise repeatable. The forward always is.
   Backend backend = Backend::automatic;
 };
 
@@ -78,8 +79,8 @@ struct Resources {
 void validate(const Problem& problem);
 
 /// Whether kernels can use the view in place as q, k, v, out or a gradient of those. On a CPU they
-/// always can. A GPU needs a contiguous last axis, and its length, the other strides and the address
-/// to be multiples of 16 bytes.
+/// always can. A GPU needs a contiguous last axis, and its length, the other strides and the
+/// address to be multiples of 16 bytes.
 [[nodiscard]] bool addressable(const Tensor& tensor);
 
 /// Workspace sizes follow from shapes, dtypes and options alone.

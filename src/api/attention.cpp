@@ -87,7 +87,8 @@ Call lower(const Problem& problem) {
           .keys = boundaries_of(problem.key_documents, shape.batch, shape.k_rows),
           .mask = mask_of(problem.visibility),
           .scale = problem.scale.value_or(1 / std::sqrt(shape.dim)),
-          .sink = problem.sink.given() ? problem.sink.data : nullptr};
+          .sink = problem.sink.given() ? problem.sink.data : nullptr,
+          .deterministic = problem.deterministic};
 }
 
 const Kernels& kernels_for(const Call& call) {

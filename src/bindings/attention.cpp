@@ -65,7 +65,8 @@ void construct(Problem* self, nb::handle q, nb::handle k, nb::handle v, nb::hand
                nb::handle seqlens_k, nb::handle segment_ids_q, nb::handle segment_ids_k,
                bool causal, std::int64_t window_left, std::int64_t window_right,
                std::optional<std::int64_t> chunk, std::int64_t keep_first, std::string_view align,
-               std::optional<double> scale, std::optional<std::string_view> backend) {
+               std::optional<double> scale, std::optional<std::string_view> backend,
+               bool deterministic) {
   const Problem problem{
       .q = tensor_from(q),
       .k = tensor_from(k),
@@ -77,6 +78,7 @@ void construct(Problem* self, nb::handle q, nb::handle k, nb::handle v, nb::hand
       .visibility = {causal, window_left, window_right, chunk, keep_first, align_from(align)},
       .scale = scale,
       .sink = tensor_from(sink),
+      .deterministic = deterministic,
       .backend = backend_from(backend)};
   validate(problem);
   new (self) Problem(problem);
@@ -131,7 +133,8 @@ void bind_attention(nb::module_& module) {
            arg("cu_seqlens_q").none(), arg("cu_seqlens_k").none(), arg("seqlens_q").none(),
            arg("seqlens_k").none(), arg("segment_ids_q").none(), arg("segment_ids_k").none(),
            arg("causal"), arg("window_left"), arg("window_right"), arg("chunk").none(),
-           arg("keep_first"), arg("align"), arg("scale").none(), arg("backend").none())
+           arg("keep_first"), arg("align"), arg("scale").none(), arg("backend").none(),
+           arg("deterministic"))
       .def("addressable",
            [](const Problem& self) {
              return addressable(self.q) && addressable(self.k) && addressable(self.v);

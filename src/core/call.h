@@ -20,6 +20,7 @@ struct Call {
   MaskRule mask;
   double scale = 1;
   const void* sink = nullptr;  ///< [heads], statistics dtype, or null.
+  bool deterministic = false;  ///< Gradients must be bitwise repeatable. The forward always is.
 };
 
 struct ForwardBuffers {

@@ -35,6 +35,7 @@ class _Options(TypedDict, total=False):
     align: Literal["end", "start"]
     scale: float | None
     sink: Tensor | None
+    deterministic: bool
     backend: Literal["cpu", "hopper"] | None
 
 
@@ -65,6 +66,7 @@ def attention(
     align: Literal["end", "start"] = "end",
     scale: float | None = None,
     sink: Tensor | None = None,
+    deterministic: bool = False,
     backend: Literal["cpu", "hopper"] | None = None,
     return_stats: bool = False,
 ) -> Tensor | tuple[Tensor, Stats]:
@@ -95,6 +97,8 @@ def attention(
         align: Whether a document's last or first query and key line up.
         scale: Positive and finite; `D ** -0.5` by default.
         sink: `[H]` logits that join each softmax without a value. They get a gradient.
+        deterministic: Make gradients bitwise repeatable, as the forward pass always is.
+            `torch.use_deterministic_algorithms(True)` does the same.
         backend: Forces a back end; `None` picks it from q's device.
         return_stats: Return `(out, Stats(lse, max_logit))`.
 
@@ -109,7 +113,8 @@ def attention(
     for name, tensor in (("q", q), ("k", k), ("v", v)):
         if not isinstance(tensor, Tensor):
             raise _wrong_type(name, tensor, "a tensor")
-    for name, flag in (("causal", causal), ("return_stats", return_stats)):
+    flags = ("causal", causal), ("deterministic", deterministic), ("return_stats", return_stats)
+    for name, flag in flags:
         if not isinstance(flag, bool):
             raise _wrong_type(name, flag, "True or False")
     if not isinstance(align, str):
@@ -134,6 +139,7 @@ def attention(
         align,
         None if scale is None else _number("scale", scale),
         backend,
+        deterministic,
     )
     return (out, Stats(lse, max_logit)) if return_stats else out
 

@@ -16,7 +16,7 @@ from foveal import _core
 
 INPUT_TENSORS = ("q", "k", "v", "sink", *["cu_seqlens"] * 2, *["seqlens"] * 2, *["segment_ids"] * 2)
 TENSOR_COUNT = len(INPUT_TENSORS)
-_SCALE = -2  # Its place in `inputs`.
+_SCALE = -3  # Its place in `inputs`, which end with `deterministic`.
 _CPU = -1
 _GPU_HEAD_MULTIPLE = 8
 _DTYPES = {getattr(torch, name): dtype for name, dtype in _core.DType.__members__.items()}
@@ -131,6 +131,9 @@ def backward(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Returns dq, dk, dv and dsink, which is empty unless it was asked for."""
     q, k, v = inputs[:3]
+    # Read here, so that a compiled graph follows the switch too.
+    if torch.are_deterministic_algorithms_enabled():
+        inputs = (*inputs[:-1], True)
     problem = _problem(inputs)
     if not problem.addressable():
         dq, dk, dv, dsink = backward(with_dsink, out, lse, dout, dlse, *_addressable_inputs(inputs))

@@ -19,7 +19,7 @@ _INPUTS = """
     Tensor? cu_seqlens_q, Tensor? cu_seqlens_k, Tensor? seqlens_q, Tensor? seqlens_k,
     Tensor? segment_ids_q, Tensor? segment_ids_k,
     bool causal, int window_left, int window_right, int? chunk, int keep_first, str align,
-    float? scale, str? backend
+    float? scale, str? backend, bool deterministic
 """
 _DIFFERENTIABLE = 4  # q, k, v and sink.
 
