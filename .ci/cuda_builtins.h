@@ -36,6 +36,8 @@ template <class T> T __ldcg(const T*);
 
 int __any_sync(unsigned, int);
 int __all_sync(unsigned, int);
+unsigned __activemask();
+unsigned __match_any_sync(unsigned, int);
 unsigned __ballot_sync(unsigned, int);
 template <class T> T __shfl_sync(unsigned, T, int);
 template <class T> T __shfl_up_sync(unsigned, T, unsigned);
@@ -50,6 +52,7 @@ template <class T, class U> T atomicExch(T*, U);
 template <class T, class U, class V> T atomicCAS(T*, U, V);
 // clang-format on
 
+int max(int, int);
 int __ffs(int);
 int __clz(int);
 int __popc(unsigned);

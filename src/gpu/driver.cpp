@@ -17,6 +17,22 @@ constexpr int kMaxDynamicSharedBytes = 8;
 constexpr int kMapUint16 = 1;
 constexpr int kMapSwizzle128 = 3;
 constexpr int kMapPromote128 = 2;
+constexpr int kStartBeforePredecessorEnds = 6;
+
+// The driver's CUlaunchAttribute and CUlaunchConfig.
+struct LaunchAttribute {
+  int id;
+  alignas(8) std::array<int, 16> value;
+};
+
+struct LaunchConfig {
+  std::array<unsigned, 3> grid;
+  std::array<unsigned, 3> block;
+  unsigned shared_bytes;
+  void* stream;
+  const LaunchAttribute* attributes;
+  unsigned attribute_count;
+};
 
 void* open_driver() {
   void* library = dlopen("libcuda.so.1", RTLD_NOW);
@@ -41,9 +57,7 @@ struct Driver {
   Symbol<int(Module*, const void*)> load_module{library, "cuModuleLoadData"};
   Symbol<int(Function*, Module, const char*)> get_function{library, "cuModuleGetFunction"};
   Symbol<int(Function, int, int)> set_attribute{library, "cuFuncSetAttribute"};
-  Symbol<int(Function, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, void*,
-             const void**, void**)>
-      launch{library, "cuLaunchKernel"};
+  Symbol<int(const LaunchConfig*, Function, const void**, void**)> launch{library, "cuLaunchKernelEx"};
   Symbol<int(void*, unsigned, std::size_t, void*)> set_words{library, "cuMemsetD32Async"};
   Symbol<int(void*, int, std::uint32_t, void*, const std::uint64_t*, const std::uint64_t*,
              const std::uint32_t*, const std::uint32_t*, int, int, int, int)>
@@ -131,9 +145,14 @@ void Stream::launch(Function function, Grid grid, const void* params) const {
   if (grid.blocks > std::numeric_limits<int>::max()) {
     throw std::runtime_error("a launch needs " + std::to_string(grid.blocks) + " blocks");
   }
-  call(driver().launch, function, static_cast<unsigned>(grid.blocks), 1U, 1U,
-       static_cast<unsigned>(grid.threads), 1U, 1U, static_cast<unsigned>(grid.shared_bytes),
-       stream_, &params, nullptr);
+  const LaunchAttribute early_start{kStartBeforePredecessorEnds, {std::getenv("NOPDL") ? 0 : 1}};  // TUNING
+  const LaunchConfig config{{static_cast<unsigned>(grid.blocks), 1, 1},
+                            {static_cast<unsigned>(grid.threads), 1, 1},
+                            static_cast<unsigned>(grid.shared_bytes),
+                            stream_,
+                            &early_start,
+                            1};
+  call(driver().launch, &config, function, &params, nullptr);
 }
 
 void Stream::zero(void* data, std::size_t bytes) const {

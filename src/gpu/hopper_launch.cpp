@@ -36,7 +36,7 @@ hopper::TensorMap map_of(const View& view, const Boxes& boxes, int columns) {
 }  // namespace
 
 void launch_step(const Stream& stream, const Call& call, const PlanParams& plan, const Step& step,
-                 hopper::Params params, const View& out, const View& dout) {
+                 hopper::Params& params, const View& out, const View& dout) {
   const Shape& shape = call.shape;
   if (shape.batch == 0 || shape.q_rows == 0 || shape.k_rows == 0) return;  // The plan did it all.
   const hopper::Tiling& tiling = step.tiling;

@@ -38,6 +38,12 @@ constexpr std::array kTilings{
     Tiling{Pass::dq_dk_dv, 64,  64,  2,     128,  3,    2,    1,        kShared,    kShared},
     Tiling{Pass::dq_dk_dv, 128, 128, 2,     64,   3,    3,    1,        kShared,    kShared},
 };
+
+// Where a window or chunk keeps rows short, less of a narrower tile is hidden.
+constexpr i64 kNarrowReach = 512;
+constexpr std::array kNarrowTilings{
+    Tiling{Pass::forward,  64,  64,  3,     80,   6,    6,    2,        kRegisters, kShared},
+};
 // clang-format on
 
 /// Workspace sizes must not depend on the card, so the schedule assumes the largest Hopper.
@@ -55,12 +61,23 @@ std::optional<Tiling> tuned(Tiling t, int* x = nullptr) {
 }
 // }TUNING
 
+/// The most rows of the other side that the mask lets a row see.
+i64 mask_reach(const MaskRule& mask) {
+  const i64 band = mask.left + 1 + (mask.causal ? 0 : mask.right);
+  return mask.keep_first + (mask.chunk > 0 ? std::min(band, mask.chunk) : band);
+}
+
 /// The smallest tiling of the pass that holds the head sizes.
-std::optional<Tiling> find_tiling(Pass pass, const Shape& shape) {
-  for (const Tiling& tiling : kTilings) {
-    if (tiling.pass == pass && shape.dim <= tiling.dim && shape.dim_v <= tiling.dim_v) return tuned(tiling);  // TUNING
+std::optional<Tiling> find_tiling(Pass pass, const Call& call) {
+  const auto serves = [&](const Tiling& tiling) {
+    return tiling.pass == pass && call.shape.dim <= tiling.dim && call.shape.dim_v <= tiling.dim_v;
+  };
+  if (mask_reach(call.mask) <= kNarrowReach) {
+    const auto* narrow = std::find_if(kNarrowTilings.begin(), kNarrowTilings.end(), serves);
+    if (narrow != kNarrowTilings.end()) return tuned(*narrow);  // TUNING
   }
-  return std::nullopt;
+  const auto* found = std::find_if(kTilings.begin(), kTilings.end(), serves);
+  return found != kTilings.end() ? tuned(*found) : std::nullopt;  // TUNING
 }
 
 /// The more heads a tile folds, the fewer tokens it spans, and the closer it follows the mask's edge.
@@ -68,25 +85,22 @@ int fold_log2(int heads) {
   return std::min(std::countr_zero(static_cast<unsigned>(heads)), hopper::kMaxFoldLog2);
 }
 
-Step query_step(Pass pass, const Shape& shape) {
-  const int fold = fold_log2(shape.group());
-  return {find_tiling(pass, shape).value(), {1 << fold, fold}};
+Step query_step(Pass pass, const Call& call) {
+  const int fold = fold_log2(call.shape.group());
+  return {find_tiling(pass, call).value(), {1 << fold, fold}};
 }
 
 /// How many rows of the other side a row can see, for a document of the mean length. The number of
 /// segments is unknown to the host; they count as short.
 i64 typical_reach(const Call& call, const Boundaries& other) {
   if (other.segment_ids.given || other.slots == 0) return 0;
-  const MaskRule& mask = call.mask;
-  i64 reach = i64{call.shape.batch} * other.rows / other.slots;
-  if (mask.chunk > 0) reach = std::min(reach, mask.chunk + mask.keep_first);
-  return std::min(reach, mask.left + 1 + (mask.causal ? 0 : mask.right) + mask.keep_first);
+  return std::min(i64{call.shape.batch} * other.rows / other.slots, mask_reach(call.mask));
 }
 
 /// Fusing dq saves two products in seven, but zeroes, adds to and rounds an fp32 copy of dq.
 std::optional<Tiling> fused_tiling(const Call& call) {
   constexpr i64 kShortestReach = 2048;
-  const auto tiling = find_tiling(Pass::dq_dk_dv, call.shape);
+  const auto tiling = find_tiling(Pass::dq_dk_dv, call);
   if (!tiling || tiling->dim != call.shape.dim) return std::nullopt;
   if (const char* e = std::getenv("FUSED")) return *e == '1' ? tiling : std::nullopt;  // TUNING
   return typical_reach(call, call.keys) >= kShortestReach ? tiling : std::nullopt;
@@ -114,20 +128,22 @@ HeadGrouping key_heads(const Call& call, const Tiling& tiling) {
 
 int experiment(Pass pass) { int x = 0; tuned(Tiling{pass, 0, 0, 0, 0, 0, 0, 0, false, false}, &x); return x; }  // TUNING
 
-std::span<const Tiling> all_tilings() {
+std::span<const Tiling> general_tilings() {
   static auto copy = kTilings; for (auto& t : copy) t = *tuned(t); return copy;  // TUNING
   return kTilings;
 }
 
-Step forward_schedule(const Call& call) { return query_step(Pass::forward, call.shape); }
+std::span<const Tiling> narrow_tilings() { return kNarrowTilings; }
+
+Step forward_schedule(const Call& call) { return query_step(Pass::forward, call); }
 
 std::vector<Step> backward_schedule(const Call& call) {
   const auto key_step = [&](const Tiling& tiling) { return Step{tiling, key_heads(call, tiling)}; };
   if (const auto fused = fused_tiling(call)) return {key_step(*fused)};
-  const Step queries = query_step(Pass::dq, call.shape);
-  if (const auto both = find_tiling(Pass::dk_dv, call.shape)) return {queries, key_step(*both)};
-  const Step dk = key_step(find_tiling(Pass::dk, call.shape).value());
-  return {queries, dk, {find_tiling(Pass::dv, call.shape).value(), dk.heads}};
+  const Step queries = query_step(Pass::dq, call);
+  if (const auto both = find_tiling(Pass::dk_dv, call)) return {queries, key_step(*both)};
+  const Step dk = key_step(find_tiling(Pass::dk, call).value());
+  return {queries, dk, {find_tiling(Pass::dv, call).value(), dk.heads}};
 }
 
 }  // namespace foveal::gpu

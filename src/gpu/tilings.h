@@ -20,7 +20,8 @@ struct Step {
   HeadGrouping heads;
 };
 
-std::span<const hopper::Tiling> all_tilings();
+std::span<const hopper::Tiling> general_tilings();
+std::span<const hopper::Tiling> narrow_tilings();
 
 Step forward_schedule(const Call& call);
 

@@ -127,10 +127,12 @@ std::map<std::string, Program> all_programs() {
   for (const DType dtype : {DType::bfloat16, DType::float16}) {
     const std::string suffix = dtype == DType::float16 ? "-fp16" : "-bf16";
     programs["rowwise" + suffix] = program_of("rowwise.cu", dtype);
-    for (const Tiling& tiling : all_tilings()) {
+    const auto add = [&](const Tiling& tiling, const char* kind) {
       programs[std::string(code_of(tiling.pass).name) + "-" + std::to_string(tiling.dim) + "x" +
-               std::to_string(tiling.dim_v) + suffix] = program_of(tiling, dtype);
-    }
+               std::to_string(tiling.dim_v) + suffix + kind] = program_of(tiling, dtype);
+    };
+    for (const Tiling& tiling : general_tilings()) add(tiling, "");
+    for (const Tiling& tiling : narrow_tilings()) add(tiling, "-narrow");
   }
   return programs;
 }

@@ -15,7 +15,15 @@ constexpr float kLn2 = 0.6931471805599453F;
 FOVEAL_DEVICE float infinity() { return __int_as_float(0x7f800000); }
 FOVEAL_DEVICE float not_a_number() { return __int_as_float(0x7fffffff); }
 
+FOVEAL_DEVICE int thread_index() { return static_cast<int>(threadIdx.x); }
 FOVEAL_DEVICE int lane_index() { return static_cast<int>(threadIdx.x % 32); }
+
+/// Every kernel calls this before it touches global memory. Kernels are launched while the one before
+/// them still runs, so that their start-up is hidden.
+FOVEAL_DEVICE void wait_for_earlier_kernels() {
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+  asm volatile("griddepcontrol.launch_dependents;");
+}
 
 /// Tells the compiler that all lanes hold the same value, so that it may use uniform registers.
 FOVEAL_DEVICE int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }

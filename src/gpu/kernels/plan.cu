@@ -70,11 +70,11 @@ FOVEAL_DEVICE void plan_rows(const PlanParams& params, bool of_queries, int bloc
   const bool faulty = *params.faulty != 0;
   const int rows = params.shape.batch * side.boundaries.rows;
   const int warps = blocks * (kPlanThreads / 32);
-  for (i64 first = threadIdx.x / 32 * blocks + block; first < rows; first += 32 * warps) {
+  for (i64 first = thread_index() / 32 * blocks + block; first < rows; first += 32 * warps) {
     const i64 mine = first + lane_index() * warps;
     const bool empty = mine < rows && lower_row(params, of_queries, static_cast<int>(mine), faulty);
     for (u32 lanes = __ballot_sync(kAllLanes, empty); lanes != 0; lanes &= lanes - 1) {
-      const int flat_row = static_cast<int>(first) + (__ffs(lanes) - 1) * warps;
+      const int flat_row = static_cast<int>(first) + (__ffs(static_cast<int>(lanes)) - 1) * warps;
       const int batch = flat_row / side.boundaries.rows;
       const int row = flat_row % side.boundaries.rows;
       fill_row(side.blanks[0], batch, row, faulty);
@@ -91,6 +91,7 @@ extern "C" __global__ __launch_bounds__(kPlanThreads) void foveal_plan_documents
     const __grid_constant__ PlanParams params) {
   __shared__ int faulty;
   if (threadIdx.x == 0) faulty = 0;
+  wait_for_earlier_kernels();
   __syncthreads();
   find_documents(params, faulty);
   __syncthreads();
@@ -99,7 +100,7 @@ extern "C" __global__ __launch_bounds__(kPlanThreads) void foveal_plan_documents
     if (params.sink_blocks_done != nullptr) *params.sink_blocks_done = 0;
   }
   if (params.max_logit != nullptr) {
-    for (int head = threadIdx.x; head < params.shape.heads; head += kPlanThreads) {
+    for (int head = thread_index(); head < params.shape.heads; head += kPlanThreads) {
       params.max_logit[head] = faulty != 0 ? not_a_number() : -infinity();
     }
   }
@@ -110,6 +111,7 @@ extern "C" __global__ __launch_bounds__(kPlanThreads) void foveal_plan_work(
     const __grid_constant__ PlanParams params) {
   const int block = static_cast<int>(blockIdx.x) - params.list_count;
   const int blocks = static_cast<int>(gridDim.x) - params.list_count;
+  wait_for_earlier_kernels();
   if (block < 0) {
     plan_items(params, params.lists[blockIdx.x]);
     return;

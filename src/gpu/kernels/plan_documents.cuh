@@ -13,7 +13,7 @@ FOVEAL_DEVICE void report(int& faulty, Fault fault, i64 culprit) {
 }
 
 FOVEAL_DEVICE void read_slots(const Side& side, int& faulty) {
-  for (int index = threadIdx.x; index < side.boundaries.slots; index += kPlanThreads) {
+  for (int index = thread_index(); index < side.boundaries.slots; index += kPlanThreads) {
     const Slot slot = side.boundaries.slot(index);
     if (slot.fault != Fault::none) report(faulty, slot.fault, slot.culprit);
     side.runs[index] = {slot.rows, slot.batch, index};
@@ -29,7 +29,7 @@ FOVEAL_DEVICE void find_segments(const Side& side, int batches) {
   const int pieces = batches * pieces_per_batch;
   int count = 0;
   for (int first_piece = 0; first_piece < pieces; first_piece += kPlanThreads) {
-    const int piece = first_piece + threadIdx.x;
+    const int piece = first_piece + thread_index();
     const int batch = piece / pieces_per_batch;
     const int first_row = piece % pieces_per_batch * kRowsPerThread;
     i64 id[kRowsPerThread + 2];  // With one neighbour on each side.
@@ -62,9 +62,10 @@ class IdTable {
   FOVEAL_DEVICE explicit IdTable(const Side& side) : side_(side), size_(2U * *side.run_count) {}
 
   FOVEAL_DEVICE void build(int& faulty) const {
+    if (size_ == 0) return;
     for (u32 i = threadIdx.x; i < size_; i += kPlanThreads) side_.id_table[i] = -1;
     __syncthreads();
-    for (int run = threadIdx.x; run < *side_.run_count; run += kPlanThreads) {
+    for (int run = thread_index(); run < *side_.run_count; run += kPlanThreads) {
       const Key key = key_of(side_, run);
       for (u32 i = home(key);; i = (i + 1) % size_) {
         const int occupant = atomicCAS(&side_.id_table[i], -1, run);
@@ -80,7 +81,7 @@ class IdTable {
 
   /// Gives each run of `other` its partner in this table.
   FOVEAL_DEVICE void pair(const Side& other) const {
-    for (int run = threadIdx.x; run < *other.run_count; run += kPlanThreads) {
+    for (int run = thread_index(); run < *other.run_count; run += kPlanThreads) {
       other.runs[run].partner = find(key_of(other, run));
     }
   }

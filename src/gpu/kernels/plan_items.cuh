@@ -101,6 +101,14 @@ FOVEAL_DEVICE int weight_class(int tiles) {
   return kPlanThreads - 1 - (octaves_and_sixteenths - 127 * 16);
 }
 
+/// Like atomicAdd(cursor, 1), but lanes that share a cursor add once and keep their order.
+FOVEAL_DEVICE int claim(int* cursors, int index) {
+  const u32 peers = __match_any_sync(__activemask(), index);
+  const int rank = __popc(peers & ((1U << lane_index()) - 1));
+  const int first = rank == 0 ? atomicAdd(&cursors[index], __popc(peers)) : 0;
+  return __shfl_sync(peers, first, __ffs(static_cast<int>(peers)) - 1) + rank;
+}
+
 FOVEAL_DEVICE void plan_items(const PlanParams& params, const WorkList& work) {
   const Side& side = work.of_queries ? params.queries : params.keys;
   const int runs = *params.faulty != 0 ? 0 : *side.run_count;
@@ -116,7 +124,7 @@ FOVEAL_DEVICE void plan_items(const PlanParams& params, const WorkList& work) {
 
   int items = 0;
   for (int first = 0; first < runs; first += kPlanThreads) {
-    const int run = first + threadIdx.x;
+    const int run = first + thread_index();
     const int count = run < runs ? ceil_div(side.runs[run].rows.size(), work.block_rows) : 0;
     const int before = block_scan(count, items);
     if (run < runs) work.first_item[run] = before;
@@ -125,11 +133,11 @@ FOVEAL_DEVICE void plan_items(const PlanParams& params, const WorkList& work) {
 
   int most = 0;
   float weight = 0;
-  for (int i = threadIdx.x; i < items; i += kPlanThreads) {
+  for (int i = thread_index(); i < items; i += kPlanThreads) {
     const int run = last_reached(runs, [&](int r) { return work.first_item[r] <= i; });
     const Item item = make_item(params, work, run, i - work.first_item[run]);
     work.in_storage_order[i] = item;
-    atomicAdd(&class_cursor[weight_class(item.tiles)], 1);
+    claim(class_cursor, weight_class(item.tiles));
     most = greater(most, item.tiles + 1);
     weight += static_cast<float>(item.tiles + 1);
   }
@@ -144,9 +152,9 @@ FOVEAL_DEVICE void plan_items(const PlanParams& params, const WorkList& work) {
   int sorted = 0;
   class_cursor[threadIdx.x] = block_scan(class_cursor[threadIdx.x], sorted);
   __syncthreads();
-  for (int i = threadIdx.x; i < items; i += kPlanThreads) {
+  for (int i = thread_index(); i < items; i += kPlanThreads) {
     const Item item = work.in_storage_order[i];
-    work.heaviest_first[atomicAdd(&class_cursor[weight_class(item.tiles)], 1)] = item;
+    work.heaviest_first[claim(class_cursor, weight_class(item.tiles))] = item;
   }
 
   if (threadIdx.x == 0) {

@@ -48,6 +48,7 @@ FOVEAL_DEVICE uint4 round_eight(const float* sums, float factor) {
 /// Four threads per row and head.
 extern "C" __global__ __launch_bounds__(kRowwiseThreads) void foveal_row_statistics(
     const __grid_constant__ StatisticsParams params) {
+  wait_for_earlier_kernels();
   const Shape& shape = params.shape;
   const Place place(shape.heads, 4);
   const bool inside = place.flat_row < params.rows.rows;
@@ -79,6 +80,7 @@ extern "C" __global__ __launch_bounds__(kRowwiseThreads) void foveal_row_statist
 /// One thread per 8 columns.
 extern "C" __global__ __launch_bounds__(kRowwiseThreads) void foveal_round_dq(
     const __grid_constant__ RoundQueryParams params) {
+  wait_for_earlier_kernels();
   const Place place(params.shape.heads, params.shape.dim / 8);
   if (place.flat_row >= params.rows.rows) return;
   const i64 index = params.rows.index(place.flat_row, place.head);
@@ -92,6 +94,7 @@ extern "C" __global__ __launch_bounds__(kRowwiseThreads) void foveal_round_dq(
 /// One thread per 8 columns of dk and of dv.
 extern "C" __global__ __launch_bounds__(kRowwiseThreads) void foveal_round_dk_dv(
     const __grid_constant__ RoundKeyParams params) {
+  wait_for_earlier_kernels();
   const Shape& shape = params.shape;
   const Place place(shape.kv_heads, (shape.dim + shape.dim_v) / 8);
   if (place.flat_row >= shape.batch * shape.k_rows) return;
@@ -108,10 +111,11 @@ extern "C" __global__ __launch_bounds__(kRowwiseThreads) void foveal_round_dk_dv
 /// the block that finishes last adds up their sums, always in the same order.
 extern "C" __global__ __launch_bounds__(kRowwiseThreads) void foveal_sink_gradient(
     const __grid_constant__ SinkParams params) {
+  wait_for_earlier_kernels();
   constexpr int kWarps = kRowwiseThreads / 32;
   __shared__ float warp_sums[kWarps][32];
   __shared__ bool last;
-  const int thread = static_cast<int>(threadIdx.x);
+  const int thread = thread_index();
   const int fold = 1 << params.rows.fold_log2;
   const int piece = static_cast<int>(blockIdx.x) % params.pieces;
   const int first_head = static_cast<int>(blockIdx.x) / params.pieces * fold;

@@ -44,7 +44,7 @@ FOVEAL_DEVICE void load_residents(const Params& params) {
 class Math {
  public:
   FOVEAL_DEVICE Math(const Params& params, int warpgroup)
-      : params_(params), warpgroup_(warpgroup), turns_(warpgroup), q_(shared_.q.copy(warpgroup)) {}
+      : params_(params), turns_(warpgroup), q_(shared_.q.copy(warpgroup)) {}
 
   FOVEAL_DEVICE void run() {
     tiles_ = shared_.board.await(item_);
@@ -127,7 +127,7 @@ class Math {
   FOVEAL_DEVICE bool weigh(Scores& scores, int tile, float (&shrink)[2]) {
     if constexpr (kFirst) q_.started(item_);
     const Work& work = shared_.board[item_];
-    const auto mask = TileMask::of_keys(params_, work, warpgroup_, work.tile_begin(tile, kTileRows));
+    const auto mask = TileMask::of_keys(params_, work, work.tile_begin(tile, kTileRows));
     await<kLaterProducts>(scores);
     shared_.k.release(step_);
     q_.used(item_, tile == tiles_ - 1);
@@ -145,11 +145,11 @@ class Math {
   /// Writes the item's statistics. Its output is still one product short.
   FOVEAL_DEVICE void close_softmax() {
     const Work& work = shared_.board[item_];
-    const int head = Query(params_, work, warpgroup_, 0).head;
+    const int head = Query(params_, work, 0).head;
     const float sink = params_.sink != nullptr ? __ldg(params_.sink + head) : -infinity();
     FOVEAL_UNROLL
     for (int half = 0; half < 2; ++half) {
-      const Query query(params_, work, warpgroup_, half);
+      const Query query(params_, work, half);
       const Softmax::Totals totals = softmax_.finish(half, sink);
       factors_[half] = totals.factor;
       if (query.real && thread_column() == 0) *query.in<float>(params_.lse) = totals.lse;
@@ -170,7 +170,7 @@ class Math {
   FOVEAL_DEVICE void store_output() {
     FOVEAL_UNROLL
     for (int half = 0; half < 2; ++half) {
-      const Query query(params_, shared_.board[item_ - 1], warpgroup_, half);
+      const Query query(params_, shared_.board[item_ - 1], half);
       store_row(out_, half, factors_[half], query.in<Element>(params_.result), params_.shape.dim_v,
                 query.real);
     }
@@ -179,7 +179,6 @@ class Math {
 
   const Layout shared_{};
   const Params& params_;
-  const int warpgroup_;
   const Turns turns_;
   Resident<decltype(Layout::q), kDim, kTiling.score_operand_in_registers> q_;
   u32 item_ = 0;

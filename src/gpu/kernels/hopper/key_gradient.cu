@@ -12,7 +12,6 @@ class Math {
  public:
   FOVEAL_DEVICE Math(const Params& params, int warpgroup)
       : params_(params),
-        warpgroup_(warpgroup),
         turns_(warpgroup),
         k_(shared_.k.copy(warpgroup)),
         v_(shared_.v.copy(warpgroup)),
@@ -66,7 +65,7 @@ class Math {
     if constexpr (kPending && kMakesDq) dq_.send();
     if constexpr (kMakesDq) dq_.expect(walk.tile(work));
 
-    const auto mask = TileMask::of_queries(params_, work, warpgroup_, walk.row());
+    const auto mask = TileMask::of_queries(params_, work, walk.row());
     await<kMakesDk ? 1 : 0>(scores);
     if constexpr (!kMakesDq) k_.used(item, walk.left() == 1);
     if ((FOVEAL_X & 32) && mask.hides_all()) {
@@ -171,7 +170,7 @@ class Math {
                            float factor) const {
     FOVEAL_UNROLL
     for (int half = 0; half < 2; ++half) {
-      const int index = warpgroup_ * kWarpgroupRows + thread_row(half);
+      const int index = thread_row(half);
       const u32 row = work.row + index;
       const bool real = index < work.rows;
       if (params_.add_key_gradients) {
@@ -184,7 +183,6 @@ class Math {
 
   const Layout shared_{};
   const Params& params_;
-  const int warpgroup_;
   const Turns turns_;
   Resident<decltype(Layout::k), kDim, kTiling.score_operand_in_registers> k_;
   Resident<decltype(Layout::v), kDimV, kTiling.value_operand_in_registers> v_;

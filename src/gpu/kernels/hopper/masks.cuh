@@ -11,15 +11,14 @@ namespace foveal::gpu::hopper {
 class TileMask {
  public:
   /// Resident queries against the keys from `first_key`.
-  FOVEAL_DEVICE static TileMask of_keys(const Params& params, const Work& work, int warpgroup,
-                                        int first_key) {
+  FOVEAL_DEVICE static TileMask of_keys(const Params& params, const Work& work, int first_key) {
     TileMask mask(work.hides_some(first_key, first_key + kTileRows));
     if (!mask.needed_) return mask;
     const auto* rows = reinterpret_cast<const int4*>(params.visible_keys);
     const u32 first_row = work.batch * params.shape.q_rows + work.row;
     FOVEAL_UNROLL
     for (int half = 0; half < 2; ++half) {
-      const int row = (warpgroup * kWarpgroupRows + thread_row(half)) >> params.fold_log2;
+      const int row = thread_row(half) >> params.fold_log2;
       const int4 keys = row < work.rows ? __ldg(&rows[first_row + row]) : int4{0, 0, 0, 0};
       mask.visible_[half] = columns(keys.z - first_key, keys.w - first_key);
       if (work.kept_tiles > 0) mask.visible_[half] |= columns(0, keys.y - first_key);
@@ -28,8 +27,7 @@ class TileMask {
   }
 
   /// Resident keys against the queries from `first_query`.
-  FOVEAL_DEVICE static TileMask of_queries(const Params& params, const Work& work, int warpgroup,
-                                           int first_query) {
+  FOVEAL_DEVICE static TileMask of_queries(const Params& params, const Work& work, int first_query) {
     TileMask mask(work.hides_some(first_query, first_query + (kTileRows >> params.fold_log2)));
     if (!mask.needed_) return mask;
     const auto* rows = reinterpret_cast<const int2*>(params.visible_queries);
@@ -39,7 +37,7 @@ class TileMask {
     };
     FOVEAL_UNROLL
     for (int half = 0; half < 2; ++half) {
-      const int row = warpgroup * kWarpgroupRows + thread_row(half);
+      const int row = thread_row(half);
       const int2 queries = row < work.rows ? __ldg(&rows[first_row + row]) : int2{0, 0};
       mask.visible_[half] = columns(column(queries.x), column(queries.y));
     }

@@ -97,7 +97,7 @@ class Math {
  private:
   FOVEAL_DEVICE void open_item() {
     const Work& work = shared_.board[item_];
-    const Query queries[2] = {{params_, work, warpgroup_, 0}, {params_, work, warpgroup_, 1}};
+    const Query queries[2] = {{params_, work, 0}, {params_, work, 1}};
     const auto stored = [&](const Query& query) -> RowStatistics& {
       const u32 row = query.batch * params_.shape.q_rows + query.row;
       return params_.statistics[params_.statistics_rows.index(row, query.head)];
@@ -167,7 +167,7 @@ class Math {
     }
 
     const Work& work = shared_.board[item_];
-    const auto mask = TileMask::of_keys(params_, work, warpgroup_, work.tile_begin(tile, kTileRows));
+    const auto mask = TileMask::of_keys(params_, work, work.tile_begin(tile, kTileRows));
     await<1>(scores);
     q_.used(item_, tile == tiles_ - 1);
     mask.apply(scores);
@@ -193,7 +193,7 @@ class Math {
   FOVEAL_DEVICE void store_gradient() {
     FOVEAL_UNROLL
     for (int half = 0; half < 2; ++half) {
-      const Query query(params_, shared_.board[item_ - 1], warpgroup_, half);
+      const Query query(params_, shared_.board[item_ - 1], half);
       store_row(dq_, half, params_.scale, query.in<Element>(params_.dq), params_.shape.dim,
                 query.real);
     }

@@ -14,8 +14,8 @@ struct Query {
   u32 head;
   bool real;  ///< False past the end of the item.
 
-  FOVEAL_DEVICE Query(const Params& params, const Work& work, int warpgroup, int half) {
-    const int index = warpgroup * kWarpgroupRows + thread_row(half);
+  FOVEAL_DEVICE Query(const Params& params, const Work& work, int half) {
+    const int index = thread_row(half);
     const int token = index >> params.fold_log2;
     batch = work.batch;
     row = work.row + token;

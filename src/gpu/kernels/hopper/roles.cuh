@@ -41,6 +41,7 @@ FOVEAL_DEVICE void set_up() {
     Layout{}.init();
     fence_async_proxy();
   }
+  wait_for_earlier_kernels();
   __syncthreads();
 }
 

@@ -100,7 +100,7 @@ class Board {
       item = list.heaviest_first + number / tail_heads;
       head = early_heads + number % tail_heads;
     }
-    if (lane_index() < sizeof(Item) / 4) {
+    if (lane_index() < static_cast<int>(sizeof(Item) / 4)) {
       reinterpret_cast<int*>(&work)[lane_index()] =
           __ldg(reinterpret_cast<const int*>(item) + lane_index());
     }

@@ -6,10 +6,10 @@
 
 namespace foveal::gpu::hopper {
 
-/// In registers, a thread holds rows thread_row(0) and thread_row(1) of the warpgroup's 64, and of
-/// every eight columns the two from thread_column().
+/// In registers, a math thread holds rows thread_row(0) and thread_row(1) of the block's resident
+/// ones, and of every eight columns the two from thread_column(). Math warps start at warp 4.
 FOVEAL_DEVICE int thread_row(int half) {
-  return static_cast<int>(threadIdx.x % 128 / 32 * 16 + threadIdx.x % 32 / 4) + 8 * half;
+  return static_cast<int>((threadIdx.x / 32 - 4) * 16 + threadIdx.x % 32 / 4) + 8 * half;
 }
 FOVEAL_DEVICE int thread_column() { return static_cast<int>(threadIdx.x % 4 * 2); }
 
