@@ -101,7 +101,7 @@ i64 typical_reach(const Call& call, const Boundaries& other) {
 std::optional<Tiling> fused_tiling(const Call& call) {
   constexpr i64 kShortestReach = 2048;
   const auto tiling = find_tiling(Pass::dq_dk_dv, call);
-  if (!tiling || tiling->dim != call.shape.dim) return std::nullopt;
+  if (call.deterministic || !tiling || tiling->dim != call.shape.dim) return std::nullopt;
   if (const char* e = std::getenv("FUSED")) return *e == '1' ? tiling : std::nullopt;  // TUNING
   return typical_reach(call, call.keys) >= kShortestReach ? tiling : std::nullopt;
 }
@@ -116,7 +116,7 @@ HeadGrouping key_heads(const Call& call, const Tiling& tiling) {
   const i64 bytes_per_head =
       tiling.pass == Pass::dq_dk_dv ? typical_reach(call, call.queries) * shape.dim * 8 : 0;
   int heads = shape.group();
-  while (heads > 1 && (shape.group() % heads != 0 || blocks * (shape.heads / heads) < kFewestItems ||
+  while (!call.deterministic && heads > 1 && (shape.group() % heads != 0 || blocks * (shape.heads / heads) < kFewestItems ||
                        heads * bytes_per_head > kMostStreamedBytes)) {
     --heads;
   }

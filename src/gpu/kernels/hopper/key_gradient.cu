@@ -92,7 +92,11 @@ class Math {
     });
     if constexpr (kMakesDk) {
       scores.pin();
-      shared_.dout.hold_back_waits(step_);
+      if constexpr (!(FOVEAL_X & 4) && (kMakesDq && kDim == 128) != !!(FOVEAL_X & 256)) {
+      u32 all = ~0U;
+      scores.each([&](float x, int, int) { all &= __float_as_uint(x); });
+      asm volatile("{ .reg .pred p; setp.eq.u32 p, %0, 0x80000000; @p trap; }" ::"r"(all));
+      } else shared_.dout.hold_back_waits(step_);
       finish_dp(dp, item, walk);
       with_columns(dp, statistics.delta, [&](float& x, float delta, int half, int i) {
         x = scores.at(half, i) * (x - delta);
