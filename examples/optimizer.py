@@ -19,9 +19,11 @@ class KeepFloat32(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        if func is torch.Tensor.bfloat16:
-            return args[0].clone()
-        return func(*args, **(kwargs or {}))
+        result = func(*args, **(kwargs or {}))
+        # PyTorch's releases spell the conversion in both ways.
+        if func in (torch.Tensor.bfloat16, torch.Tensor.to) and result.dtype is torch.bfloat16:
+            return args[0].to(torch.float32, copy=True)
+        return result
 
 
 class Optimizer:

@@ -85,6 +85,7 @@ BAD_TYPES = [
     ({"cu_seqlens": [0, 6]}, "cu_seqlens is [0, 6] (list); expected a tensor"),
     ({"segment_ids": (IDS,)}, "expected a tensor, or a (queries, keys) tuple"),
     ({"causal": "no"}, "causal is 'no' (str); expected True or False"),
+    ({"deterministic": 1}, "deterministic is 1 (int); expected True or False"),
     ({"return_stats": None}, "return_stats is None"),
     ({"window": 128}, "window is 128 (int); expected (left, right)"),
     ({"window": (1.5, 0)}, "window[0] is 1.5 (float); expected an integer"),
@@ -143,7 +144,8 @@ def core_call(device, **changes):
         change = changes.get(name, {})
         described[name] = None if change is None else tuple((fields | change).values())
     operands = [described.pop(name) for name in ("q", "k", "v", "sink")]
-    problem = _core.Problem(*operands, *[None] * 6, False, -1, -1, None, 0, "end", None, None)
+    options = False, -1, -1, None, 0, "end", None, None, False
+    problem = _core.Problem(*operands, *[None] * 6, *options)
     problem.backward(**described, resources=(0, 0, 0, 0))
 
 

@@ -5,7 +5,6 @@ import subprocess
 import sys
 
 import pytest
-
 from tools.check_kernels import complaints
 
 WARM = "import sys; from foveal import _core; _core.warm(sys.argv[1]); print(_core.compilations())"
