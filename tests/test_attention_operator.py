@@ -117,10 +117,12 @@ def test_the_operator_gives_what_a_plain_call_does(device):
     assert torch.equal(results["out"], run(CASE, inputs)["out"])
 
 
-def test_a_plain_call_skips_the_dispatcher(monkeypatch):
+@pytest.mark.parametrize("autocast", [False, True])
+def test_a_plain_call_skips_the_dispatcher(monkeypatch, autocast):
     (q,) = leaves((5, 2, 3))
     monkeypatch.delattr(_operator, "_attention")
-    assert attention(q, q, q).requires_grad
+    with torch.autocast("cpu", enabled=autocast):
+        assert attention(q, q, q).requires_grad
 
 
 def test_subclasses_and_function_modes_see_the_operator():
@@ -166,6 +168,70 @@ def test_selective_checkpointing_can_keep_the_results(keep, forwards, monkeypatc
     inputs = make_inputs(CASE, "cpu")
     assert_accurate(CASE, inputs, differentiate(CASE, inputs, function))
     assert len(allocations) == forwards
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing_under_autocast_changes_nothing(device, reentrant):
+    inputs = make_inputs(CASE.but(dtype=torch.float32), device)
+
+    def layer(q, k, v, sink):
+        return attention(q, k, v, sink=sink, deterministic=True, **inputs.documents)
+
+    def results(function):
+        tensors = [x.clone().requires_grad_() for x in (inputs.q, inputs.k, inputs.v, inputs.sink)]
+        with torch.autocast(device, torch.bfloat16):
+            out = function(*tensors)
+        out.backward(inputs.dout.bfloat16())
+        return [out, *(x.grad for x in tensors)]
+
+    found = results(functools.partial(checkpoint.checkpoint, layer, use_reentrant=reentrant))
+    torch.testing.assert_close(found, results(layer), rtol=0, atol=0)
+
+
+def through_the_operator(*args, **kwargs):
+    with Calls():
+        return attention(*args, **kwargs)
+
+
+def compiled_afresh(*args, **kwargs):
+    torch._dynamo.reset()
+    return torch.compile(attention, backend="aot_eager", fullgraph=True)(*args, **kwargs)
+
+
+@pytest.mark.parametrize(
+    ("function", "dtype"),
+    [
+        (attention, torch.bfloat16),
+        (attention, torch.float16),
+        (through_the_operator, torch.bfloat16),
+        (through_the_operator, torch.float16),
+        pytest.param(compiled_afresh, torch.bfloat16, marks=pytest.mark.heavy),
+    ],
+)
+def test_autocast_casts_q_k_and_v_alone(device, function, dtype):
+    def mixed(q, k, v, **options):
+        with torch.autocast(device, dtype):
+            return function(q.float(), k.float(), v, **options)
+
+    case = CASE.but(dtype=dtype, deterministic=True)
+    inputs = make_inputs(case, device)
+    inputs.sink += 2**-12  # Lost in either half dtype.
+    torch.testing.assert_close(
+        differentiate(case, inputs, mixed), run(case, inputs), rtol=0, atol=0
+    )
+
+
+@pytest.mark.parametrize("function", [attention, through_the_operator])
+def test_autocast_leaves_float64_and_other_devices_alone(function):
+    q = torch.ones(5, 2, 3)
+    with torch.autocast("cpu"):
+        assert function(q.double(), q.double(), q.double()).dtype is torch.float64
+        assert function(*[q.to("meta")] * 3).dtype is torch.float32
+    torch.set_autocast_enabled("cuda", True)  # torch.autocast would refuse without a GPU.
+    try:
+        assert function(q, q, q).dtype is torch.float32
+    finally:
+        torch.set_autocast_enabled("cuda", False)
 
 
 @pytest.mark.heavy

@@ -82,6 +82,7 @@ class Case:
     align: str = "end"
     scale: float | None = None
     sink: float | None = None  # The mean of the heads' sinks. Only one near the lse shows.
+    deterministic: bool = False
     dlse: bool = False  # Whether a gradient flows through lse.
     gain: float = 1.0  # The standard deviation of q, k and v.
     shift: float = 0.0  # Added to q and taken from k.
@@ -97,7 +98,7 @@ class Case:
 
     @property
     def options(self):
-        names = ("causal", "window", "chunk", "keep_first", "align", "scale")
+        names = ("causal", "window", "chunk", "keep_first", "align", "scale", "deterministic")
         return {name: getattr(self, name) for name in names}
 
     def __str__(self):

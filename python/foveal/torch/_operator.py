@@ -22,6 +22,10 @@ _INPUTS = """
     float? scale, str? backend, bool deterministic
 """
 _DIFFERENTIABLE = 4  # q, k, v and sink.
+_CAST = (torch.float32, torch.bfloat16, torch.float16)
+_AUTOCAST_KEYS = torch.DispatchKeySet(torch.DispatchKey.AutocastCPU) | torch.DispatchKeySet(
+    torch.DispatchKey.AutocastCUDA
+)
 
 _library = torch.library.Library("foveal", "DEF")
 _library.define(
@@ -96,10 +100,28 @@ def _autograd_backward(*arguments: Any) -> Any:
     return FovealAttentionBackward.apply(*arguments)  # type: ignore[no-untyped-call]
 
 
+def _autocast(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Casts q, k and v as PyTorch's own attention does: all floats but float64."""
+    device = "cuda" if arguments[1].is_cuda else "cpu"
+    if not torch.is_autocast_enabled(device):
+        return arguments
+    dtype = torch.get_autocast_dtype(device)
+    cast = [x.to(dtype) if x.dtype is not dtype and x.dtype in _CAST else x for x in arguments[1:4]]
+    return arguments[0], *cast, *arguments[4:]
+
+
+def _autocast_forward(*arguments: Any) -> Any:
+    arguments = _autocast(arguments)
+    with torch._C._ExcludeDispatchKeyGuard(_AUTOCAST_KEYS):
+        return _attention(*arguments)
+
+
 _library.impl("attention", _launch.forward, "CompositeExplicitAutograd")
 _library.impl(
     "attention", partial(_autograd_forward, partial(_below_autograd, _attention)), "Autograd"
 )
+_library.impl("attention", _autocast_forward, "AutocastCPU")
+_library.impl("attention", _autocast_forward, "AutocastCUDA")
 torch.library.register_fake(_attention, _launch.traced_forward, lib=_library)
 
 _library.impl("_attention_backward", _launch.backward, "CompositeExplicitAutograd")
@@ -114,7 +136,7 @@ _PLAIN_KEYS = (
 
 
 def _needs_dispatcher(tensors: tuple[Tensor | None, ...]) -> bool:
-    """Whether anything but the two kernels registered above would see the call."""
+    """Whether anything but the kernels registered above would see the call."""
     if (
         torch.compiler.is_compiling()
         # Dispatch modes, functorch transforms and tracers each add a key to this set.
@@ -134,4 +156,6 @@ def attention(*arguments: Any) -> Any:
     third of its host time."""
     if _needs_dispatcher(arguments[1 : 1 + _launch.TENSOR_COUNT]):
         return _attention(*arguments)
+    if torch._C._is_any_autocast_enabled():
+        arguments = _autocast(arguments)
     return _autograd_forward(_launch.forward, *arguments)
