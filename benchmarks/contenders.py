@@ -16,6 +16,7 @@ from .problem import Attention, Problem, RefusedError, key_intervals
 Contender = Callable[[Problem], Attention]
 
 _FA3_MODULE = "flash_attn_interface"
+_NOT_REPEATABLE = "PyTorch's call has no deterministic option"
 
 
 def foveal_with(problem: Problem, *, sink: bool, stats: bool) -> Attention:
@@ -27,6 +28,7 @@ def foveal_with(problem: Problem, *, sink: bool, stats: bool) -> Attention:
         "causal": workload.causal,
         "window": None if workload.window is None else (workload.window, 0),
         "sink": problem.sink if sink else None,
+        "deterministic": workload.deterministic,
     }
 
     def forward() -> dict[str, Tensor]:
@@ -67,6 +69,8 @@ def _sdpa_with(problem: Problem, backend: SDPBackend, mask: Tensor | None = None
 def cudnn(problem: Problem) -> Attention:
     if problem.workload.packed or problem.workload.window is not None:
         raise RefusedError("PyTorch's SDPA reaches cuDNN only without packing and windows")
+    if problem.workload.deterministic:
+        raise RefusedError(_NOT_REPEATABLE)
     return _sdpa_with(problem, SDPBackend.CUDNN_ATTENTION)
 
 
@@ -84,6 +88,8 @@ def fa2(problem: Problem) -> Attention:
     workload = problem.workload
     if workload.dim != workload.dim_v:
         raise RefusedError("needs one head size for keys and values")
+    if workload.deterministic:
+        raise RefusedError(_NOT_REPEATABLE)
     offsets = problem.cu_seqlens if workload.packed else None
     longest = max(workload.lengths)
 
@@ -114,6 +120,7 @@ def fa3(problem: Problem) -> Attention:
     options: dict[str, Any] = {
         "causal": workload.causal,
         "window_size": (-1, -1) if workload.window is None else (workload.window, 0),
+        "deterministic": workload.deterministic,
     }
     if workload.packed:
         function = module.flash_attn_varlen_func

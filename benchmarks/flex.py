@@ -112,7 +112,8 @@ def flex(problem: Problem) -> Attention:
 def variant(workload: Workload) -> Workload:
     """Equal for workloads that share their compiled kernels."""
     window = None if workload.packed or workload.window is None else 0
-    return replace(workload, name="", lengths=workload.token_shape, window=window)
+    shape = workload.token_shape
+    return replace(workload, name="", lengths=shape, window=window, deterministic=False)
 
 
 def _compile_in_worker(workload: Workload, device: str) -> str | None:

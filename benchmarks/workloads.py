@@ -50,6 +50,7 @@ class Workload:
     window: int | None = None  # Earlier keys that a causal query sees, beside its own.
     sink: bool = False
     max_logit: bool = False
+    deterministic: bool = False
     lacking: tuple[str, ...] = ()  # Options that it needs and Foveal does not have.
 
     @property
@@ -107,7 +108,8 @@ def model_workloads() -> list[Workload]:
             window=row["window"][0] if "window" in row else None,
             sink=row.get("sink", False),
             max_logit=row.get("max_logit", False),
-            lacking=tuple(name for name in ("deterministic", "bias", "dropout") if row.get(name)),
+            deterministic=row.get("deterministic", False),
+            lacking=tuple(name for name in ("bias", "dropout") if row.get(name)),
         )
         for row in _DEFINITIONS["workloads"]
     ]

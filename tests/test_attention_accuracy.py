@@ -56,6 +56,13 @@ def test_grid_limits(case, on):
     check(case, on)
 
 
+@pytest.mark.parametrize(
+    ("case", "on"), [*once(tables.DETERMINISTIC[2:4], "cpu"), *twice(tables.DETERMINISTIC, "cuda")]
+)
+def test_deterministic(case, on):
+    check(case, on)
+
+
 RANDOM = [tables.random_case(seed) for seed in range(200)]
 
 

@@ -210,6 +210,24 @@ def _medium():
 MEDIUM = list(_medium())
 
 
+def _deterministic():
+    """Problems whose fastest backward pass adds in no fixed order, and each remaining kernel."""
+    pack = packed([900, 1, 0, 333, 2100], gap=3, before=2, after=70)
+    for dims in KERNEL_DIMS[:2]:
+        yield Case(f"long-{_label(dims)}", dense(1, 2300), heads=(8, 2), dims=dims)
+    for dims in KERNEL_DIMS[1::2]:
+        yield Case(
+            f"few-keys-{_label(dims)}", dense(1, 900), dense(1, 200), heads=(12, 1), dims=dims
+        )
+    yield Case("long-pack", packed([2500, 2177], gap=5), heads=(6, 2), causal=True)
+    yield Case("pack-window", pack, heads=(8, 1), **MASKS["window"])
+    for dims in KERNEL_DIMS[2:]:
+        yield Case(f"pack-{_label(dims)}", pack, heads=(5, 1), dims=dims, causal=True)
+
+
+DETERMINISTIC = [case.but(sink=5, deterministic=True) for case in _deterministic()]
+
+
 def _sanitized():
     """Every kernel, schedule and form of documents, with rows that end where storage does."""
     pack = packed([150, 1, 0, 67], gap=3, before=2)
