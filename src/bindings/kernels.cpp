@@ -21,6 +21,8 @@ gpu::Program program_named(const std::string& name) {
 void bind_kernels(nanobind::module_& module) {
   const nanobind::call_guard<nanobind::gil_scoped_release> without_gil;
   module.def("add_compiler_folder", gpu::add_compiler_folder);
+  module.def("compiler_version", gpu::compiler_version);
+  module.def("cache_folder", gpu::cache_folder);
   module.def("compilations", gpu::compilations);
   module.def("variants", [] {
     std::vector<std::string> names;
@@ -28,7 +30,8 @@ void bind_kernels(nanobind::module_& module) {
     return names;
   });
   module.def(
-      "warm", [](const std::string& name) { gpu::cached_binary(program_named(name)); }, without_gil);
+      "warm", [](const std::string& name) { gpu::cached_binary(program_named(name)); },
+      without_gil);
   module.def(
       "compiler_report",
       [](const std::string& name) { return gpu::compile(program_named(name)).log; }, without_gil);

@@ -1,0 +1,69 @@
+"""The command line: `python -m foveal info` and `python -m foveal warm`."""
+
+import argparse
+import os
+import re
+import sys
+
+from foveal import _info, _warm
+
+
+def _head_sizes(text: str) -> tuple[int, int]:
+    if match := re.fullmatch(r"([0-9]+)(?:x([0-9]+))?", text):
+        sizes = int(match[1]), int(match[2] or match[1])
+        if all(1 <= size <= _warm.LARGEST_HEAD for size in sizes):
+            return sizes
+    raise argparse.ArgumentTypeError(
+        f"must be D or DxDv from 1 to {_warm.LARGEST_HEAD}, such as 128 or 192x128, got {text}"
+    )
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be a positive integer, got {text}")
+    return int(text)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="python -m foveal")
+    commands = parser.add_subparsers(dest="command", required=True)
+    commands.add_parser("info", help="show versions, GPUs, back ends and the kernel cache")
+    warm = commands.add_parser("warm", help="fill the kernel cache; needs no GPU")
+    warm.add_argument(
+        "--head-size",
+        type=_head_sizes,
+        nargs="+",
+        action="extend",
+        metavar="D[xDv]",
+        help="compile only what these head sizes need (default: all)",
+    )
+    warm.add_argument(
+        "--dtype",
+        choices=_warm.DTYPES,
+        nargs="+",
+        action="extend",
+        help="compile only what these dtypes need (default: both)",
+    )
+    warm.add_argument(
+        "--jobs",
+        type=_positive,
+        default=len(os.sched_getaffinity(0)),
+        metavar="N",
+        help="compilations at a time (default: one per core)",
+    )
+    return parser
+
+
+def _main() -> None:
+    arguments = _parser().parse_args()
+    if arguments.command == "info":
+        print(_info.report())
+        return
+    try:
+        _warm.warm(_warm.needed(arguments.head_size, arguments.dtype), arguments.jobs)
+    except RuntimeError as error:
+        sys.exit(f"python -m foveal warm: error: {error}")
+
+
+if __name__ == "__main__":
+    _main()

@@ -1,0 +1,103 @@
+"""Describes the installation. It imports no framework, and what is missing is never an error."""
+
+import ctypes
+import os
+import platform
+from importlib import metadata
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from foveal import _core
+from foveal._warm import CHOOSE_FOLDER
+
+_HOPPER = (9, 0)
+_CAPABILITY_ATTRIBUTES = (75, 76)  # The driver's numbers for the major and the minor part.
+
+
+class _Gpu(NamedTuple):
+    name: str
+    capability: tuple[int, ...]
+
+
+def _installed(package: str, otherwise: str) -> str:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return otherwise
+
+
+def _ask_driver() -> tuple[str, list[_Gpu]]:
+    """Its CUDA version and its GPUs. This opens no context, so it takes no GPU memory."""
+    try:
+        driver = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        raise RuntimeError(
+            "not found. For a GPU, install NVIDIA's driver; start a container with `--gpus all`"
+        ) from None
+
+    def call(function: str, *arguments: Any) -> None:
+        if status := getattr(driver, function)(*arguments):
+            raise RuntimeError(
+                f"{function} failed with error {status}. Check nvidia-smi and CUDA_VISIBLE_DEVICES"
+            )
+
+    def integer(function: str, *arguments: int) -> int:
+        value = ctypes.c_int()
+        call(function, ctypes.pointer(value), *arguments)
+        return value.value
+
+    call("cuInit", 0)
+    gpus = []
+    for index in range(integer("cuDeviceGetCount")):
+        device, name = integer("cuDeviceGet", index), ctypes.create_string_buffer(256)
+        call("cuDeviceGetName", name, len(name), device)
+        capability = (integer("cuDeviceGetAttribute", n, device) for n in _CAPABILITY_ATTRIBUTES)
+        gpus.append(_Gpu(name.value.decode(), tuple(capability)))
+    major, minor = divmod(integer("cuDriverGetVersion") // 10, 100)
+    return f"CUDA {major}.{minor}", gpus
+
+
+def _cache() -> str:
+    if not _core.cache_folder():
+        return f"none, so every process compiles anew. {CHOOSE_FOLDER}"
+    folder = Path(_core.cache_folder()).absolute()
+    try:
+        sizes = [entry.stat().st_size for entry in folder.glob("*.cubin")]
+        nearest = next(path for path in (folder, *folder.parents) if path.exists())
+    except OSError as error:
+        return f"{folder} cannot be read: {error.strerror}. {CHOOSE_FOLDER}"
+    contents = f"{folder} (entries: {len(sizes)}, {sum(sizes) / 1e6:.1f} MB)"
+    if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
+        return f"{contents} cannot be written, so new kernels are not kept. {CHOOSE_FOLDER}"
+    return contents if sizes else f"{contents}. First use fills it, or `python -m foveal warm`"
+
+
+def report() -> str:
+    gpus: list[_Gpu] = []
+    lacking = []
+    try:
+        driver, gpus = _ask_driver()
+    except RuntimeError as error:
+        driver = str(error)
+    if all(gpu.capability != _HOPPER for gpu in gpus):
+        lacking.append("a GPU of compute capability 9.0, such as an H100 or H200")
+    try:
+        nvrtc = _core.compiler_version()
+    except RuntimeError as error:
+        nvrtc = str(error)
+        lacking.append("NVRTC")
+
+    rows = {
+        "Foveal": f"{_installed('foveal', 'source tree')} in {Path(__file__).parent}",
+        "Python": f"{platform.python_version()} on {platform.system()} {platform.machine()}",
+        "PyTorch": _installed("torch", "not installed. `foveal.torch` needs `pip install torch`"),
+        "Driver": driver,
+        **{
+            f"GPU {index}": f"{name}, compute capability {major}.{minor}"
+            for index, (name, (major, minor)) in enumerate(gpus)
+        },
+        "NVRTC": nvrtc,
+        "Back ends": f"cpu; hopper needs {', and '.join(lacking)}" if lacking else "cpu, hopper",
+        "Cache": _cache(),
+    }
+    return "\n".join(f"{label:<10} {text}" for label, text in rows.items())

@@ -1,0 +1,71 @@
+"""Fills the kernel cache ahead of training."""
+
+import re
+import tempfile
+from collections.abc import Sequence
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+from foveal import _core
+
+DTYPES = ("bf16", "fp16")
+LARGEST_HEAD = 256
+CHOOSE_FOLDER = "Set FOVEAL_CACHE_DIR to a folder that you can write to"
+
+
+def _sizes_of(variant: str) -> tuple[int, int] | None:
+    match = re.search(r"-(\d+)x(\d+)\b", variant)
+    return (int(match[1]), int(match[2])) if match else None
+
+
+def needed(head_sizes: Sequence[tuple[int, int]] | None, dtypes: Sequence[str] | None) -> list[str]:
+    """The variants that calls with these (D, Dv) and dtypes can use. None stands for all."""
+    variants = _core.variants()
+    listed = sorted({sizes for sizes in map(_sizes_of, variants) if sizes})
+    kept = {
+        next(sizes for sizes in listed if dim <= sizes[0] and dim_v <= sizes[1])
+        for dim, dim_v in head_sizes or listed
+    }
+    unwanted = set(DTYPES).difference(dtypes or DTYPES)
+    return [
+        variant
+        for variant in variants
+        if _sizes_of(variant) in {None, *kept} and unwanted.isdisjoint(variant.split("-"))
+    ]
+
+
+def _compiles(variant: str) -> bool:
+    before = _core.compilations()
+    _core.warm(variant)
+    return _core.compilations() > before
+
+
+def _store(variant: str) -> bool:
+    """Returns whether it had to compile."""
+    compiled = _compiles(variant)
+    # The cache hides a failed write, such as one to a full disk, so read the entry back.
+    if compiled and _compiles(variant):
+        raise RuntimeError(f"cannot store {variant} in {_core.cache_folder()}. {CHOOSE_FOLDER}")
+    return compiled
+
+
+def _writable_folder() -> str:
+    folder = _core.cache_folder()
+    if not folder:
+        raise RuntimeError(f"there is no cache folder, as HOME is not set. {CHOOSE_FOLDER}")
+    try:
+        Path(folder).mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise RuntimeError(f"cannot write to {folder}: {error.strerror}. {CHOOSE_FOLDER}") from None
+    return folder
+
+
+def warm(variants: Sequence[str], jobs: int) -> None:
+    """Raises RuntimeError unless every variant ends up in the cache."""
+    version, folder = _core.compiler_version(), _writable_folder()
+    # Processes, so that each counts only its own compilations.
+    with ProcessPoolExecutor(min(jobs, len(variants))) as pool:
+        for variant, compiled in zip(variants, pool.map(_store, variants), strict=True):
+            print("compiled" if compiled else "cached  ", variant, flush=True)
+    print(f"{len(variants)} variants for NVRTC {version} are in {folder}")

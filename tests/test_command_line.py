@@ -1,0 +1,163 @@
+"""`python -m foveal`. Only one test needs a GPU."""
+
+import ctypes
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import foveal
+from foveal import _core, _info, _warm
+
+
+def command(folder, *arguments, flags=(), environment=None, **options):
+    environment = {**os.environ, "FOVEAL_CACHE_DIR": str(folder), **(environment or {})}
+    line = [sys.executable, *flags, "-m", "foveal", *arguments]
+    return subprocess.run(line, env=environment, capture_output=True, text=True, **options)
+
+
+def rows(report):
+    return {line[:10].strip(): line[11:] for line in report.splitlines()}
+
+
+def test_info_reports_versions_and_the_cache(tmp_path):
+    (tmp_path / "entry.cubin").write_bytes(bytes(300_000))
+    (tmp_path / "other").touch()
+    result = command(tmp_path, "info", check=True)
+    found = rows(result.stdout)
+    assert torch.__version__.startswith(found["PyTorch"])
+    assert found["NVRTC"] == _core.compiler_version()
+    assert found["Cache"] == f"{tmp_path} (entries: 1, 0.3 MB)"
+
+
+def test_info_needs_no_framework(tmp_path):
+    (tmp_path / "foveal").mkdir()
+    for file in (*Path(foveal.__file__).parent.glob("*.py"), Path(_core.__file__)):
+        (tmp_path / "foveal" / file.name).symlink_to(file.absolute())
+    result = command(tmp_path / "cache", "info", flags=["-S", "-E"], cwd=tmp_path, check=True)
+    assert "pip install torch" in rows(result.stdout)["PyTorch"]
+    assert "python -m foveal warm" in rows(result.stdout)["Cache"]
+    assert not (tmp_path / "cache").exists()
+
+
+class Driver:
+    """Stands in for libcuda, with one GPU."""
+
+    def __init__(self, major, status=0):
+        self.cuInit = lambda flags: status
+        self.cuDriverGetVersion = lambda out: self.answer(out, 12080)
+        self.cuDeviceGetCount = lambda out: self.answer(out, 1)
+        self.cuDeviceGet = self.answer
+        self.cuDeviceGetName = lambda out, size, device: setattr(out, "value", b"Card")
+        self.cuDeviceGetAttribute = lambda out, n, device: self.answer(out, {75: major, 76: 0}[n])
+
+    def answer(self, out, value):
+        out.contents.value = value
+
+
+def raising(error):
+    def function(*_):
+        raise error
+
+    return function
+
+
+@pytest.mark.parametrize(
+    ("load", "expected"),
+    [
+        (lambda _: Driver(9), ["CUDA 12.8", "Card, compute capability 9.0", "cpu, hopper"]),
+        (lambda _: Driver(8), ["Card, compute capability 8.0", "hopper needs a GPU"]),
+        (lambda _: Driver(9, 100), ["error 100. Check nvidia-smi", "hopper needs a GPU"]),
+        (raising(OSError()), ["install NVIDIA's driver", "hopper needs a GPU"]),
+    ],
+    ids=["hopper", "older", "hidden", "no driver"],
+)
+def test_info_says_what_the_gpu_lacks(monkeypatch, load, expected):
+    monkeypatch.setattr(ctypes, "CDLL", load)
+    report = _info.report()
+    assert [text for text in expected if text not in report] == []
+
+
+def test_info_says_that_nvrtc_is_missing(monkeypatch):
+    monkeypatch.setattr(ctypes, "CDLL", lambda _: Driver(9))
+    monkeypatch.setattr(_core, "compiler_version", raising(RuntimeError("cannot find NVRTC")))
+    found = rows(_info.report())
+    assert (found["NVRTC"], found["Back ends"]) == ("cannot find NVRTC", "cpu; hopper needs NVRTC")
+
+
+@pytest.mark.gpu
+def test_info_finds_the_gpu(tmp_path):
+    found = rows(command(tmp_path, "info", check=True).stdout)
+    assert found["GPU 0"] == f"{torch.cuda.get_device_name(0)}, compute capability 9.0"
+    assert found["Back ends"] == "cpu, hopper"
+
+
+def test_warm_takes_every_variant_by_default():
+    assert _warm.needed(None, None) == _core.variants()
+
+
+@pytest.mark.parametrize(
+    ("sizes", "kernel"),
+    [
+        ((1, 1), "64x64"),
+        ((64, 64), "64x64"),
+        ((64, 65), "128x128"),
+        ((129, 8), "192x128"),
+        ((160, 160), "256x256"),
+        ((_warm.LARGEST_HEAD,) * 2, "256x256"),
+    ],
+)
+def test_warm_takes_the_smallest_kernels_that_hold_a_head(sizes, kernel):
+    expected = {name for name in _core.variants() if f"-{kernel}-fp16" in name}
+    assert len(expected) >= 3
+    assert set(_warm.needed([sizes], ["fp16"])) == expected | {"plan", "rowwise-fp16"}
+
+
+def test_warm_fills_the_cache_once(tmp_path):
+    names = _warm.needed([(64, 64)], ["bf16"])
+    for verb in ("compiled", "cached"):
+        result = command(tmp_path, "warm", "--head-size", "40", "--dtype", "bf16", check=True)
+        *lines, _ = result.stdout.splitlines()
+        assert [line.split() for line in lines] == [[verb, name] for name in names]
+        assert len(list(tmp_path.iterdir())) == len(names)
+
+
+def test_a_folder_that_cannot_be_written_is_named(tmp_path):
+    (tmp_path / "file").touch()  # Permissions would not stop root; a file in the path does.
+    folder = tmp_path / "file" / "cache"
+    result = command(folder, "warm")
+    assert (result.returncode, result.stdout) == (1, "")
+    assert f"cannot write to {folder}: Not a directory. Set FOVEAL_CACHE_DIR" in result.stderr
+    assert "cannot be written" in command(folder, "info", check=True).stdout
+
+
+def test_no_folder_at_all_is_reported():
+    homeless = {"HOME": "", "XDG_CACHE_HOME": ""}
+    assert "there is no cache folder" in command("", "warm", environment=homeless).stderr
+    assert rows(command("", "info", environment=homeless).stdout)["Cache"].startswith("none")
+
+
+def test_warm_notices_an_entry_that_was_not_stored(tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("FOVEAL_CACHE_DIR", str(tmp_path / "file" / "cache"))
+    with pytest.raises(RuntimeError, match="cannot store rowwise-bf16"):
+        _warm._store("rowwise-bf16")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--head-size", "257"], "--head-size: must be D or DxDv from 1 to 256"),
+        (["--head-size", "64x0"], "got 64x0"),
+        (["--head-size", "64,128"], "got 64,128"),
+        (["--dtype", "fp32"], "--dtype: invalid choice: 'fp32'"),
+        (["--jobs", "0"], "--jobs: must be a positive integer, got 0"),
+    ],
+)
+def test_bad_flags(tmp_path, arguments, message):
+    result = command(tmp_path, "warm", *arguments)
+    assert result.returncode == 2
+    assert message in result.stderr
