@@ -59,6 +59,17 @@ def raising(error):
     return prepare
 
 
+def test_the_deterministic_row_asks_for_it(monkeypatch):
+    (row,) = (one for one in workloads.model_workloads() if one.deterministic)
+    assert (row.name, row.lacking) == ("llama-8k-deterministic", ())
+    problem = Problem(replace(FULL, deterministic=True), "cpu")
+    monkeypatch.setattr("foveal.torch.attention", lambda *_, **options: options["deterministic"])
+    assert contenders.foveal(problem).forward() == {"out": True}
+    for peer in (contenders.cudnn, contenders.fa2):
+        with pytest.raises(RefusedError, match="no deterministic option"):
+            peer(problem)
+
+
 def test_floors():
     floors = {one.name: round(one.floor_ms(), 2) for one in workloads.model_workloads()}
     assert floors == {

@@ -91,13 +91,13 @@ def _autograd_forward(kernel: Callable[..., Any], *arguments: Any) -> Any:
     if not torch.is_grad_enabled() and forward_ad._current_level < 0:
         return kernel(*arguments)
     leaves = arguments[1 : 1 + _DIFFERENTIABLE]
-    return FovealAttention.apply(kernel, arguments, *leaves)  # type: ignore[no-untyped-call]
+    return FovealAttention.apply(kernel, arguments, *leaves)  # type: ignore[no-untyped-call, unused-ignore]
 
 
 def _autograd_backward(*arguments: Any) -> Any:
     if not torch.is_grad_enabled():
         return _below_autograd(_attention_backward, *arguments)
-    return FovealAttentionBackward.apply(*arguments)  # type: ignore[no-untyped-call]
+    return FovealAttentionBackward.apply(*arguments)  # type: ignore[no-untyped-call, unused-ignore]
 
 
 def _autocast(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
