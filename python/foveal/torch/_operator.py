@@ -102,11 +102,12 @@ def _autograd_backward(*arguments: Any) -> Any:
 
 def _autocast(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
     """Casts q, k and v as PyTorch's own attention does: all floats but float64."""
-    device = "cuda" if arguments[1].is_cuda else "cpu"
-    if not torch.is_autocast_enabled(device):
-        return arguments
+    q, k, v = arguments[1:4]
+    device = "cuda" if q.is_cuda else "cpu"
     dtype = torch.get_autocast_dtype(device)
-    cast = [x.to(dtype) if x.dtype is not dtype and x.dtype in _CAST else x for x in arguments[1:4]]
+    if q.dtype is k.dtype is v.dtype is dtype or not torch.is_autocast_enabled(device):
+        return arguments
+    cast = [x.to(dtype) if x.dtype in _CAST else x for x in (q, k, v)]
     return arguments[0], *cast, *arguments[4:]
 
 
