@@ -1,7 +1,7 @@
 cmake_minimum_required(VERSION 3.25)
 project(foveal VERSION 0.1.0 LANGUAGES CXX)
 
-option(FOVEAL_PYTHON "Build the Python extension" ${SKBUILD})
+option(FOVEAL_PYTHON "Build the Python extension" OFF)
 option(FOVEAL_TESTS "Build the C++ tests" OFF)
 
 if(NOT CMAKE_BUILD_TYPE)

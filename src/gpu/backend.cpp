@@ -56,7 +56,8 @@ class Backward {
     sink_sums_ = workspace.take<float>(i64{shape_.heads} * sink_pieces());
 
     adds_key_gradients_ = keys.heads.per_item < shape_.group();
-    dq_floats_ = keys.tiling.pass == hopper::Pass::dq_dk_dv ? q_rows_ * shape_.heads * shape_.dim : 0;
+    dq_floats_ =
+        keys.tiling.pass == hopper::Pass::dq_dk_dv ? q_rows_ * shape_.heads * shape_.dim : 0;
     dk_floats_ = adds_key_gradients_ ? k_rows_ * shape_.kv_heads * shape_.dim : 0;
     dv_floats_ = adds_key_gradients_ ? k_rows_ * shape_.kv_heads * shape_.dim_v : 0;
     sums_ = workspace.take<float>(dq_floats_ + dk_floats_ + dv_floats_);
@@ -78,9 +79,12 @@ class Backward {
     }
     launch_steps(stream, buffers);
     if (dq_floats_ > 0) {
-      const RoundQueryParams params{shape_,     dq_sums(),
-                                    plan_.statistics_rows, plan_.visible_keys,
-                                    buffers.dq, static_cast<float>(call_.scale)};
+      const RoundQueryParams params{shape_,
+                                    dq_sums(),
+                                    plan_.statistics_rows,
+                                    plan_.visible_keys,
+                                    buffers.dq,
+                                    static_cast<float>(call_.scale)};
       stream.launch(rowwise.round_dq, threads(dq_floats_ / 8), &params);
     }
     if (adds_key_gradients_) {
@@ -92,7 +96,9 @@ class Backward {
   }
 
  private:
-  static Grid threads(i64 count) { return {ceil_div<i64>(count, kRowwiseThreads), kRowwiseThreads}; }
+  static Grid threads(i64 count) {
+    return {ceil_div<i64>(count, kRowwiseThreads), kRowwiseThreads};
+  }
 
   void launch_steps(const Stream& stream, const BackwardBuffers& buffers) const {
     hopper::Params params{};

@@ -71,7 +71,7 @@ void publish_entry(const fs::path& path, const std::string& key, const std::stri
   fs::create_directories(path.parent_path(), error);
   std::random_device random;
   fs::path draft = path;
-  draft += "." + std::to_string(random()) + std::to_string(random()) + ".tmp";
+  draft += ".tmp" + std::to_string(random()) + std::to_string(random());
   std::ofstream file(draft, std::ios::binary);
   file << binary << seal(key, binary);
   file.close();

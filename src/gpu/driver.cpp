@@ -57,7 +57,8 @@ struct Driver {
   Symbol<int(Module*, const void*)> load_module{library, "cuModuleLoadData"};
   Symbol<int(Function*, Module, const char*)> get_function{library, "cuModuleGetFunction"};
   Symbol<int(Function, int, int)> set_attribute{library, "cuFuncSetAttribute"};
-  Symbol<int(const LaunchConfig*, Function, const void**, void**)> launch{library, "cuLaunchKernelEx"};
+  Symbol<int(const LaunchConfig*, Function, const void**, void**)> launch{library,
+                                                                          "cuLaunchKernelEx"};
   Symbol<int(void*, unsigned, std::size_t, void*)> set_words{library, "cuMemsetD32Async"};
   Symbol<int(void*, int, std::uint32_t, void*, const std::uint64_t*, const std::uint64_t*,
              const std::uint32_t*, const std::uint32_t*, int, int, int, int)>
@@ -145,7 +146,7 @@ void Stream::launch(Function function, Grid grid, const void* params) const {
   if (grid.blocks > std::numeric_limits<int>::max()) {
     throw std::runtime_error("a launch needs " + std::to_string(grid.blocks) + " blocks");
   }
-  const LaunchAttribute early_start{kStartBeforePredecessorEnds, {std::getenv("NOPDL") ? 0 : 1}};  // TUNING
+  const LaunchAttribute early_start{kStartBeforePredecessorEnds, {1}};
   const LaunchConfig config{{static_cast<unsigned>(grid.blocks), 1, 1},
                             {static_cast<unsigned>(grid.threads), 1, 1},
                             static_cast<unsigned>(grid.shared_bytes),
@@ -168,7 +169,8 @@ Module load_module(const std::string& binary) {
 Function find_function(Module module, const char* name, int shared_bytes) {
   Function function = nullptr;
   call(driver().get_function, &function, module, name);
-  if (shared_bytes > 0) call(driver().set_attribute, function, kMaxDynamicSharedBytes, shared_bytes);
+  if (shared_bytes > 0)
+    call(driver().set_attribute, function, kMaxDynamicSharedBytes, shared_bytes);
   return function;
 }
 

@@ -38,8 +38,8 @@ class Stream {
   /// Throws std::invalid_argument, naming the card, unless its compute capability is 9.0.
   void require_hopper() const;
 
-  /// `params` points to the kernel's only parameter. The kernel may start before the one ahead of it
-  /// has ended, and must call wait_for_earlier_kernels().
+  /// `params` points to the kernel's only parameter. The kernel may start before the one ahead of
+  /// it has ended, and must call wait_for_earlier_kernels().
   void launch(Function function, Grid grid, const void* params) const;
   void zero(void* data, std::size_t bytes) const;
 

@@ -23,13 +23,13 @@ hopper::TensorMap map_of(const View& view, const Boxes& boxes, int columns) {
   };
   const auto size = [](int length) { return static_cast<std::uint32_t>(length); };
   hopper::TensorMap map{};
-  encode_tensor_map(
-      &map, {view.data,
-             {size(columns), size(boxes.heads), size(boxes.rows), size(boxes.batch)},
-             {stride(boxes.heads, view.head_stride), stride(boxes.rows, view.row_stride),
-              stride(boxes.batch, view.batch_stride)},
-             {hopper::kPanelColumns, size(1 << boxes.fold_log2),
-              size(boxes.tile_rows >> boxes.fold_log2), 1}});
+  encode_tensor_map(&map,
+                    {view.data,
+                     {size(columns), size(boxes.heads), size(boxes.rows), size(boxes.batch)},
+                     {stride(boxes.heads, view.head_stride), stride(boxes.rows, view.row_stride),
+                      stride(boxes.batch, view.batch_stride)},
+                     {hopper::kPanelColumns, size(1 << boxes.fold_log2),
+                      size(boxes.tile_rows >> boxes.fold_log2), 1}});
   return map;
 }
 

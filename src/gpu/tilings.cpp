@@ -4,9 +4,6 @@
 #include <array>
 #include <bit>
 #include <optional>
-#include <cstdio>  // TUNING
-#include <cstdlib>  // TUNING
-#include <string>  // TUNING
 
 namespace foveal::gpu {
 namespace {
@@ -20,46 +17,34 @@ constexpr bool kRegisters = true;
 // Smallest head sizes first. docs/kernels.md derives these from registers and shared memory.
 // clang-format off
 constexpr std::array kTilings{
-    //                             warp-   tile  stages:               resident operand:
-    //     pass            D    Dv  groups  rows  score value resident  score       value
-    Tiling{Pass::forward,  64,  64,  3,     128,  4,    4,    2,        kShared,    kShared},
-    Tiling{Pass::forward,  128, 128, 2,     128,  3,    3,    1,        kRegisters, kShared},
-    Tiling{Pass::forward,  192, 128, 2,     128,  2,    2,    1,        kShared,    kShared},
-    Tiling{Pass::forward,  256, 256, 2,     80,   2,    2,    1,        kShared,    kShared},
-    Tiling{Pass::dq,       64,  64,  3,     64,   4,    4,    2,        kRegisters, kRegisters},
-    Tiling{Pass::dq,       128, 128, 2,     64,   4,    4,    1,        kRegisters, kRegisters},
-    Tiling{Pass::dq,       192, 128, 2,     64,   3,    2,    1,        kShared,    kRegisters},
-    Tiling{Pass::dq,       256, 256, 2,     48,   2,    2,    1,        kShared,    kShared},
-    Tiling{Pass::dk_dv,    64,  64,  2,     128,  4,    4,    2,        kShared,    kShared},
-    Tiling{Pass::dk_dv,    128, 128, 2,     64,   4,    4,    1,        kShared,    kShared},
-    Tiling{Pass::dk_dv,    192, 128, 2,     48,   4,    4,    1,        kShared,    kShared},
-    Tiling{Pass::dk,       256, 256, 2,     48,   2,    2,    1,        kShared,    kShared},
-    Tiling{Pass::dv,       256, 256, 2,     80,   2,    2,    1,        kShared,    kShared},
-    Tiling{Pass::dq_dk_dv, 64,  64,  2,     128,  3,    2,    1,        kShared,    kShared},
-    Tiling{Pass::dq_dk_dv, 128, 128, 2,     64,   3,    3,    1,        kShared,    kShared},
+    //                             warp-   tile  stages:               resident operand:       takes
+    //     pass            D    Dv  groups  rows  score value resident  score       value       turns
+    Tiling{Pass::forward,  64,  64,  3,     128,  4,    4,    2,        kShared,    kShared,    true},
+    Tiling{Pass::forward,  128, 128, 2,     128,  3,    3,    1,        kRegisters, kShared,    true},
+    Tiling{Pass::forward,  192, 128, 2,     128,  2,    2,    1,        kShared,    kShared,    true},
+    Tiling{Pass::forward,  256, 256, 2,     80,   2,    2,    1,        kShared,    kShared,    true},
+    Tiling{Pass::dq,       64,  64,  3,     64,   4,    4,    2,        kRegisters, kRegisters, false},
+    Tiling{Pass::dq,       128, 128, 2,     64,   4,    4,    1,        kRegisters, kRegisters, true},
+    Tiling{Pass::dq,       192, 128, 2,     64,   3,    2,    1,        kShared,    kRegisters, true},
+    Tiling{Pass::dq,       256, 256, 2,     48,   2,    2,    1,        kShared,    kShared,    true},
+    Tiling{Pass::dk_dv,    64,  64,  2,     128,  4,    4,    2,        kShared,    kShared,    false},
+    Tiling{Pass::dk_dv,    128, 128, 2,     64,   4,    4,    1,        kShared,    kShared,    true},
+    Tiling{Pass::dk_dv,    192, 128, 2,     48,   4,    4,    1,        kShared,    kShared,    true},
+    Tiling{Pass::dk,       256, 256, 2,     48,   2,    2,    1,        kShared,    kShared,    true},
+    Tiling{Pass::dv,       256, 256, 2,     80,   2,    2,    1,        kShared,    kShared,    true},
+    Tiling{Pass::dq_dk_dv, 64,  64,  2,     128,  3,    2,    1,        kShared,    kShared,    true},
+    Tiling{Pass::dq_dk_dv, 128, 128, 2,     64,   3,    3,    1,        kShared,    kShared,    true},
 };
 
 // Where a window or chunk keeps rows short, less of a narrower tile is hidden.
 constexpr i64 kNarrowReach = 512;
 constexpr std::array kNarrowTilings{
-    Tiling{Pass::forward,  64,  64,  3,     80,   6,    6,    2,        kRegisters, kShared},
+    Tiling{Pass::forward,  64,  64,  3,     80,   6,    6,    2,        kRegisters, kShared,    false},
 };
 // clang-format on
 
 /// Workspace sizes must not depend on the card, so the schedule assumes the largest Hopper.
 constexpr i64 kMultiprocessors = 132;
-
-// TUNING{
-std::optional<Tiling> tuned(Tiling t, int* x = nullptr) {
-  if (const char* e = std::getenv(("TUNE" + std::to_string(static_cast<int>(t.pass))).c_str())) {
-    int a, b, c;
-    std::sscanf(e, "%d,%d,%d,%d,%d,%d,%d,%d", &t.warpgroups, &t.tile_rows, &t.score_stages, &t.value_stages, &t.resident_stages, &a, &b, &c);
-    t.score_operand_in_registers = a; t.value_operand_in_registers = b;
-    if (x) *x = c;
-  }
-  return t;
-}
-// }TUNING
 
 /// The most rows of the other side that the mask lets a row see.
 i64 mask_reach(const MaskRule& mask) {
@@ -74,13 +59,14 @@ std::optional<Tiling> find_tiling(Pass pass, const Call& call) {
   };
   if (mask_reach(call.mask) <= kNarrowReach) {
     const auto* narrow = std::find_if(kNarrowTilings.begin(), kNarrowTilings.end(), serves);
-    if (narrow != kNarrowTilings.end()) return tuned(*narrow);  // TUNING
+    if (narrow != kNarrowTilings.end()) return *narrow;
   }
   const auto* found = std::find_if(kTilings.begin(), kTilings.end(), serves);
-  return found != kTilings.end() ? tuned(*found) : std::nullopt;  // TUNING
+  return found != kTilings.end() ? std::optional(*found) : std::nullopt;
 }
 
-/// The more heads a tile folds, the fewer tokens it spans, and the closer it follows the mask's edge.
+/// The more heads a tile folds, the fewer tokens it spans, and the closer it follows the mask's
+/// edge.
 int fold_log2(int heads) {
   return std::min(std::countr_zero(static_cast<unsigned>(heads)), hopper::kMaxFoldLog2);
 }
@@ -102,7 +88,6 @@ std::optional<Tiling> fused_tiling(const Call& call) {
   constexpr i64 kShortestReach = 2048;
   const auto tiling = find_tiling(Pass::dq_dk_dv, call);
   if (call.deterministic || !tiling || tiling->dim != call.shape.dim) return std::nullopt;
-  if (const char* e = std::getenv("FUSED")) return *e == '1' ? tiling : std::nullopt;  // TUNING
   return typical_reach(call, call.keys) >= kShortestReach ? tiling : std::nullopt;
 }
 
@@ -116,22 +101,17 @@ HeadGrouping key_heads(const Call& call, const Tiling& tiling) {
   const i64 bytes_per_head =
       tiling.pass == Pass::dq_dk_dv ? typical_reach(call, call.queries) * shape.dim * 8 : 0;
   int heads = shape.group();
-  while (!call.deterministic && heads > 1 && (shape.group() % heads != 0 || blocks * (shape.heads / heads) < kFewestItems ||
-                       heads * bytes_per_head > kMostStreamedBytes)) {
+  while (!call.deterministic && heads > 1 &&
+         (shape.group() % heads != 0 || blocks * (shape.heads / heads) < kFewestItems ||
+          heads * bytes_per_head > kMostStreamedBytes)) {
     --heads;
   }
-  if (const char* e = std::getenv("HEADS")) heads = std::atoi(e);  // TUNING
   return {heads, fold_log2(heads)};
 }
 
 }  // namespace
 
-int experiment(Pass pass) { int x = 0; tuned(Tiling{pass, 0, 0, 0, 0, 0, 0, 0, false, false}, &x); return x; }  // TUNING
-
-std::span<const Tiling> general_tilings() {
-  static auto copy = kTilings; for (auto& t : copy) t = *tuned(t); return copy;  // TUNING
-  return kTilings;
-}
+std::span<const Tiling> general_tilings() { return kTilings; }
 
 std::span<const Tiling> narrow_tilings() { return kNarrowTilings; }
 

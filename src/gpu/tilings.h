@@ -28,6 +28,4 @@ Step forward_schedule(const Call& call);
 /// In launch order. Keys are resident in the last step, and all such steps group heads alike.
 std::vector<Step> backward_schedule(const Call& call);
 
-int experiment(hopper::Pass pass);  // TUNING
-
 }  // namespace foveal::gpu

@@ -34,7 +34,8 @@ Program program_of(const std::string& file) {
 
 Program program_of(const std::string& file, DType dtype) {
   Program program = program_of(file);
-  program.options.push_back(std::string("-DFOVEAL_FLOAT16=") + (dtype == DType::float16 ? "1" : "0"));
+  program.options.push_back(std::string("-DFOVEAL_FLOAT16=") +
+                            (dtype == DType::float16 ? "1" : "0"));
   return program;
 }
 
@@ -48,16 +49,17 @@ auto fields_of(const Tiling& t) {
                     t.value_stages,
                     t.resident_stages,
                     static_cast<int>(t.score_operand_in_registers),
-                    static_cast<int>(t.value_operand_in_registers)};
+                    static_cast<int>(t.value_operand_in_registers),
+                    static_cast<int>(t.takes_turns)};
 }
 
 Program program_of(const Tiling& tiling, DType dtype) {
   Program program = program_of(code_of(tiling.pass).file, dtype);
   std::string definition = std::string("-DFOVEAL_TILING=Pass::") + code_of(tiling.pass).name;
   const auto fields = fields_of(tiling);
-  for (std::size_t i = 1; i < fields.size(); ++i) definition.append(",").append(std::to_string(fields[i]));
+  for (std::size_t i = 1; i < fields.size(); ++i)
+    definition.append(",").append(std::to_string(fields[i]));
   program.options.push_back(definition);
-  program.options.push_back("-DFOVEAL_X=" + std::to_string(experiment(tiling.pass)));  // TUNING
   return program;
 }
 
@@ -116,7 +118,7 @@ const RowwiseKernels& rowwise_kernels(const Stream& stream, DType dtype) {
 
 Function hopper_kernel(const Stream& stream, DType dtype, const Tiling& tiling) {
   static Loaded<std::tuple<int, DType, decltype(fields_of(tiling))>, Function> loaded;
-  return loaded.get({stream.device() + 100 * experiment(tiling.pass), dtype, fields_of(tiling)}, [&] {  // TUNING
+  return loaded.get({stream.device(), dtype, fields_of(tiling)}, [&] {
     Module module = load_module(cached_binary(program_of(tiling, dtype)));
     return find_function(module, code_of(tiling.pass).kernel, hopper::kSharedBytes);
   });

@@ -18,8 +18,8 @@ FOVEAL_DEVICE float not_a_number() { return __int_as_float(0x7fffffff); }
 FOVEAL_DEVICE int thread_index() { return static_cast<int>(threadIdx.x); }
 FOVEAL_DEVICE int lane_index() { return static_cast<int>(threadIdx.x % 32); }
 
-/// Every kernel calls this before it touches global memory. Kernels are launched while the one before
-/// them still runs, so that their start-up is hidden.
+/// Every kernel calls this before it touches global memory. Kernels are launched while the one
+/// before them still runs, so that their start-up is hidden.
 FOVEAL_DEVICE void wait_for_earlier_kernels() {
   asm volatile("griddepcontrol.wait;" ::: "memory");
   asm volatile("griddepcontrol.launch_dependents;");
@@ -46,7 +46,8 @@ FOVEAL_DEVICE float fast_reciprocal(float x) {
   return y;
 }
 
-/// Reductions over the lanes that differ only in the bits from `first` up to, not including, `last`.
+/// Reductions over the lanes that differ only in the bits from `first` up to, not including,
+/// `last`.
 FOVEAL_DEVICE float sum_over_lanes(float x, int first, int last) {
   for (int bit = first; bit < last; bit *= 2) x += __shfl_xor_sync(kAllLanes, x, bit);
   return x;

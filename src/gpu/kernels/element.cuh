@@ -34,7 +34,8 @@ FOVEAL_DEVICE float2 unpack(u32 pair) {
 /// Eight elements. Unlike a branch, the condition does not hold back the loads that feed the store.
 FOVEAL_DEVICE void store_if(bool wanted, Element* target, uint4 pairs) {
   asm volatile(
-      "{ .reg .pred p; setp.ne.u32 p, %5, 0; @p st.global.v4.b32 [%0], {%1, %2, %3, %4}; }" ::"l"(target),
+      "{ .reg .pred p; setp.ne.u32 p, %5, 0; @p st.global.v4.b32 [%0], {%1, %2, %3, %4}; }" ::"l"(
+          target),
       "r"(pairs.x), "r"(pairs.y), "r"(pairs.z), "r"(pairs.w), "r"(wanted ? 1 : 0));
 }
 

@@ -27,7 +27,7 @@ struct alignas(16) Item {
   int kept_begin;
   int kept_tiles;
   int band_begin;
-  int kept_clear_end;  ///< Every resident row sees the streamed rows from `kept_begin` up to this,
+  int kept_clear_end;   ///< Every resident row sees the streamed rows from `kept_begin` up to this,
   Interval band_clear;  ///< and these.
   int resident_scrub;   ///< Resident rows from here on may hold padding; kNoRow if none do.
   int stream_scrub;     ///< The same for streamed rows.
@@ -49,8 +49,8 @@ struct WorkList {
   int* first_item;  ///< Scratch, one per run.
   int block_rows;
   int tile_rows;
-  int heads;   ///< How many times each item is drawn.
-  int blocks;  ///< How many blocks draw.
+  int heads;        ///< How many times each item is drawn.
+  int blocks;       ///< How many blocks draw.
   bool of_queries;  ///< Which side is resident.
 };
 

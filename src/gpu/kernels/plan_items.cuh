@@ -62,7 +62,8 @@ FOVEAL_DEVICE Coverage cover_keys(const MaskRule& mask, Interval block, Interval
 }
 
 /// Item `number` of run `index`. Under a causal mask the heaviest come first.
-FOVEAL_DEVICE Item make_item(const PlanParams& params, const WorkList& work, int index, int number) {
+FOVEAL_DEVICE Item make_item(const PlanParams& params, const WorkList& work, int index,
+                             int number) {
   const bool of_queries = work.of_queries;
   const Side& own = of_queries ? params.queries : params.keys;
   const Side& other = of_queries ? params.keys : params.queries;
@@ -90,8 +91,9 @@ FOVEAL_DEVICE Item make_item(const PlanParams& params, const WorkList& work, int
     item.band_clear = seen.band_clear;
   }
   item.resident_scrub = scrub_from(own, index, item.row + work.block_rows);
-  item.stream_scrub = scrub_from(
-      other, run.partner, band_tiles > 0 ? item.band_begin + band_tiles * work.tile_rows : kept_reach);
+  item.stream_scrub =
+      scrub_from(other, run.partner,
+                 band_tiles > 0 ? item.band_begin + band_tiles * work.tile_rows : kept_reach);
   return item;
 }
 

@@ -84,9 +84,10 @@ extern "C" __global__ __launch_bounds__(kRowwiseThreads) void foveal_round_dq(
   const Place place(params.shape.heads, params.shape.dim / 8);
   if (place.flat_row >= params.rows.rows) return;
   const i64 index = params.rows.index(place.flat_row, place.head);
-  const uint4 rounded = round_eight(params.sums.row(place.part / 8, index) +
-                                        QuerySums::group_offset(place.part % 8, static_cast<int>(index)),
-                                    params.scale);
+  const uint4 rounded =
+      round_eight(params.sums.row(place.part / 8, index) +
+                      QuerySums::group_offset(place.part % 8, static_cast<int>(index)),
+                  params.scale);
   store_if(!sees_nothing(params.visible_keys, place.flat_row),
            place.in<Element>(params.dq, params.shape.q_rows) + 8 * place.part, rounded);
 }
@@ -101,7 +102,8 @@ extern "C" __global__ __launch_bounds__(kRowwiseThreads) void foveal_round_dk_dv
   const bool of_keys = 8 * place.part < shape.dim;
   const int column = 8 * place.part - (of_keys ? 0 : shape.dim);
   const i64 row = place.flat_row * shape.kv_heads + place.head;
-  const float* sums = of_keys ? params.dk_sums + row * shape.dim : params.dv_sums + row * shape.dim_v;
+  const float* sums =
+      of_keys ? params.dk_sums + row * shape.dim : params.dv_sums + row * shape.dim_v;
   store_if(!params.visible_queries[place.flat_row].empty(),
            place.in<Element>(of_keys ? params.dk : params.dv, shape.k_rows) + column,
            round_eight(sums + column, 1.0F));

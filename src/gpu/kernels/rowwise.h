@@ -7,8 +7,9 @@ namespace foveal::gpu {
 
 constexpr int kRowwiseThreads = 256;
 
-/// The fused backward sums dq in fp32, in panels of 64 columns: [panel][FoldedRows index][64]. Within
-/// a row, groups of 8 columns are permuted to avoid bank conflicts on the way through shared memory.
+/// The fused backward sums dq in fp32, in panels of 64 columns: [panel][FoldedRows index][64].
+/// Within a row, groups of 8 columns are permuted to avoid bank conflicts on the way through shared
+/// memory.
 struct QuerySums {
   float* data;
   i64 panel_rows;

@@ -1,10 +1,6 @@
 // out = softmax(Q K^T) V, with queries resident.
 #include "gpu/kernels/hopper/resident_queries.cuh"
-#if FOVEAL_X & 128
-#include "gpu/kernels/hopper/softmax_old.cuh"
-#else
 #include "gpu/kernels/hopper/softmax.cuh"
-#endif
 
 namespace foveal::gpu::hopper {
 namespace {
@@ -30,7 +26,8 @@ FOVEAL_DEVICE void load_residents(const Params& params) {
   constexpr Layout shared{};
   each_item(shared.board, [&](u32 item, const Work& work) {
     if constexpr (kTiling.resident_stages == 1 && !kTiling.score_operand_in_registers) {
-      for (int w = 0; w < kWarpgroups; ++w) shared.q.prefetch(params.q, query_origin(params, work, w));
+      for (int w = 0; w < kWarpgroups; ++w)
+        shared.q.prefetch(params.q, query_origin(params, work, w));
     }
 #pragma unroll 1
     for (int w = 0; w < kWarpgroups; ++w) {
@@ -83,9 +80,8 @@ class Math {
     Scores scores;
     float shrink[2];
     start_scores(scores);
-    if (FOVEAL_X & 64) turns_.pass();
     start_values();
-    if (!(FOVEAL_X & 64)) turns_.pass();
+    turns_.pass();
     const bool moved = weigh<false, 1>(scores, tile, shrink);
     finish_values();
     if (moved) out_.each([&](float& sum, int half, int) { sum *= shrink[half]; });
@@ -98,9 +94,8 @@ class Math {
     float shrink[2];
     q_.open(item_);
     start_scores(scores);
-    if (FOVEAL_X & 64) turns_.pass();
     start_values();
-    if (!(FOVEAL_X & 64)) turns_.pass();
+    turns_.pass();
     weigh<true, 1>(scores, 0, shrink);
     finish_values();
     weights_.round_from(scores);
@@ -132,12 +127,8 @@ class Math {
     shared_.k.release(step_);
     q_.used(item_, tile == tiles_ - 1);
     mask.apply(scores);
-#if FOVEAL_X & 128
-    const bool moved = softmax_.weigh<kFirst>(scores, params_.scale2, shrink);
-#else
     if constexpr (kFirst) softmax_.start(scores, params_.scale2);
     const bool moved = !kFirst && softmax_.extend(scores, params_.scale2, shrink);
-#endif
     if constexpr (kLaterProducts > 0) softmax_.demand_weights();
     return moved;
   }

@@ -24,7 +24,8 @@ class FusedDq {
 
   FOVEAL_DEVICE void share(const Operand<kTileRows>& ds, u32 step) const {
     FOVEAL_UNROLL
-    for (int i = 0; i < kTileRows / 16; ++i) shared_.ds_tile(step, warpgroup_).write(i, ds.columns(i));
+    for (int i = 0; i < kTileRows / 16; ++i)
+      shared_.ds_tile(step, warpgroup_).write(i, ds.columns(i));
     fence_async_proxy();
   }
 
@@ -70,7 +71,6 @@ class FusedDq {
 
   /// Has the copy engine add the staged rows, which are contiguous in the sums.
   FOVEAL_DEVICE void send() const {
-    if (FOVEAL_X & 2) return;
     fence_async_proxy();
     __syncwarp();
     asm volatile(
@@ -94,7 +94,8 @@ class FusedDq {
 
  private:
   // A warpgroup's half of the tile's dq is 64 x 64: a panel at head size 128, and 64 rows at 64.
-  static_assert(!kMakesDq || (kWarpgroups == 2 && kTileRows * kDim == 2 * 64 * 64));
+  static_assert(!kMakesDq ||
+                (kTiling.takes_turns && kWarpgroups == 2 && kTileRows * kDim == 2 * 64 * 64));
   [[nodiscard]] FOVEAL_DEVICE int panel() const { return kDim == 64 ? 0 : warpgroup_; }
   [[nodiscard]] FOVEAL_DEVICE int row_block() const { return kDim == 64 ? warpgroup_ : 0; }
 

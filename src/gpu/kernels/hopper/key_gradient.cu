@@ -55,10 +55,9 @@ class Math {
     k_.multiply(scores, item, shared_.q.acquire(step_));
     if constexpr (kMakesDk) {
       if constexpr (kPending) finish_dk<1>();
-      if (FOVEAL_X & 64) turns_.pass();
       v_.multiply(dp, item, shared_.dout.acquire(step_));
     }
-    if (!(FOVEAL_X & 64) || !kMakesDk) turns_.pass();
+    turns_.pass();
     if constexpr (!kPending) k_.started(item);
     if constexpr (!kPending && kMakesDk) v_.started(item);
     if constexpr (kPending && !kMakesDk) finish_dv<1>();
@@ -68,14 +67,8 @@ class Math {
     const auto mask = TileMask::of_queries(params_, work, walk.row());
     await<kMakesDk ? 1 : 0>(scores);
     if constexpr (!kMakesDq) k_.used(item, walk.left() == 1);
-    if ((FOVEAL_X & 32) && mask.hides_all()) {
-      if constexpr (kMakesDk) finish_dp(dp, item, walk);
-      p_ = {};
-      ds_ = {};
-    } else {
-      mask.apply(scores);
-      differentiate(scores, dp, item, walk);
-    }
+    mask.apply(scores);
+    differentiate(scores, dp, item, walk);
     if constexpr (!kMakesDk) shared_.q.release(step_);
     if constexpr (kMakesDq) {
       dq_.share(ds_, step_);
@@ -92,12 +85,10 @@ class Math {
     });
     if constexpr (kMakesDk) {
       scores.pin();
-      if constexpr (!(FOVEAL_X & 4) && (kMakesDq && kDim == 128) != !!(FOVEAL_X & 256)) {
-      u32 all = ~0U;
-      scores.each([&](float x, int, int) { all &= __float_as_uint(x); });
-      asm volatile("{ .reg .pred p; setp.eq.u32 p, %0, 0x80000000; @p trap; }" ::"r"(all));
-      } else shared_.dout.hold_back_waits(step_);
-      finish_dp(dp, item, walk);
+      keep_weights_ahead(scores);
+      await<0>(dp);
+      v_.used(item, walk.left() == 1);
+      if constexpr (!kMakesDv) shared_.dout.release(step_);
       with_columns(dp, statistics.delta, [&](float& x, float delta, int half, int i) {
         x = scores.at(half, i) * (x - delta);
       });
@@ -106,10 +97,15 @@ class Math {
     if constexpr (kMakesDv) p_.round_from(scores);
   }
 
-  FOVEAL_DEVICE void finish_dp(Scores& dp, u32 item, const QueryWalk& walk) const {
-    await<0>(dp);
-    v_.used(item, walk.left() == 1);
-    if constexpr (!kMakesDv) shared_.dout.release(step_);
+  /// Of the wait for dP. The cheaper way costs the fused pass at head size 128 a register it lacks.
+  FOVEAL_DEVICE void keep_weights_ahead(Scores& weights) const {
+    if constexpr (kMakesDq && kDim == 128) {
+      u32 common_bits = ~0U;
+      weights.each([&](float x, int, int) { common_bits &= __float_as_uint(x); });
+      demand(__uint_as_float(common_bits));
+    } else {
+      shared_.dout.hold_back_waits(step_);
+    }
   }
 
   /// Calls visit(value, its column's statistic, half, i).
@@ -180,7 +176,8 @@ class Math {
       if (params_.add_key_gradients) {
         add_row(sums, half, factor, view.at<float>(work.batch, row, work.kv_head), columns, real);
       } else {
-        store_row(sums, half, factor, view.at<Element>(work.batch, row, work.kv_head), columns, real);
+        store_row(sums, half, factor, view.at<Element>(work.batch, row, work.kv_head), columns,
+                  real);
       }
     }
   }

@@ -27,7 +27,8 @@ class TileMask {
   }
 
   /// Resident keys against the queries from `first_query`.
-  FOVEAL_DEVICE static TileMask of_queries(const Params& params, const Work& work, int first_query) {
+  FOVEAL_DEVICE static TileMask of_queries(const Params& params, const Work& work,
+                                           int first_query) {
     TileMask mask(work.hides_some(first_query, first_query + (kTileRows >> params.fold_log2)));
     if (!mask.needed_) return mask;
     const auto* rows = reinterpret_cast<const int2*>(params.visible_queries);
@@ -41,13 +42,7 @@ class TileMask {
       const int2 queries = row < work.rows ? __ldg(&rows[first_row + row]) : int2{0, 0};
       mask.visible_[half] = columns(column(queries.x), column(queries.y));
     }
-    if (FOVEAL_X & 32) mask.needed_ = __any_sync(kAllLanes, (mask.visible_[0] & mask.visible_[1] & kAll) != kAll);
     return mask;
-  }
-
-  /// From the whole warp.
-  [[nodiscard]] FOVEAL_DEVICE bool hides_all() const {
-    return needed_ && __all_sync(kAllLanes, ((visible_[0] | visible_[1]) & kAll) == 0);
   }
 
   FOVEAL_DEVICE void apply(Sums<kTileRows>& scores) const {
@@ -63,7 +58,6 @@ class TileMask {
 
  private:
   static_assert(Sums<kTileRows>::kPerRow <= 32);
-  static constexpr u32 kAll = 0xffffffffU >> (32 - Sums<kTileRows>::kPerRow);
 
   FOVEAL_DEVICE explicit TileMask(bool needed) : needed_(uniform(needed ? 1 : 0) != 0) {}
 

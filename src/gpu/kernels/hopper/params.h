@@ -9,7 +9,7 @@ namespace foveal::gpu::hopper {
 constexpr int kSharedBytes = 227 * 1024;
 constexpr int kWarpgroupRows = 64;  ///< Resident rows per math warpgroup: wgmma's M.
 constexpr int kPanelColumns = 64;   ///< 128 bytes, the widest swizzle.
-constexpr int kMaxFoldLog2 = 3;     ///< With up to 8 heads folded, a thread's two rows share a head.
+constexpr int kMaxFoldLog2 = 3;  ///< With up to 8 heads folded, a thread's two rows share a head.
 
 /// In the first two, queries are resident and keys stream past. In the others it is the reverse.
 enum class Pass : int { forward, dq, dk_dv, dq_dk_dv, dk, dv };
@@ -19,13 +19,14 @@ struct Tiling {
   Pass pass;
   int dim;
   int dim_v;
-  int warpgroups;       ///< Math warpgroups, each with its own resident rows.
-  int tile_rows;        ///< Rows of a streamed tile.
-  int score_stages;     ///< Buffers for the streamed one of Q and K,
-  int value_stages;     ///< and for the streamed one of V and dO.
-  int resident_stages;  ///< Buffers for each resident operand.
+  int warpgroups;                   ///< Math warpgroups, each with its own resident rows.
+  int tile_rows;                    ///< Rows of a streamed tile.
+  int score_stages;                 ///< Buffers for the streamed one of Q and K,
+  int value_stages;                 ///< and for the streamed one of V and dO.
+  int resident_stages;              ///< Buffers for each resident operand.
   bool score_operand_in_registers;  ///< The resident one of Q and K,
   bool value_operand_in_registers;  ///< and the resident one of V and dO.
+  bool takes_turns;                 ///< Off where arithmetic, not the tensor cores, sets the pace.
 
   [[nodiscard]] FOVEAL_SHARED constexpr bool queries_resident() const {
     return pass == Pass::forward || pass == Pass::dq;

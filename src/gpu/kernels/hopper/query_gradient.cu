@@ -51,7 +51,8 @@ FOVEAL_DEVICE void load_residents(const Params& params) {
       asm volatile("prefetch.global.L1 [%0];" ::"l"(
           params.lse.at<float>(work.batch, work.row + row, work.head)));
     }
-    // Tiles that stay in shared memory come last: their buffers are busy until the item before ends.
+    // Tiles that stay in shared memory come last: their buffers are busy until the item before
+    // ends.
 #pragma unroll 1
     for (int w = 0; w < kWarpgroups; ++w) {
       const Origin origin = query_origin(params, work, w);
@@ -138,7 +139,8 @@ class Math {
       u32 x[4];
       out.read(step, x);
       FOVEAL_UNROLL
-      for (int j = 0; j < 4; ++j) sums[j] = add_dot(sums[j], x[j], dout_.registers().columns(step)[j]);
+      for (int j = 0; j < 4; ++j)
+        sums[j] = add_dot(sums[j], x[j], dout_.registers().columns(step)[j]);
     }
     dots[0] = sum_over_lanes(sums[0] + sums[2], 1, 4);
     dots[1] = sum_over_lanes(sums[1] + sums[3], 1, 4);
@@ -156,9 +158,8 @@ class Math {
       await<1>(dq_);
       shared_.k.release(step_ - 1);
     }
-    if (FOVEAL_X & 64) turns_.pass();
     dout_.multiply(dp, item_, shared_.v.acquire(step_));
-    if (!(FOVEAL_X & 64)) turns_.pass();
+    turns_.pass();
     if constexpr (!kPending || kEndsItem) {
       q_.started(item_);
       dout_.started(item_);

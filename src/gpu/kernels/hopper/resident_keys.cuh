@@ -167,7 +167,6 @@ FOVEAL_DEVICE void stream_queries(const Params& params, const Ring& ring, const 
       if constexpr (kLeads) shared.board.report_progress(walk.left(), total);
       const int real_rows = lesser(work.stream_scrub - walk.row(), kTileRows) << params.fold_log2;
       if constexpr (kLeads) load_statistics(params, walk.tile(work), shared.statistics(step));
-      if ((FOVEAL_X & 8) && walk.left() > 2) ring.prefetch(map, {work.batch, greater(walk.row() - 2 * (kTileRows >> params.fold_log2), work.band_begin), walk.head()});
       ring.wait_empty(step);
       ring.fill(step, map, {work.batch, walk.row(), walk.head()}, real_rows);
       if constexpr (kLeads) arrive_with_statistics(ring.full(step));

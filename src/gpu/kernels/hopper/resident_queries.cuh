@@ -52,7 +52,6 @@ FOVEAL_DEVICE void stream_keys(const Board& board, const Ring& ring, const Tenso
       const int row = work.tile_begin(tile, kTileRows);
       const Origin origin{work.batch, row, work.kv_head};
       const int real_rows = work.stream_scrub - row;
-      if ((FOVEAL_X & 8) && tile + 2 < work.tiles) ring.prefetch(map, {work.batch, work.tile_begin(tile + 2, kTileRows), work.kv_head});
       ring.wait_empty(step);
       ring.fill(step, map, origin, real_rows);
     }

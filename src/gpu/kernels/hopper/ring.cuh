@@ -12,7 +12,8 @@ struct Origin {
   int head;
 };
 
-/// kCopies rings of kStages tiles: one copy for streamed tiles, one per warpgroup for resident ones.
+/// kCopies rings of kStages tiles: one copy for streamed tiles, one per warpgroup for resident
+/// ones.
 template <int kRows, int kColumns, int kStages, int kCopies = 1>
 class Ring : public Handover<kStages> {
  public:
@@ -58,14 +59,10 @@ class Ring : public Handover<kStages> {
       for (int panel = 0; panel < Stage::kPanels; ++panel) {
         asm volatile(
             "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
-#if FOVEAL_X & 16
-            ".L2::cache_hint [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(
-#else
             " [%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(
-#endif
                 shared_address(tile(use).panel(panel).offset)),
             "l"(&map), "r"(panel * kPanelColumns), "r"(origin.head), "r"(origin.row),
-            "r"(origin.batch), "r"(shared_address(barrier.offset)), "l"(policy())
+            "r"(origin.batch), "r"(shared_address(barrier.offset))
             : "memory");
       }
     }
@@ -85,15 +82,6 @@ class Ring : public Handover<kStages> {
 
  private:
   static constexpr int kBarrierBytes = Handover<kStages>::kBytes + 16;
-
-  FOVEAL_DEVICE static u64 policy() {
-    u64 result = 0;
-    if (FOVEAL_X & 16) {
-      if (kCopies > 1) asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(result));
-      else asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(result));
-    }
-    return result;
-  }
 
   /// The loader's own barrier, for tiles that it must see before the readers do.
   [[nodiscard]] FOVEAL_DEVICE Barrier landed() const {

@@ -54,12 +54,12 @@ class Turns {
   }
 
   FOVEAL_DEVICE void take() const {
-    if (FOVEAL_X & 1) return;
+    if constexpr (!kTiling.takes_turns) return;
     asm volatile("bar.sync %0, 256;" ::"r"(1 + warpgroup_) : "memory");
   }
 
   FOVEAL_DEVICE void pass() const {
-    if (FOVEAL_X & 1) return;
+    if constexpr (!kTiling.takes_turns) return;
     const int next = warpgroup_ == kWarpgroups - 1 ? 0 : warpgroup_ + 1;
     asm volatile("bar.arrive %0, 256;" ::"r"(1 + next) : "memory");
   }

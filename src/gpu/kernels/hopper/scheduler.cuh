@@ -7,7 +7,7 @@ namespace foveal::gpu::hopper {
 
 /// An item for some heads. One without tiles ends the block's work.
 struct Work : Item {
-  int head;     ///< The first query head.
+  int head;  ///< The first query head.
   int kv_head;
 
   /// The first row of a streamed tile of `rows` rows.

@@ -18,7 +18,8 @@ FOVEAL_DEVICE T& shared_at(u32 offset) {
   return *reinterpret_cast<T*>(shared_bytes + offset);
 }
 
-/// Hands out tiles from the bottom, where they stay aligned for the swizzle, and the rest from the top.
+/// Hands out tiles from the bottom, where they stay aligned for the swizzle, and the rest from the
+/// top.
 class Arena {
  public:
   FOVEAL_DEVICE constexpr u32 take_tiles(int bytes) { return (bottom_ += bytes) - bytes; }
@@ -38,7 +39,8 @@ FOVEAL_DEVICE bool elected() {
   return result != 0;
 }
 
-/// Orders this thread's ordinary shared-memory accesses before later tensor-core and copy-engine ones.
+/// Orders this thread's ordinary shared-memory accesses before later tensor-core and copy-engine
+/// ones.
 FOVEAL_DEVICE void fence_async_proxy() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
@@ -56,8 +58,8 @@ struct Barrier {
   FOVEAL_DEVICE void arrive() const {
     __syncwarp();
     asm volatile(
-        "{ .reg .pred p; elect.sync _|p, 0xffffffff; @p mbarrier.arrive.shared::cta.b64 _, [%0]; }" ::
-            "r"(shared_address(offset))
+        "{ .reg .pred p; elect.sync _|p, 0xffffffff; @p mbarrier.arrive.shared::cta.b64 _, [%0]; "
+        "}" ::"r"(shared_address(offset))
         : "memory");
   }
 
@@ -94,9 +96,9 @@ struct Handover {
   }
   [[nodiscard]] FOVEAL_DEVICE Barrier full(u32 use) const { return {offset + use % kStages * 16}; }
   FOVEAL_DEVICE void wait_full(u32 use) const { full(use).wait(use / kStages); }
-  /// Passes at once, as the caller holds the stage. But the loop ends a basic block, which stops the
-  /// assembler from hoisting a wait for products above the arithmetic that should overlap them.
-  FOVEAL_DEVICE void hold_back_waits(u32 use) const { if (!(FOVEAL_X & 4)) wait_full(use); }
+  /// Passes at once, as the caller holds the stage. But the loop ends a basic block, which stops
+  /// the assembler from hoisting a wait for products above the arithmetic that should overlap them.
+  FOVEAL_DEVICE void hold_back_waits(u32 use) const { wait_full(use); }
   FOVEAL_DEVICE void release(u32 use) const { empty(use).arrive(); }
   FOVEAL_DEVICE void wait_empty(u32 use) const { empty(use).wait(use / kStages - 1); }
 

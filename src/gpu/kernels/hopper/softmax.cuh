@@ -52,15 +52,12 @@ class Softmax {
     return stale;
   }
 
-  /// Does nothing, as no sum is negative. But it needs every weight, which stops the assembler from
-  /// putting them off until after the wait for the product that they should overlap.
-  FOVEAL_DEVICE void demand_weights() const {
-    if (FOVEAL_X & 4) return;
-    asm volatile("{ .reg .pred p; setp.lt.f32 p, %0, 0f00000000; @p trap; }" ::"f"(sum_[0] + sum_[1]));
-  }
+  FOVEAL_DEVICE void demand_weights() const { demand(sum_[0] + sum_[1]); }
 
   /// The largest logit that this thread has held.
-  [[nodiscard]] FOVEAL_DEVICE float top() const { return fmaxf(reference_[0] + excess(0), reference_[1] + excess(1)) * kLn2; }
+  [[nodiscard]] FOVEAL_DEVICE float top() const {
+    return fmaxf(reference_[0] + excess(0), reference_[1] + excess(1)) * kLn2;
+  }
 
   /// `sink` is -inf where there is none.
   [[nodiscard]] FOVEAL_DEVICE Totals finish(int half, float sink) const {
@@ -84,7 +81,8 @@ class Softmax {
   FOVEAL_DEVICE static float row_max(Sums<kColumns>& scores, int half) {
     float most[2] = {scores.at(half, 0), scores.at(half, 1)};
     FOVEAL_UNROLL
-    for (int i = 2; i < Sums<kColumns>::kPerRow; ++i) most[i % 2] = fmaxf(most[i % 2], scores.at(half, i));
+    for (int i = 2; i < Sums<kColumns>::kPerRow; ++i)
+      most[i % 2] = fmaxf(most[i % 2], scores.at(half, i));
     return fmaxf(most[0], most[1]);
   }
 
@@ -109,7 +107,8 @@ class Softmax {
     FOVEAL_UNROLL
     for (int half = 0; half < 2; ++half) {
       const float before = reference_[half] - offset_[half];
-      const float top = max_over_lanes(fmaxf(row_max(exponents, half), before + excess(half)), 1, 4);
+      const float top =
+          max_over_lanes(fmaxf(row_max(exponents, half), before + excess(half)), 1, 4);
       settle(half, offset_[half] + top);
       rest[half] = zero_if_unseen(top);
       shrink[half] = fast_exp2(before - rest[half]);

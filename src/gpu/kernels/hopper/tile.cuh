@@ -85,10 +85,10 @@ struct Tile {
                  : "memory");
   }
   FOVEAL_DEVICE void write(int step, const u32* x) const {
-    asm volatile(
-        "stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(lane_address(step)),
-        "r"(x[0]), "r"(x[1]), "r"(x[2]), "r"(x[3])
-        : "memory");
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
+                     lane_address(step)),
+                 "r"(x[0]), "r"(x[1]), "r"(x[2]), "r"(x[3])
+                 : "memory");
   }
 
  private:
@@ -135,6 +135,13 @@ FOVEAL_DEVICE void multiply_add(Sums<kColumns>& sums, const Operand<kRows>& a,
     Wgmma<kColumns>::template issue<true, false, true>(sums.x, a.columns(step), b.rows(step));
   }
   end_product();
+}
+
+/// Does nothing, as `value` is never negative. But it has to be known here, which stops the
+/// assembler from putting its arithmetic off until after the wait for a product that it should
+/// overlap.
+FOVEAL_DEVICE void demand(float value) {
+  asm volatile("{ .reg .pred p; setp.lt.f32 p, %0, 0f00000000; @p trap; }" ::"f"(value));
 }
 
 /// Waits for `sums`, after which kLater more products were started.
