@@ -71,7 +71,7 @@ BAD_VALUES = [
     ({"align": "left"}, 'align is "left"; expected "end" or "start"'),
     *[
         ({"scale": scale}, f"scale is {scale:g}; expected a number positive and finite")
-        for scale in (0, -1.0, math.inf, math.nan, 1e39, 1e-50)
+        for scale in (0, -1.0, math.inf, math.nan, 1e39, 3e38, 1e-50)
     ],
     ({"sink": zeros(2)}, "sink has shape [2]; expected [4]"),
     ({"sink": zeros()}, "sink has shape []; expected [4]"),

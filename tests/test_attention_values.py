@@ -71,6 +71,17 @@ def test_huge_scores_do_not_overflow(device, dims, causal):
     assert out.unique().tolist() == [133120]
 
 
+def test_a_maximum_tied_over_many_tiles_does_not_drift(device):
+    # Each head's score rounds differently on its way to base 2.
+    levels = torch.arange(2.5, 3.5, 0.125, device=device)
+    k = levels.bfloat16()[:, None].expand(32768, -1, 64).contiguous()
+    _, stats = attention(k[:1], k, k, return_stats=True)
+    scores = 8 * levels.double() ** 2
+    expected = scores + math.log(len(k))
+    assert ((stats.lse[0] - expected).abs() <= 2**-21 * (1 + expected)).all()
+    assert ((stats.max_logit - scores).abs() <= 2**-21 * (1 + expected)).all()
+
+
 def test_a_window_of_three_to_the_left_shows_four_keys(device):
     v = torch.eye(16, dtype=torch.bfloat16, device=device)[:, None]
     out = attention(torch.zeros_like(v), v, v, causal=True, window=(3, 0))

@@ -169,8 +169,11 @@ void check_visibility(const Visibility& visibility) {
 
 void check_scale(double scale) {
   using Limits = std::numeric_limits<float>;
-  const bool in_range = scale >= Limits::min() && scale <= Limits::max();  // False for NaN.
-  if (!in_range) refuse("scale is ", scale, "; expected a number positive and finite in float32");
+  // Kernels work in base 2, so scale * log2(e) must be finite too. NaN is in no range.
+  const bool in_range = scale >= Limits::min() && scale <= Limits::max() / 2;
+  if (!in_range)
+    refuse("scale is ", scale,
+           "; expected a number positive and finite in float32, even when doubled");
 }
 
 void check_backend(Backend backend, const Device& device) {

@@ -150,7 +150,7 @@ class Math {
 
   /// A stale value from L1 is still a lower bound, and spares nearly all of the atomics.
   FOVEAL_DEVICE void raise_max_logit(float* target) const {
-    const float logit = softmax_.top();
+    const float logit = fmaxf(softmax_.top(), -infinity());  // Drops a NaN.
     if (!__any_sync(kAllLanes, logit > __ldca(target))) return;
     const int lanes_per_token = 4 << params_.fold_log2;
     const float most = max_over_lanes(max_over_lanes(logit, 1, 4), lanes_per_token, 32);

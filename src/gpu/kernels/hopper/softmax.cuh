@@ -109,8 +109,11 @@ class Softmax {
       const float before = reference_[half] - offset_[half];
       const float top =
           max_over_lanes(fmaxf(row_max(exponents, half), before + excess(half)), 1, 4);
-      settle(half, offset_[half] + top);
-      rest[half] = zero_if_unseen(top);
+      const float offset = offset_[half];
+      settle(half, offset + top);
+      // Weights move by what the reference did after its rounding, or the two would drift apart.
+      const bool ordinary = offset_[half] == reference_[half];
+      rest[half] = ordinary ? reference_[half] - offset : zero_if_unseen(top);
       shrink[half] = fast_exp2(before - rest[half]);
       sum_[half] *= shrink[half];
     }
