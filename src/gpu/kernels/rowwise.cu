@@ -11,14 +11,14 @@ namespace {
 struct Place {
   u32 flat_row;
   u32 head;
-  u32 part;
+  int part;
 
   FOVEAL_DEVICE Place(u32 heads, u32 parts) {
     const u64 thread = static_cast<u64>(blockIdx.x) * kRowwiseThreads + threadIdx.x;
     flat_row = static_cast<u32>(thread / (heads * parts));
     const u32 rest = static_cast<u32>(thread) - flat_row * (heads * parts);
     head = rest / parts;
-    part = rest % parts;
+    part = static_cast<int>(rest % parts);
   }
 
   template <class T>
@@ -98,7 +98,7 @@ extern "C" __global__ __launch_bounds__(kRowwiseThreads) void foveal_round_dk_dv
   wait_for_earlier_kernels();
   const Shape& shape = params.shape;
   const Place place(shape.kv_heads, (shape.dim + shape.dim_v) / 8);
-  if (place.flat_row >= shape.batch * shape.k_rows) return;
+  if (place.flat_row >= static_cast<u32>(shape.batch * shape.k_rows)) return;
   const bool of_keys = 8 * place.part < shape.dim;
   const int column = 8 * place.part - (of_keys ? 0 : shape.dim);
   const i64 row = place.flat_row * shape.kv_heads + place.head;

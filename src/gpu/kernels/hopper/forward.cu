@@ -136,7 +136,7 @@ class Math {
   /// Writes the item's statistics. Its output is still one product short.
   FOVEAL_DEVICE void close_softmax() {
     const Work& work = shared_.board[item_];
-    const int head = Query(params_, work, 0).head;
+    const u32 head = Query(params_, work, 0).head;
     const float sink = params_.sink != nullptr ? __ldg(params_.sink + head) : -infinity();
     FOVEAL_UNROLL
     for (int half = 0; half < 2; ++half) {
