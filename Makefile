@@ -42,7 +42,7 @@ test: $(STAMPS)/extra-test $(STAMPS)/extension cpp
 bench: $(STAMPS)/extra-example $(STAMPS)/extension
 	$(BIN)/python -m benchmarks $(ARGS)
 
-lint: $(STAMPS)/extra-example $(STAMPS)/extra-lint cpp
+lint: $(STAMPS)/extra-test $(STAMPS)/extra-lint cpp
 	$(BIN)/ruff format --check .
 	$(BIN)/ruff check .
 	$(BIN)/mypy python benchmarks examples

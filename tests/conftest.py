@@ -5,6 +5,10 @@ import torch
 
 pytest.register_assert_rewrite("harness")
 
+# JAX shares the card with PyTorch and with other workers, and shards over CPU devices.
+os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+os.environ["JAX_NUM_CPU_DEVICES"] = "4"
+
 
 def pytest_configure():
     workers = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1"))

@@ -1,4 +1,4 @@
-"""Exact, fused attention for training. The PyTorch front end is `foveal.torch`."""
+"""Exact, fused attention for training. The front ends are `foveal.torch` and `foveal.jax`."""
 
 from foveal import _nvrtc
 

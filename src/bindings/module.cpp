@@ -3,4 +3,7 @@
 NB_MODULE(_core, module) {  // NOLINT: the macro's own code
   foveal::bindings::bind_attention(module);
   foveal::bindings::bind_kernels(module);
+#ifdef FOVEAL_XLA
+  foveal::bindings::bind_xla(module);
+#endif
 }

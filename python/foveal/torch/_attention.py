@@ -1,10 +1,10 @@
 """`attention`: turns Python arguments into the operator's. The rules on values live in C++."""
 
-import numbers
 from typing import Literal, NamedTuple, TypeAlias, TypedDict, Unpack, overload
 
 from torch import Tensor
 
+from foveal._arguments import Reader, not_floating
 from foveal.torch import _operator
 from foveal.torch._launch import statistics_dtype
 
@@ -12,7 +12,7 @@ _Sides: TypeAlias = Tensor | tuple[Tensor, Tensor] | None
 _Lengths: TypeAlias = Tensor | tuple[Tensor | None, Tensor | None] | None
 _Window: TypeAlias = tuple[int | None, int | None] | None
 
-_INT64_MAX = 2**63 - 1
+_read = Reader(Tensor)
 
 
 class Stats(NamedTuple):
@@ -110,85 +110,34 @@ def attention(
         ValueError: An argument has the wrong shape, dtype, device or value. On a GPU, bad document
             boundaries cannot raise: the call prints the cause and returns NaN.
     """
-    for name, tensor in (("q", q), ("k", k), ("v", v)):
-        if not isinstance(tensor, Tensor):
-            raise _wrong_type(name, tensor, "a tensor")
-    flags = ("causal", causal), ("deterministic", deterministic), ("return_stats", return_stats)
-    for name, flag in flags:
-        if not isinstance(flag, bool):
-            raise _wrong_type(name, flag, "True or False")
-    if not isinstance(align, str):
-        raise _wrong_type("align", align, '"end" or "start"')
-    if not (backend is None or isinstance(backend, str)):
-        raise _wrong_type("backend", backend, 'None, "cpu" or "hopper"')
-
+    _read.check_operands(q, k, v)
     out: Tensor
     out, lse, max_logit = _operator.attention(
-        return_stats,
+        _read.flag("return_stats", return_stats),
         q,
         k,
         v,
         None if sink is None else _sink(sink, q),
-        *_sides("cu_seqlens", cu_seqlens),
-        *_sides("seqlens", seqlens),
-        *_sides("segment_ids", segment_ids),
-        causal,
-        *_window(window),
-        None if chunk is None else _integer("chunk", chunk),
-        _integer("keep_first", keep_first),
-        align,
-        None if scale is None else _number("scale", scale),
-        backend,
-        deterministic,
+        *_read.documents(cu_seqlens, seqlens, segment_ids),
+        *_read.options(
+            causal=causal,
+            window=window,
+            chunk=chunk,
+            keep_first=keep_first,
+            align=align,
+            scale=scale,
+            backend=backend,
+            deterministic=deterministic,
+        ),
     )
     return (out, Stats(lse, max_logit)) if return_stats else out
 
 
-def _wrong_type(name: str, value: object, accepted: str) -> TypeError:
-    shown = "a tensor" if isinstance(value, Tensor) else f"{value!r:.80} ({type(value).__name__})"
-    return TypeError(f"{name} is {shown}; expected {accepted}")
-
-
-def _integer(name: str, value: object) -> int:
-    if isinstance(value, bool) or not isinstance(value, (int, numbers.Integral)):
-        raise _wrong_type(name, value, "an integer")
-    return max(-_INT64_MAX, min(int(value), _INT64_MAX))
-
-
-def _number(name: str, value: object) -> float:
-    if isinstance(value, bool) or not isinstance(value, (float, numbers.Real)):
-        raise _wrong_type(name, value, "a number")
-    return float(value)
-
-
-def _window(window: object) -> tuple[int, int]:
-    if window is None:
-        return -1, -1
-    if not isinstance(window, (tuple, list)) or len(window) != 2:
-        raise _wrong_type("window", window, "(left, right), such as (127, 0) for 128 causal keys")
-    left, right = window
-    return (
-        -1 if left is None else _integer("window[0]", left),
-        -1 if right is None else _integer("window[1]", right),
-    )
-
-
-def _sides(name: str, value: object) -> tuple[Tensor | None, Tensor | None]:
-    if value is None or isinstance(value, Tensor):
-        return value, value
-    if isinstance(value, (tuple, list)) and len(value) == 2:
-        queries, keys = value
-        if all(side is None or isinstance(side, Tensor) for side in value):
-            return queries, keys
-    raise _wrong_type(name, value, "a tensor, or a (queries, keys) tuple of tensors")
-
-
-def _sink(sink: object, q: Tensor) -> Tensor:
-    if not isinstance(sink, Tensor):
-        raise _wrong_type("sink", sink, "a tensor with one logit per query head")
+def _sink(sink: Tensor, q: Tensor) -> Tensor:
+    _read.check_per_head("sink", sink)
     dtype = statistics_dtype(q)
     if sink.dtype is not dtype:
         if not sink.is_floating_point():
-            raise ValueError(f"sink has dtype {sink.dtype}; expected a floating-point dtype")
+            raise not_floating("sink", sink.dtype)
         sink = sink.to(dtype)
     return sink.contiguous()

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from foveal import _core
+from foveal._arguments import unknown_dtype
 
 INPUT_TENSORS = ("q", "k", "v", "sink", *["cu_seqlens"] * 2, *["seqlens"] * 2, *["segment_ids"] * 2)
 TENSOR_COUNT = len(INPUT_TENSORS)
@@ -46,9 +47,7 @@ def _problem(
         if tensor is None:
             continue
         if tensor.dtype not in _DTYPES:
-            floats = "bfloat16 or float16, or on a CPU also float32 or float64"
-            accepted = floats if name in ("q", "k", "v", "sink") else "int32 or int64"
-            raise ValueError(f"{name} has dtype {tensor.dtype}; expected {accepted}")
+            raise unknown_dtype(name, tensor.dtype)
         if not (tensor.is_cuda or tensor.is_cpu or (tensor.is_meta and inputs[0].is_meta)):
             raise ValueError(f"{name} is on {tensor.device}; expected q's CPU or CUDA device")
         arguments[index] = describe(tensor)

@@ -1,0 +1,133 @@
+"""Checks the Python types of `attention`'s arguments, for every front end.
+
+The rules on values live in C++.
+"""
+
+import numbers
+from typing import Any, NamedTuple
+
+INT64_MAX = 2**63 - 1
+DOCUMENT_ARRAYS = tuple(
+    f"{name}_{side}" for name in ("cu_seqlens", "seqlens", "segment_ids") for side in "qk"
+)
+
+
+class Options(NamedTuple):
+    """The arguments of `_core.Problem` that follow its tensors."""
+
+    causal: bool
+    window_left: int
+    window_right: int
+    chunk: int | None
+    keep_first: int
+    align: str
+    scale: float | None
+    backend: str | None
+    deterministic: bool
+
+
+def unknown_dtype(name: str, dtype: object) -> ValueError:
+    """The error for a dtype that C++ has no name for."""
+    floats = "bfloat16 or float16, or on a CPU also float32 or float64"
+    accepted = floats if name in ("q", "k", "v", "sink") else "int32 or int64"
+    return ValueError(f"{name} has dtype {dtype}; expected {accepted}")
+
+
+def not_floating(name: str, dtype: object) -> ValueError:
+    return ValueError(f"{name} has dtype {dtype}; expected a floating-point dtype")
+
+
+class Reader:
+    """Reads the arguments of a framework whose tensors have the given types."""
+
+    def __init__(self, *tensor_types: type) -> None:
+        self.tensor_types = tensor_types
+
+    def wrong_type(self, name: str, value: object, accepted: str) -> TypeError:
+        if isinstance(value, self.tensor_types):
+            return TypeError(f"{name} is a tensor; expected {accepted}")
+        return TypeError(f"{name} is {value!r:.80} ({type(value).__name__}); expected {accepted}")
+
+    def check_operands(self, q: object, k: object, v: object) -> None:
+        for name, tensor in (("q", q), ("k", k), ("v", v)):
+            if not isinstance(tensor, self.tensor_types):
+                raise self.wrong_type(name, tensor, "a tensor")
+
+    def check_per_head(self, name: str, values: object) -> None:
+        if not isinstance(values, self.tensor_types):
+            raise self.wrong_type(name, values, "a tensor with one value per query head")
+
+    def documents(
+        self, cu_seqlens: object, seqlens: object, segment_ids: object
+    ) -> tuple[Any, ...]:
+        """The tensors of `DOCUMENT_ARRAYS`, with None for those not given."""
+        return (
+            *self.sides("cu_seqlens", cu_seqlens),
+            *self.sides("seqlens", seqlens),
+            *self.sides("segment_ids", segment_ids),
+        )
+
+    def options(
+        self,
+        *,
+        causal: object,
+        window: object,
+        chunk: object,
+        keep_first: object,
+        align: object,
+        scale: object,
+        backend: object,
+        deterministic: object,
+    ) -> Options:
+        if not isinstance(align, str):
+            raise self.wrong_type("align", align, '"end" or "start"')
+        if not (backend is None or isinstance(backend, str)):
+            raise self.wrong_type("backend", backend, 'None, "cpu" or "hopper"')
+        return Options(
+            self.flag("causal", causal),
+            *self.window("window", window),
+            None if chunk is None else self.integer("chunk", chunk),
+            self.integer("keep_first", keep_first),
+            align,
+            None if scale is None else self.number("scale", scale),
+            backend,
+            self.flag("deterministic", deterministic),
+        )
+
+    def flag(self, name: str, value: object) -> bool:
+        if not isinstance(value, bool):
+            raise self.wrong_type(name, value, "True or False")
+        return value
+
+    def integer(self, name: str, value: object) -> int:
+        if type(value) is int and -INT64_MAX <= value <= INT64_MAX:  # Quick, for the usual call.
+            return value
+        if isinstance(value, bool) or not isinstance(value, (int, numbers.Integral)):
+            raise self.wrong_type(name, value, "an integer")
+        return max(-INT64_MAX, min(int(value), INT64_MAX))
+
+    def number(self, name: str, value: object) -> float:
+        if isinstance(value, bool) or not isinstance(value, (float, numbers.Real)):
+            raise self.wrong_type(name, value, "a number")
+        return float(value)
+
+    def window(self, name: str, value: object) -> tuple[int, int]:
+        if value is None:
+            return -1, -1
+        if not isinstance(value, (tuple, list)) or len(value) != 2:
+            accepted = "(left, right), such as (127, 0) for 128 causal keys"
+            raise self.wrong_type(name, value, accepted)
+        left, right = value
+        return (
+            -1 if left is None else self.integer(name + "[0]", left),
+            -1 if right is None else self.integer(name + "[1]", right),
+        )
+
+    def sides(self, name: str, value: object) -> tuple[Any, Any]:
+        if value is None or isinstance(value, self.tensor_types):
+            return value, value
+        if isinstance(value, (tuple, list)) and len(value) == 2:
+            queries, keys = value
+            if all(side is None or isinstance(side, self.tensor_types) for side in value):
+                return queries, keys
+        raise self.wrong_type(name, value, "a tensor, or a (queries, keys) tuple of tensors")

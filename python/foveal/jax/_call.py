@@ -1,0 +1,73 @@
+"""What a forward or backward pass takes and gives: arrays by name, whose axes have names too.
+
+Result shapes, `vmap` and sharding all follow from `AXES`.
+"""
+
+from collections.abc import Mapping
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+import jax
+import numpy as np
+
+from foveal._arguments import Options
+
+Arrays: TypeAlias = dict[str, jax.Array]
+
+AXES = {
+    "q": ("batch", "queries", "heads", "dim"),
+    "k": ("batch", "keys", "kv_heads", "dim"),
+    "v": ("batch", "keys", "kv_heads", "dim_v"),
+    "sink": ("heads",),
+    "cu_seqlens_q": ("offsets",),
+    "cu_seqlens_k": ("offsets",),
+    "seqlens_q": ("batch",),
+    "seqlens_k": ("batch",),
+    "segment_ids_q": ("batch", "queries"),
+    "segment_ids_k": ("batch", "keys"),
+    "out": ("batch", "queries", "heads", "dim_v"),
+    "lse": ("batch", "queries", "heads"),
+    "max_logit": ("heads",),
+}
+DIFFERENTIABLE = ("q", "k", "v", "sink")
+PRIMAL_OF = {f"d{name}": name for name in (*DIFFERENTIABLE, "out", "lse")}
+AXES |= {gradient: AXES[name] for gradient, name in PRIMAL_OF.items()}
+
+
+def statistics_dtype(q: jax.Array) -> np.dtype[Any]:
+    return np.dtype("float64" if q.dtype == np.float64 else "float32")
+
+
+class Call(NamedTuple):
+    """The static part of a pass."""
+
+    direction: Literal["forward", "backward"]
+    results: tuple[str, ...]
+    options: Options
+    packed: bool
+    mapped: int = 0  # How many axes `vmap` has put in front of every array.
+
+    def mapped_axes(self) -> tuple[str, ...]:
+        return tuple(f"mapped{level}" for level in range(self.mapped))
+
+    def axes(self, name: str) -> tuple[str, ...]:
+        own = AXES[name]
+        if self.packed and own[:1] == ("batch",):
+            own = own[1:] or ("documents",)
+        return *self.mapped_axes(), *own
+
+    def sizes(self, operands: Mapping[str, Any]) -> dict[str, int]:
+        return {
+            axis: size
+            for name, array in operands.items()
+            for axis, size in zip(self.axes(name), array.shape, strict=True)
+        }
+
+    def result_types(self, operands: Mapping[str, Any]) -> dict[str, Any]:
+        sizes, q = self.sizes(operands), operands["q"]
+
+        def describe(name: str) -> Any:
+            axes = self.axes(name)
+            dtype = q.dtype if axes[-1] in ("dim", "dim_v") else statistics_dtype(q)
+            return jax.ShapeDtypeStruct([sizes[axis] for axis in axes], dtype)
+
+        return {name: describe(name) for name in self.results}

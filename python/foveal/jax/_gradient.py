@@ -1,0 +1,75 @@
+"""Joins the forward and the backward pass into one differentiable function."""
+
+from functools import partial
+from typing import Any, NoReturn
+
+import jax
+import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
+from jax.custom_derivatives import SymbolicZero
+
+from foveal.jax._call import DIFFERENTIABLE, PRIMAL_OF, Arrays, Call
+from foveal.jax._mapping import mappable
+from foveal.jax._sharding import launch_sharded
+
+OUT_NAME = "foveal_out"
+LSE_NAME = "foveal_lse"
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _run(call: Call, operands: Arrays) -> Arrays:
+    return mappable(launch_sharded, call)(operands)
+
+
+@_run.defjvp
+def _refuse_second_derivative(*_: Any) -> NoReturn:
+    raise NotImplementedError(
+        "foveal.jax.attention has no double backward: its gradients cannot be differentiated"
+    )
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _attend(call: Call, operands: Arrays) -> Arrays:
+    return _run(call, operands)
+
+
+def _forward(call: Call, primals: dict[str, Any]) -> tuple[Arrays, Arrays]:
+    operands = {name: primal.value for name, primal in primals.items()}
+    results = _run(call, operands)
+    # Named here, since a policy has to save the very values that the backward pass reads.
+    kept = {
+        "out": checkpoint_name(results["out"], OUT_NAME),
+        "lse": checkpoint_name(results["lse"], LSE_NAME),
+    }
+    return results | kept, operands | kept
+
+
+def _backward(call: Call, saved: Arrays, cotangents: dict[str, Any]) -> tuple[dict[str, Any]]:
+    dout, dlse = cotangents["out"], cotangents["lse"]
+    seeds = {"dout": jnp.zeros_like(saved["out"]) if isinstance(dout, SymbolicZero) else dout}
+    if not isinstance(dlse, SymbolicZero):
+        seeds["dlse"] = dlse
+    wanted = tuple(f"d{name}" for name in DIFFERENTIABLE if name in saved)
+    results = _run(call._replace(direction="backward", results=wanted), saved | seeds)
+    inputs = dict.fromkeys(name for name in saved if name not in call.results)
+    return (inputs | {PRIMAL_OF[name]: gradient for name, gradient in results.items()},)
+
+
+_attend.defvjp(_forward, _backward, symbolic_zeros=True)
+
+
+@partial(jax.jit, static_argnums=0)
+def foveal_attention(call: Call, operands: Arrays) -> Arrays:
+    """The results of a validated forward `call`."""
+    # In a shard_map all operands must vary over the same mesh axes. The transpose of this cast is
+    # what sums the gradient of a replicated sink or key.
+    varying = {name: jax.typeof(x).manual_axis_type.varying for name, x in operands.items()}
+    union = frozenset().union(*varying.values())
+    operands = {
+        name: jax.lax.pcast(x, tuple(sorted(union - varying[name])), to="varying")
+        for name, x in operands.items()
+    }
+    results = _attend(call, operands)
+    if "max_logit" in results:
+        results["max_logit"] = jax.lax.stop_gradient(results["max_logit"])
+    return results
