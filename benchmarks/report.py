@@ -81,7 +81,7 @@ def _overhead_cells(row: Record) -> dict[str, str]:
     }
 
 
-def _markdown(rows: list[dict[str, str]]) -> str:
+def markdown(rows: list[dict[str, str]]) -> str:
     header = list(dict.fromkeys(column for row in rows for column in row))
     lines = [header, *([row.get(column, "") for column in header] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
@@ -119,7 +119,7 @@ def _kernel_table(rows: list[Record]) -> str:
         for row in rows
         for kernel in row.get("kernels", [])
     ]
-    return _markdown(cells) if cells else ""
+    return markdown(cells) if cells else ""
 
 
 def tables(results: Record) -> str:
@@ -137,7 +137,7 @@ def tables(results: Record) -> str:
                 cells = _comparison_cells(row, names)
             status = f" ({row['status']})" if "status" in row else ""
             lines.append({"Workload": row["name"] + status} | cells)
-        table = _markdown(lines)
+        table = markdown(lines)
         title = f"{name}: forward + backward in ms on {suite['machine']} ({suite['software']})"
         parts += [title, table, _notes(rows, table), _kernel_table(rows)]
     return "\n\n".join(part for part in parts if part)

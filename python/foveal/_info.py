@@ -91,6 +91,7 @@ def report() -> str:
         "Foveal": f"{_installed('foveal', 'source tree')} in {Path(__file__).parent}",
         "Python": f"{platform.python_version()} on {platform.system()} {platform.machine()}",
         "PyTorch": _installed("torch", "not installed. `foveal.torch` needs `pip install torch`"),
+        "JAX": _installed("jax", "not installed. `foveal.jax` needs `pip install jax`"),
         "Driver": driver,
         **{
             f"GPU {index}": f"{name}, compute capability {major}.{minor}"

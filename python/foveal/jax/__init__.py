@@ -1,6 +1,17 @@
 """Foveal for JAX."""
 
 from foveal.jax._attention import Stats, attention
+from foveal.jax._dot_product import dot_product_attention
 from foveal.jax._gradient import LSE_NAME, OUT_NAME
+from foveal.jax._qk_clip import ClipLayer, clip_factors, qk_clip
 
-__all__ = ["LSE_NAME", "OUT_NAME", "Stats", "attention"]
+__all__ = [
+    "LSE_NAME",
+    "OUT_NAME",
+    "ClipLayer",
+    "Stats",
+    "attention",
+    "clip_factors",
+    "dot_product_attention",
+    "qk_clip",
+]

@@ -1,0 +1,77 @@
+"""A stand-in for `jax.nn.dot_product_attention`."""
+
+import numbers
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from foveal.jax._attention import attention, read
+
+
+def dot_product_attention(
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    bias: None = None,
+    mask: None = None,
+    *,
+    scale: float | None = None,
+    is_causal: bool = False,
+    query_seq_lengths: ArrayLike | None = None,
+    key_value_seq_lengths: ArrayLike | None = None,
+    local_window_size: int | tuple[int, int] | None = None,
+    implementation: None = None,
+    return_residual: bool = False,
+) -> Any:
+    """`jax.nn.dot_product_attention` on Foveal's kernels.
+
+    `bias`, `mask` and `implementation` must be None, and `scale` a static number. A query that sees
+    no key gives 0 and a residual of `-inf`, where JAX's own function averages the hidden values.
+    """
+    for name, given, reason in (
+        ("bias", bias, "Foveal takes no bias"),
+        ("mask", mask, "use is_causal, local_window_size, the lengths or foveal.jax.attention"),
+    ):
+        if given is not None:
+            raise ValueError(f"{name} is given; expected None: {reason}")
+    if implementation is not None:
+        raise ValueError(f"implementation is {implementation!r}; expected None, for Foveal's own")
+    read.flag("return_residual", return_residual)
+
+    q, k, v = map(jnp.asarray, (query, key, value))
+    shape = q.shape
+    lengths = [
+        None if given is None else jnp.asarray(given)
+        for given in (query_seq_lengths, key_value_seq_lengths)
+    ]
+    q, k, v = (jnp.expand_dims(x, tuple(range(4 - x.ndim))) for x in (q, k, v))
+    # JAX compares positions with the lengths, so it takes any.
+    queries, keys = (
+        None if length is None else jnp.clip(length, 0, x.shape[1])
+        for length, x in zip(lengths, (q, k), strict=True)
+    )
+    options: dict[str, Any] = {
+        "seqlens": (queries, keys),
+        "causal": read.flag("is_causal", is_causal),
+        "window": _window(local_window_size),
+        "align": "start",
+        "scale": scale,
+    }
+    if not return_residual:
+        return attention(q, k, v, **options).reshape(*shape[:-1], v.shape[-1])
+    out, stats = attention(q, k, v, return_stats=True, **options)
+    residual = jax.lax.stop_gradient(stats.lse).astype(q.dtype)
+    return out.reshape(*shape[:-1], v.shape[-1]), residual.reshape(shape[:-1])
+
+
+def _window(size: Any) -> tuple[int, int] | None:
+    if size is None:
+        return None
+    sides = (size, size) if isinstance(size, numbers.Integral) else size
+    window = read.window("local_window_size", sides)
+    # To JAX, -1 hides the query's own position. To `attention` it would mean no bound.
+    if min(window) < 0:
+        raise ValueError(f"local_window_size is {size}; expected each side to be 0 or more")
+    return window

@@ -1,0 +1,85 @@
+"""The stand-in for `jax.nn.dot_product_attention`, beside the original."""
+
+import inspect
+import re
+from functools import partial
+
+import jax
+import numpy as np
+import pytest
+import torch
+
+from foveal.jax import dot_product_attention
+from harness.case import Case, dense, make_inputs
+from harness.jax_front import arrays_of
+
+pytestmark = pytest.mark.jax
+
+
+def arrays(*batch):
+    case = Case("stand-in", dense(*batch, 9), dense(*batch, 14), dims=(8, 8), dtype=torch.float32)
+    found = arrays_of(make_inputs(case, "cpu"))
+    return [found[name] for name in ("q", "k", "v", "dout")]
+
+
+def test_the_signature_is_that_of_jax():
+    ours, theirs = (
+        [(p.name, p.kind, p.default) for p in inspect.signature(function).parameters.values()]
+        for function in (dot_product_attention, jax.nn.dot_product_attention)
+    )
+    assert ours == theirs
+
+
+@pytest.mark.parametrize(
+    ("batch", "options"),
+    [
+        ((2,), {}),
+        ((2,), {"is_causal": True, "scale": 0.7}),
+        ((2,), {"local_window_size": 2}),
+        ((2,), {"local_window_size": (3, 1), "query_seq_lengths": np.int32([4, 0])}),
+        ((2,), {"is_causal": True, "key_value_seq_lengths": np.int32([99, 3])}),
+        ((), {"query_seq_lengths": np.int32([5]), "key_value_seq_lengths": np.int32([6])}),
+    ],
+    ids=str,
+)
+def test_results_and_gradients_are_those_of_jax(batch, options):
+    def results(function, q, k, v, dout):
+        out, backward = jax.vjp(partial(function, **options), q, k, v)
+        return out, *backward(dout)
+
+    ours, theirs = (
+        jax.jit(partial(results, function))(*arrays(*batch))
+        for function in (dot_product_attention, jax.nn.dot_product_attention)
+    )
+    for found, expected in zip(ours, theirs, strict=True):
+        np.testing.assert_allclose(found, expected, atol=1e-5, strict=True)
+
+
+@pytest.mark.parametrize("batch", [(), (2,)])
+def test_the_residual_is_that_of_jax_and_has_no_gradient(batch):
+    q, k, v, _ = arrays(*batch)
+
+    def residual(function, q):
+        return function(q, k, v, is_causal=True, return_residual=True)[1]
+
+    expected = jax.jit(partial(residual, jax.nn.dot_product_attention))(q)
+    found, backward = jax.vjp(partial(residual, dot_product_attention), q)
+    np.testing.assert_allclose(found, expected, atol=1e-5, strict=True)
+    assert not backward(found)[0].any()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"bias": np.zeros((9, 14))}, "bias is given; expected None"),
+        ({"mask": np.ones((9, 14), bool)}, "mask is given; expected None"),
+        ({"implementation": "cudnn"}, "implementation is 'cudnn'; expected None"),
+        ({"local_window_size": (3, -1)}, "local_window_size is (3, -1); expected each side"),
+        ({"local_window_size": 1.5}, "local_window_size is 1.5 (float); expected (left, right)"),
+        ({"is_causal": 1}, "is_causal is 1 (int); expected True or False"),
+        ({"return_residual": 1}, "return_residual is 1 (int); expected True or False"),
+    ],
+)
+def test_what_it_cannot_honour_is_refused_by_name(options, message):
+    with pytest.raises((TypeError, ValueError), match=re.escape(message)):
+        dot_product_attention(*arrays(2)[:3], **options)
