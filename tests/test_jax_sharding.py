@@ -117,9 +117,13 @@ def test_a_split_that_cannot_be_kept_is_gathered(mode, case, axes):
 
 @pytest.mark.parametrize("check_vma", [True, False])
 @pytest.mark.parametrize("split", ["batch-and-heads", "one-key-head"])
-def test_shard_map_gathers_nothing(split, check_vma):
+@pytest.mark.parametrize("model_axis", ["manual", "explicit", "auto"])
+def test_shard_map_gathers_only_over_an_automatic_axis(model_axis, split, check_vma):
     case, *axes = SPLITS[split]
-    mesh, specs = make_mesh("explicit"), specs_of(case, *axes)
+    mesh, placed = make_mesh("auto" if model_axis == "auto" else "explicit"), specs_of(case, *axes)
+    manual, specs = BOTH, placed
+    if model_axis != "manual":
+        manual, specs = ("data",), specs_of(case, "data", None, None)
 
     def mapped(**arguments):
         arrays = {name: arguments.pop(name) for name in specs.keys() & arguments.keys()}
@@ -131,11 +135,13 @@ def test_shard_map_gathers_nothing(split, check_vma):
         in_specs = ({name: specs[name] for name in arrays},)
         out_specs = specs["out"], Stats(specs["lse"], specs["max_logit"])
         options = {"in_specs": in_specs, "out_specs": out_specs, "check_vma": check_vma}
-        return jax.shard_map(local, mesh=mesh, **options)(arrays)
+        return jax.shard_map(local, axis_names=set(manual), **options)(arrays)
 
     with jax.set_mesh(mesh):
-        compiled, _ = check(case, mesh, specs, mapped)
-    assert moves(compiled) == []
+        compiled, _ = check(case, mesh, placed, mapped)
+    # JAX 0.10 itself gathers the arguments of a shard_map over the explicit axes it leaves out.
+    if model_axis != "explicit" or jax.__version_info__ >= (0, 11):
+        assert bool(moves(compiled)) == (model_axis == "auto")
 
 
 @pytest.mark.parametrize("mode", ["auto", "explicit"])

@@ -10,7 +10,7 @@ from jax.custom_derivatives import SymbolicZero
 
 from foveal.jax._call import DIFFERENTIABLE, PRIMAL_OF, Arrays, Call
 from foveal.jax._mapping import mappable
-from foveal.jax._sharding import launch_sharded
+from foveal.jax._sharding import launch_sharded, vary
 
 OUT_NAME = "foveal_out"
 LSE_NAME = "foveal_lse"
@@ -63,13 +63,9 @@ def foveal_attention(call: Call, operands: Arrays) -> Arrays:
     """The results of a validated forward `call`."""
     # In a shard_map all operands must vary over the same mesh axes. The transpose of this cast is
     # what sums the gradient of a replicated sink or key.
-    varying = {name: jax.typeof(x).manual_axis_type.varying for name, x in operands.items()}
-    union = frozenset().union(*varying.values())
-    operands = {
-        name: jax.lax.pcast(x, tuple(sorted(union - varying[name])), to="varying")
-        for name, x in operands.items()
-    }
-    results = _attend(call, operands)
+    varying = [jax.typeof(x).manual_axis_type.varying for x in operands.values()]
+    union = frozenset().union(*varying)
+    results = _attend(call, {name: vary(x, union) for name, x in operands.items()})
     if "max_logit" in results:
         results["max_logit"] = jax.lax.stop_gradient(results["max_logit"])
     return results

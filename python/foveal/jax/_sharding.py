@@ -14,6 +14,8 @@ from jax.sharding import (
     NamedSharding,
     PartitionSpec,
     auto_axes,
+    get_abstract_mesh,
+    reshard,
     use_abstract_mesh,
 )
 
@@ -26,6 +28,9 @@ _Split: TypeAlias = dict[str, tuple[str, ...]]
 
 def launch_sharded(call: Call, operands: Arrays) -> Arrays:
     types = {name: jax.typeof(x) for name, x in operands.items()}
+    current = get_abstract_mesh()
+    if current.manual_axes and not current.are_all_axes_manual:
+        return _in_partial_shard_map(call, current, operands, types)
     meshes = [t.sharding.mesh for t in types.values() if t.sharding.mesh.explicit_axes]
     function = partial(_partitioned, call)
     if meshes:
@@ -37,6 +42,37 @@ def launch_sharded(call: Call, operands: Arrays) -> Arrays:
     return results
 
 
+def _in_partial_shard_map(
+    call: Call, mesh: AbstractMesh, operands: Arrays, types: dict[str, Any]
+) -> Arrays:
+    """There JAX tells a partitioner no mesh, so the types have to say how the rest is split."""
+    split = _split(call, mesh, types)
+    specs = {name: _spec(call, split, name) for name in (*operands, *call.results)}
+    results = jax.shard_map(
+        partial(_on_device, call, mesh, split),
+        in_specs=({name: specs[name] for name in operands},),
+        out_specs={name: specs[name] for name in call.results},
+        axis_names=set(mesh.axis_names) - set(mesh.manual_axes),
+        check_vma=False,
+    )({name: reshard(x, specs[name]) for name, x in operands.items()})
+    varying = types["q"].manual_axis_type.varying
+    return {
+        name: vary(reshard(x, _explicit_spec(call, name, types)), varying)
+        for name, x in results.items()
+    }
+
+
+def vary(array: jax.Array, mesh_axes: frozenset[str]) -> jax.Array:
+    """Marks an array in a `shard_map` as varying over these axes."""
+    missing = mesh_axes - jax.typeof(array).manual_axis_type.varying
+    cast: jax.Array = jax.lax.pcast(array, tuple(sorted(missing)), to="varying")
+    return cast
+
+
+def _spec(call: Call, split: _Split, name: str) -> PartitionSpec:
+    return PartitionSpec(*[split.get(axis) or None for axis in call.axes(name)])
+
+
 def _explicit_spec(call: Call, result: str, types: dict[str, Any]) -> PartitionSpec:
     """A gradient is sharded like its input, and any other result like q."""
     source = PRIMAL_OF.get(result, "q")
@@ -46,11 +82,11 @@ def _explicit_spec(call: Call, result: str, types: dict[str, Any]) -> PartitionS
     return PartitionSpec(*map(entries.get, call.axes(result)))
 
 
-def _devices(mesh: Mesh, mesh_axes: tuple[str, ...]) -> int:
+def _devices(mesh: Mesh | AbstractMesh, mesh_axes: tuple[str, ...]) -> int:
     return math.prod(mesh.shape[axis] for axis in mesh_axes)
 
 
-def _split(call: Call, mesh: Mesh, operands: dict[str, Any]) -> _Split:
+def _split(call: Call, mesh: Mesh | AbstractMesh, operands: dict[str, Any]) -> _Split:
     """Follows q as far as it divides evenly. Tokens and head sizes are never split."""
     sizes = call.sizes(operands)
 
@@ -72,7 +108,7 @@ def _split(call: Call, mesh: Mesh, operands: dict[str, Any]) -> _Split:
     return split
 
 
-def _on_device(call: Call, mesh: Mesh, split: _Split, operands: Arrays) -> Arrays:
+def _on_device(call: Call, mesh: Mesh | AbstractMesh, split: _Split, operands: Arrays) -> Arrays:
     held = operands["k"].shape[-2]
     sharing = split["heads"][len(split["kv_heads"]) :]
     if sharing and held > 1:
@@ -105,7 +141,7 @@ def _partition(call: Call, mesh: Mesh, arguments: tuple[dict[str, Any]], _: Any)
     split = _split(call, mesh, operands)
 
     def sharding(name: str) -> NamedSharding:
-        return NamedSharding(mesh, PartitionSpec(*[split.get(a) or None for a in call.axes(name)]))
+        return NamedSharding(mesh, _spec(call, split, name))
 
     def on_device(operands: Arrays) -> Arrays:
         # Under the caller's explicit mesh, JAX would add constraints that XLA has no pass left for.
