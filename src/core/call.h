@@ -5,6 +5,7 @@
 
 #include "core/boundaries.h"
 #include "core/mask.h"
+#include "core/scores.h"
 #include "core/view.h"
 #include "foveal/attention.h"
 
@@ -19,6 +20,8 @@ struct Call {
   Boundaries queries, keys;  ///< Both have segment_ids, or else both have the same slot count.
   MaskRule mask;
   double scale = 1;
+  ScoreRule scores;
+  Dropout dropout;
   const void* sink = nullptr;  ///< [heads], statistics dtype, or null.
   bool deterministic = false;  ///< Gradients must be bitwise repeatable. The forward always is.
 };

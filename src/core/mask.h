@@ -58,6 +58,11 @@ struct MaskRule {
     return place(band.begin - offset, band.end - offset, queries);
   }
 
+  /// Key row minus query row, for a query and the key at its position.
+  [[nodiscard]] FOVEAL_SHARED int diagonal(Interval queries, Interval keys) const {
+    return align_end ? keys.end - queries.end : keys.begin - queries.begin;
+  }
+
  private:
   struct Range {
     i64 begin;
