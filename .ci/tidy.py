@@ -27,13 +27,15 @@ def host_jobs(build: str) -> list[list[str]]:
 
 
 def device_jobs() -> list[list[str]]:
-    """The helper kernels, and the Hopper kernels at each tiling of the library's table."""
+    """The helper kernels, and the Hopper kernels at each tiling, every other with score options."""
     jobs = [[str(path), *DEVICE_FLAGS] for path in sorted(KERNELS.glob("*.cu"))]
     rows = re.findall(r"Tiling\{Pass::(\w+),([^}]*)\}", Path("src/gpu/tilings.cpp").read_text())
     for name, fields in rows:
         fields = fields.replace("kShared", "false").replace("kRegisters", "true")
         path = KERNELS / "hopper" / FILE_OF_PASS.get(name, FILE_OF_OTHER_PASSES)
-        jobs.append([str(path), *DEVICE_FLAGS, f"-DFOVEAL_TILING=Pass::{name},{fields}"])
+        on = "true" if len(jobs) % 2 and name != "dq_dk_dv" else "false"
+        variant = f"-DFOVEAL_TILING=Pass::{name},{fields}", f"-DFOVEAL_OPTIONS={on},{on},{on}"
+        jobs.append([str(path), *DEVICE_FLAGS, *variant])
     if missed := {str(path) for path in KERNELS.rglob("*.cu")} - {job[0] for job in jobs}:
         sys.exit(f"{__file__} does not know how to compile {', '.join(sorted(missed))}")
     return jobs

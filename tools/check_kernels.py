@@ -1,6 +1,7 @@
-"""Compiles every GPU kernel variant, and fails on a spill or a serialised wgmma. Needs no GPU.
+"""Compiles the main GPU kernel variants, and fails on a spill or a serialised wgmma. Needs no GPU.
 
 The assembler only warns of either, and either costs a large share of a kernel's speed.
+With --all it compiles every combination of score options too.
 """
 
 import os
@@ -11,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from foveal import _core
 
+_OPTIONS = ["softcap", "alibi", "dropout"]
 _TROUBLE = re.compile(r"\b[1-9]\d* bytes spill|Potential Performance Loss|warning")
 
 
@@ -21,17 +23,24 @@ def complaints(report: str) -> list[str]:
     return [line.strip() for line in report.splitlines() if _TROUBLE.search(line)]
 
 
+def is_main(variant: str) -> bool:
+    """All without score options; and in bf16, those with dropout alone or with every option."""
+    options = [name for name in _OPTIONS if f"-{name}" in variant]
+    return not options or ("-bf16" in variant and options in (["dropout"], _OPTIONS))
+
+
 def check(variant: str) -> bool:
     start = time.perf_counter()
     found = complaints(_core.compiler_report(variant))
-    lines = [f"{variant:<24}{time.perf_counter() - start:5.1f} s  {'FAILED' if found else 'ok'}"]
+    lines = [f"{variant:<44}{time.perf_counter() - start:5.1f} s  {'FAILED' if found else 'ok'}"]
     print("\n    ".join(lines + found), flush=True)
     return not found
 
 
 def main() -> int:
+    variants = [name for name in _core.variants() if "--all" in sys.argv or is_main(name)]
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        return 0 if all(list(pool.map(check, _core.variants()))) else 1
+        return 0 if all(list(pool.map(check, variants))) else 1
 
 
 if __name__ == "__main__":

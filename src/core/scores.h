@@ -20,9 +20,10 @@ class Dropout {
  public:
   Dropout() = default;
 
-  /// The seed is `seed` plus, if given, an int64 on the call's device. The offsets place this call's
-  /// first batch row and head in an unsharded problem.
-  Dropout(double rate, u64 seed, const i64* device_seed, i64 batch_offset, i64 head_offset)
+  /// The seed is `seed` plus, if given, an int64 on the call's device. The offsets place this
+  /// call's first batch row and head in an unsharded problem.
+  FOVEAL_SHARED Dropout(double rate, u64 seed, const i64* device_seed, i64 batch_offset,
+                        i64 head_offset)
       : seed_(seed),
         device_seed_(device_seed),
         batch_offset_(static_cast<u64>(batch_offset)),

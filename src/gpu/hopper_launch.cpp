@@ -33,6 +33,19 @@ hopper::TensorMap map_of(const View& view, const Boxes& boxes, int columns) {
   return map;
 }
 
+void set_scores(hopper::Params& params, const Call& call) {
+  const double softcap = call.scores.softcap;
+  const double logit_scale = softcap > 0 ? softcap : call.scale;
+  params.scale = static_cast<float>(call.scale);
+  params.tanh_scale = softcap > 0 ? static_cast<float>(call.scale / softcap) : 0;
+  params.logit_scale = static_cast<float>(logit_scale);
+  params.scale2 =
+      static_cast<float>((call.scores.has_alibi ? 1 : logit_scale) * std::numbers::log2e);
+  params.alibi = static_cast<const float*>(call.scores.alibi);
+  params.dropout = call.dropout;
+  params.gain = static_cast<float>(call.dropout.gain());
+}
+
 }  // namespace
 
 void launch_step(const Stream& stream, const Call& call, const PlanParams& plan, const Step& step,
@@ -54,11 +67,10 @@ void launch_step(const Stream& stream, const Call& call, const PlanParams& plan,
   params.shape = shape;
   params.fold_log2 = step.heads.fold_log2;
   params.heads_per_item = step.heads.per_item;
-  params.scale = static_cast<float>(call.scale);
-  params.scale2 = static_cast<float>(call.scale * std::numbers::log2e);
+  set_scores(params, call);
   params.visible_keys = plan.visible_keys;
   params.visible_queries = plan.visible_queries;
-  stream.launch(hopper_kernel(stream, call.dtype, tiling),
+  stream.launch(hopper_kernel(stream, call.dtype, tiling, options_of(call)),
                 {params.work.blocks, tiling.threads(), hopper::kSharedBytes}, &params);
 }
 

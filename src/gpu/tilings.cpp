@@ -41,6 +41,16 @@ constexpr i64 kNarrowReach = 512;
 constexpr std::array kNarrowTilings{
     Tiling{Pass::forward,  64,  64,  3,     80,   6,    6,    2,        kRegisters, kShared,    false},
 };
+
+// Score options need registers that these tilings' counterparts lack.
+constexpr std::array kRoomyTilings{
+    Tiling{Pass::forward,  64,  64,  2,     128,  4,    4,    2,        kShared,    kShared,    false},
+    Tiling{Pass::forward,  128, 128, 2,     128,  2,    2,    2,        kShared,    kShared,    true},
+    Tiling{Pass::dq,       64,  64,  2,     96,   4,    4,    2,        kRegisters, kRegisters, false},
+    Tiling{Pass::dq,       128, 128, 2,     64,   4,    4,    1,        kShared,    kRegisters, true},
+    Tiling{Pass::dk_dv,    64,  64,  2,     80,   6,    6,    2,        kShared,    kShared,    false},
+    Tiling{Pass::dk_dv,    192, 128, 2,     32,   6,    6,    1,        kShared,    kShared,    true},
+};
 // clang-format on
 
 /// Workspace sizes must not depend on the card, so the schedule assumes the largest Hopper.
@@ -52,17 +62,23 @@ i64 mask_reach(const MaskRule& mask) {
   return mask.keep_first + (mask.chunk > 0 ? std::min(band, mask.chunk) : band);
 }
 
+/// `general`'s counterpart in `table`, or else itself.
+Tiling replaced(const Tiling& general, std::span<const Tiling> table) {
+  for (const Tiling& tiling : table) {
+    if (tiling.pass == general.pass && tiling.dim == general.dim) return tiling;
+  }
+  return general;
+}
+
 /// The smallest tiling of the pass that holds the head sizes.
 std::optional<Tiling> find_tiling(Pass pass, const Call& call) {
-  const auto serves = [&](const Tiling& tiling) {
-    return tiling.pass == pass && call.shape.dim <= tiling.dim && call.shape.dim_v <= tiling.dim_v;
-  };
-  if (mask_reach(call.mask) <= kNarrowReach) {
-    const auto* narrow = std::find_if(kNarrowTilings.begin(), kNarrowTilings.end(), serves);
-    if (narrow != kNarrowTilings.end()) return *narrow;
+  const bool narrow = !options_of(call).any() && mask_reach(call.mask) <= kNarrowReach;
+  for (const Tiling& tiling : tilings_for(options_of(call))) {
+    if (tiling.pass == pass && call.shape.dim <= tiling.dim && call.shape.dim_v <= tiling.dim_v) {
+      return narrow ? replaced(tiling, kNarrowTilings) : tiling;
+    }
   }
-  const auto* found = std::find_if(kTilings.begin(), kTilings.end(), serves);
-  return found != kTilings.end() ? std::optional(*found) : std::nullopt;
+  return std::nullopt;
 }
 
 /// The more heads a tile folds, the fewer tokens it spans, and the closer it follows the mask's
@@ -106,12 +122,27 @@ HeadGrouping key_heads(const Call& call, const Tiling& tiling) {
           heads * bytes_per_head > kMostStreamedBytes)) {
     --heads;
   }
-  return {heads, fold_log2(heads)};
+  // A slope and a stream of query words serve a whole tile, which must therefore be of one head.
+  return {heads, call.scores.has_alibi || call.dropout.on() ? 0 : fold_log2(heads)};
 }
 
 }  // namespace
 
-std::span<const Tiling> general_tilings() { return kTilings; }
+hopper::Options options_of(const Call& call) {
+  return {call.scores.softcap > 0, call.scores.has_alibi, call.dropout.on()};
+}
+
+std::span<const Tiling> tilings_for(hopper::Options options) {
+  static const std::vector<Tiling> roomy = [] {
+    std::vector<Tiling> table;
+    for (const Tiling& tiling : kTilings) {
+      if (tiling.pass != Pass::dq_dk_dv) table.push_back(replaced(tiling, kRoomyTilings));
+    }
+    return table;
+  }();
+  if (options.any()) return roomy;
+  return kTilings;
+}
 
 std::span<const Tiling> narrow_tilings() { return kNarrowTilings; }
 

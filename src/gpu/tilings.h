@@ -20,7 +20,10 @@ struct Step {
   HeadGrouping heads;
 };
 
-std::span<const hopper::Tiling> general_tilings();
+hopper::Options options_of(const Call& call);
+
+std::span<const hopper::Tiling> tilings_for(hopper::Options options);
+/// For calls with short rows and no score options.
 std::span<const hopper::Tiling> narrow_tilings();
 
 Step forward_schedule(const Call& call);

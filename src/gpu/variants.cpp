@@ -10,6 +10,7 @@
 namespace foveal::gpu {
 namespace {
 
+using hopper::Options;
 using hopper::Pass;
 using hopper::Tiling;
 
@@ -53,14 +54,30 @@ auto fields_of(const Tiling& t) {
                     static_cast<int>(t.takes_turns)};
 }
 
-Program program_of(const Tiling& tiling, DType dtype) {
+auto fields_of(Options options) {
+  return std::array{options.softcap, options.alibi, options.dropout};
+}
+
+/// Numbers with a comma before each.
+std::string listed(const auto& fields, std::size_t first) {
+  std::string text;
+  for (std::size_t i = first; i < fields.size(); ++i)
+    text.append(",").append(std::to_string(fields[i]));
+  return text;
+}
+
+Program program_of(const Tiling& tiling, Options options, DType dtype) {
   Program program = program_of(code_of(tiling.pass).file, dtype);
-  std::string definition = std::string("-DFOVEAL_TILING=Pass::") + code_of(tiling.pass).name;
-  const auto fields = fields_of(tiling);
-  for (std::size_t i = 1; i < fields.size(); ++i)
-    definition.append(",").append(std::to_string(fields[i]));
-  program.options.push_back(definition);
+  program.options.push_back(std::string("-DFOVEAL_TILING=Pass::") + code_of(tiling.pass).name +
+                            listed(fields_of(tiling), 1));
+  program.options.push_back("-DFOVEAL_OPTIONS=" + listed(fields_of(options), 0).substr(1));
   return program;
+}
+
+std::string name_of(const Tiling& tiling, Options options, const std::string& dtype_suffix) {
+  return std::string(code_of(tiling.pass).name) + "-" + std::to_string(tiling.dim) + "x" +
+         std::to_string(tiling.dim_v) + dtype_suffix + (options.softcap ? "-softcap" : "") +
+         (options.alibi ? "-alibi" : "") + (options.dropout ? "-dropout" : "");
 }
 
 /// Loads each key's value once. Threads that want other keys do not wait for it.
@@ -116,10 +133,12 @@ const RowwiseKernels& rowwise_kernels(const Stream& stream, DType dtype) {
   });
 }
 
-Function hopper_kernel(const Stream& stream, DType dtype, const Tiling& tiling) {
-  static Loaded<std::tuple<int, DType, decltype(fields_of(tiling))>, Function> loaded;
-  return loaded.get({stream.device(), dtype, fields_of(tiling)}, [&] {
-    Module module = load_module(cached_binary(program_of(tiling, dtype)));
+Function hopper_kernel(const Stream& stream, DType dtype, const Tiling& tiling, Options options) {
+  static Loaded<std::tuple<int, DType, decltype(fields_of(tiling)), decltype(fields_of(options))>,
+                Function>
+      loaded;
+  return loaded.get({stream.device(), dtype, fields_of(tiling), fields_of(options)}, [&] {
+    Module module = load_module(cached_binary(program_of(tiling, options, dtype)));
     return find_function(module, code_of(tiling.pass).kernel, hopper::kSharedBytes);
   });
 }
@@ -129,12 +148,15 @@ std::map<std::string, Program> all_programs() {
   for (const DType dtype : {DType::bfloat16, DType::float16}) {
     const std::string suffix = dtype == DType::float16 ? "-fp16" : "-bf16";
     programs["rowwise" + suffix] = program_of("rowwise.cu", dtype);
-    const auto add = [&](const Tiling& tiling, const char* kind) {
-      programs[std::string(code_of(tiling.pass).name) + "-" + std::to_string(tiling.dim) + "x" +
-               std::to_string(tiling.dim_v) + suffix + kind] = program_of(tiling, dtype);
-    };
-    for (const Tiling& tiling : general_tilings()) add(tiling, "");
-    for (const Tiling& tiling : narrow_tilings()) add(tiling, "-narrow");
+    for (unsigned bits = 0; bits < 8; ++bits) {
+      const Options options{(bits & 1) != 0, (bits & 2) != 0, (bits & 4) != 0};
+      for (const Tiling& tiling : tilings_for(options)) {
+        programs[name_of(tiling, options, suffix)] = program_of(tiling, options, dtype);
+      }
+    }
+    for (const Tiling& tiling : narrow_tilings()) {
+      programs[name_of(tiling, {}, suffix) + "-narrow"] = program_of(tiling, {}, dtype);
+    }
   }
   return programs;
 }

@@ -22,9 +22,10 @@ struct RowwiseKernels {
 // Each compiles, or reads the cache, on its first use for a device.
 const PlanKernels& plan_kernels(const Stream& stream);
 const RowwiseKernels& rowwise_kernels(const Stream& stream, DType dtype);
-Function hopper_kernel(const Stream& stream, DType dtype, const hopper::Tiling& tiling);
+Function hopper_kernel(const Stream& stream, DType dtype, const hopper::Tiling& tiling,
+                       hopper::Options options);
 
-/// Every program that a call can need, by a name such as "forward-128x128-bf16".
+/// Every program that a call can need, by a name such as "forward-128x128-bf16-softcap".
 std::map<std::string, Program> all_programs();
 
 }  // namespace foveal::gpu

@@ -40,6 +40,12 @@ FOVEAL_DEVICE float fast_log2(float x) {
   return y;
 }
 
+FOVEAL_DEVICE float fast_tanh(float x) {
+  float y;
+  asm("tanh.approx.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
 FOVEAL_DEVICE float fast_reciprocal(float x) {
   float y;
   asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));

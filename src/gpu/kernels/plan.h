@@ -31,6 +31,7 @@ struct alignas(16) Item {
   Interval band_clear;  ///< and these.
   int resident_scrub;   ///< Resident rows from here on may hold padding; kNoRow if none do.
   int stream_scrub;     ///< The same for streamed rows.
+  int diagonal;         ///< MaskRule::diagonal of the document.
 };
 
 /// Blocks draw (item, head) pairs by number. Early heads come one by one with items in storage

@@ -80,6 +80,8 @@ FOVEAL_DEVICE Item make_item(const PlanParams& params, const WorkList& work, int
   const Interval partner = other.runs[run.partner].rows;
   const Coverage seen = of_queries ? cover_queries(params.mask, block, run.rows, partner)
                                    : cover_keys(params.mask, block, partner, run.rows);
+  item.diagonal = of_queries ? params.mask.diagonal(run.rows, partner)
+                             : params.mask.diagonal(partner, run.rows);
   item.kept_begin = seen.kept.begin;
   item.kept_tiles = ceil_div(seen.kept.size(), work.tile_rows);
   const int kept_reach = item.kept_begin + item.kept_tiles * work.tile_rows;

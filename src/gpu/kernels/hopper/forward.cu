@@ -122,13 +122,14 @@ class Math {
   FOVEAL_DEVICE bool weigh(Scores& scores, int tile, float (&shrink)[2]) {
     if constexpr (kFirst) q_.started(item_);
     const Work& work = shared_.board[item_];
-    const auto mask = TileMask::of_keys(params_, work, work.tile_begin(tile, kTileRows));
+    const auto options = TileScores::of_keys(params_, work, work.tile_begin(tile, kTileRows));
     await<kLaterProducts>(scores);
     shared_.k.release(step_);
     q_.used(item_, tile == tiles_ - 1);
-    mask.apply(scores);
+    options.to_logits(scores);
     if constexpr (kFirst) softmax_.start(scores, params_.scale2);
     const bool moved = !kFirst && softmax_.extend(scores, params_.scale2, shrink);
+    options.drop(scores);
     if constexpr (kLaterProducts > 0) softmax_.demand_weights();
     return moved;
   }
@@ -142,7 +143,7 @@ class Math {
     for (int half = 0; half < 2; ++half) {
       const Query query(params_, work, half);
       const Softmax::Totals totals = softmax_.finish(half, sink);
-      factors_[half] = totals.factor;
+      factors_[half] = kOptions.dropout ? totals.factor * params_.gain : totals.factor;
       if (query.real && thread_column() == 0) *query.in<float>(params_.lse) = totals.lse;
     }
     if (params_.max_logit != nullptr) raise_max_logit(params_.max_logit + head);

@@ -1,8 +1,8 @@
 // dv = P^T dO and dk = scale * dS^T Q, with keys resident. Scores are computed transposed, so that
 // P^T and dS^T are born in the registers from which the tensor cores read them.
 #include "gpu/kernels/hopper/fused_dq.cuh"
-#include "gpu/kernels/hopper/masks.cuh"
 #include "gpu/kernels/hopper/store.cuh"
+#include "gpu/kernels/hopper/tile_scores.cuh"
 
 namespace foveal::gpu::hopper {
 namespace {
@@ -35,7 +35,8 @@ class Math {
       if constexpr (kMakesDv) finish_dv<kMakesDk ? 1 : 0>();
       if constexpr (kMakesDk) finish_dk<0>();
       if constexpr (kMakesDq) finish_dq(item);
-      if constexpr (kMakesDv) store(dv_, work, params_.dv, params_.shape.dim_v, 1.0F);
+      if constexpr (kMakesDv)
+        store(dv_, work, params_.dv, params_.shape.dim_v, kOptions.dropout ? params_.gain : 1.0F);
       if constexpr (kMakesDk) store(dk_, work, params_.dk, params_.shape.dim, params_.scale);
     });
     if constexpr (kMakesDq) dq_.wait_sent();
@@ -64,11 +65,10 @@ class Math {
     if constexpr (kPending && kMakesDq) dq_.send();
     if constexpr (kMakesDq) dq_.expect(walk.tile(work));
 
-    const auto mask = TileMask::of_queries(params_, work, walk.row());
+    const auto options = TileScores::of_queries(params_, work, walk.row(), walk.head());
     await<kMakesDk ? 1 : 0>(scores);
     if constexpr (!kMakesDq) k_.used(item, walk.left() == 1);
-    mask.apply(scores);
-    differentiate(scores, dp, item, walk);
+    differentiate(options, scores, dp, item, walk);
     if constexpr (!kMakesDk) shared_.q.release(step_);
     if constexpr (kMakesDq) {
       dq_.share(ds_, step_);
@@ -78,23 +78,26 @@ class Math {
     ++step_;
   }
 
-  FOVEAL_DEVICE void differentiate(Scores& scores, Scores& dp, u32 item, const QueryWalk& walk) {
-    const auto& statistics = shared_at<TileStatistics>(shared_.statistics(step_));
-    with_columns(scores, statistics.lse2, [&](float& score, float lse2, int, int) {
-      score = fast_exp2(fmaf(score, params_.scale2, -lse2));
-    });
+  FOVEAL_DEVICE void differentiate(const TileScores& options, Scores& scores, Scores& dp, u32 item,
+                                   const QueryWalk& walk) {
+    const auto each = [&](auto visit) {
+      shared_at<TileStatistics>(shared_.statistics(step_)).each(visit);
+    };
     if constexpr (kMakesDk) {
-      scores.pin();
+      options.prepare(scores, each);
       keep_weights_ahead(scores);
       await<0>(dp);
       v_.used(item, walk.left() == 1);
       if constexpr (!kMakesDv) shared_.dout.release(step_);
-      with_columns(dp, statistics.delta, [&](float& x, float delta, int half, int i) {
-        x = scores.at(half, i) * (x - delta);
-      });
+      options.differentiate(scores, dp, each);
       ds_.round_from(dp);
+    } else {
+      options.weigh(scores, each);
     }
-    if constexpr (kMakesDv) p_.round_from(scores);
+    if constexpr (kMakesDv) {
+      options.drop(scores);
+      p_.round_from(scores);
+    }
   }
 
   /// Of the wait for dP. The cheaper way costs the fused pass at head size 128 a register it lacks.
@@ -105,23 +108,6 @@ class Math {
       demand(__uint_as_float(common_bits));
     } else {
       shared_.dout.hold_back_waits(step_);
-    }
-  }
-
-  /// Calls visit(value, its column's statistic, half, i).
-  template <class Visit>
-  FOVEAL_DEVICE static void with_columns(Scores& sums, const float4 (&columns)[kTileRows / 16][4],
-                                         Visit visit) {
-    FOVEAL_UNROLL
-    for (int group = 0; group < kTileRows / 16; ++group) {
-      const float4 loaded = columns[group][threadIdx.x % 4];
-      const float four[4] = {loaded.x, loaded.y, loaded.z, loaded.w};
-      FOVEAL_UNROLL
-      for (int j = 0; j < 8; ++j) {
-        const int half = j / 2 % 2;
-        const int i = 4 * group + j / 4 * 2 + j % 2;
-        visit(sums.at(half, i), four[i % 4], half, i);
-      }
     }
   }
 

@@ -6,6 +6,17 @@
 
 namespace foveal::gpu::hopper {
 
+/// Row by row, as the assembler then tests seven bits with one instruction.
+FOVEAL_DEVICE void fill_unless(const u32 (&bits)[2], Sums<kTileRows>& tile, float value) {
+  FOVEAL_UNROLL
+  for (int half = 0; half < 2; ++half) {
+    FOVEAL_UNROLL
+    for (int i = 0; i < Sums<kTileRows>::kPerRow; ++i) {
+      if ((bits[half] & (1U << i)) == 0) tile.at(half, i) = value;
+    }
+  }
+}
+
 /// One bit for each score that the thread holds. Building it needs no scores, so it is done while
 /// the tensor cores compute them.
 class TileMask {
@@ -46,14 +57,11 @@ class TileMask {
   }
 
   FOVEAL_DEVICE void apply(Sums<kTileRows>& scores) const {
-    if (!needed_) return;
-    FOVEAL_UNROLL
-    for (int half = 0; half < 2; ++half) {
-      FOVEAL_UNROLL
-      for (int i = 0; i < Sums<kTileRows>::kPerRow; ++i) {
-        if ((visible_[half] & (1U << i)) == 0) scores.at(half, i) = -infinity();
-      }
-    }
+    if (needed_) fill_unless(visible_, scores, -infinity());
+  }
+
+  [[nodiscard]] FOVEAL_DEVICE bool shows(int half, int i) const {
+    return (visible_[half] & (1U << i)) != 0;
   }
 
  private:
@@ -71,7 +79,7 @@ class TileMask {
   }
 
   bool needed_;
-  u32 visible_[2] = {};
+  u32 visible_[2] = {~0U, ~0U};
 };
 
 }  // namespace foveal::gpu::hopper

@@ -1,6 +1,7 @@
 // What the host and the Hopper kernels agree on.
 #pragma once
 
+#include "core/scores.h"
 #include "gpu/kernels/plan.h"
 #include "gpu/kernels/rowwise.h"
 
@@ -42,6 +43,15 @@ struct Tiling {
   [[nodiscard]] FOVEAL_SHARED constexpr int threads() const { return 128 * (warpgroups + 1); }
 };
 
+/// The score options that a kernel is compiled with.
+struct Options {
+  bool softcap;
+  bool alibi;
+  bool dropout;
+
+  [[nodiscard]] FOVEAL_SHARED constexpr bool any() const { return softcap || alibi || dropout; }
+};
+
 /// A CUtensorMap over [batch][row][head][column].
 struct alignas(64) TensorMap {
   u64 opaque[16];
@@ -55,7 +65,12 @@ struct Params {
   int fold_log2;
   int heads_per_item;  ///< Query heads; several folds of them only where keys are resident.
   float scale;
-  float scale2;  ///< scale * log2(e)
+  float tanh_scale;   ///< scale / softcap
+  float logit_scale;  ///< From a dot product, or its tanh, to a logit.
+  float scale2;  ///< The same in base 2; but log2(e) with ALiBi, which applies the rest itself.
+  const float* alibi;
+  Dropout dropout;
+  float gain;  ///< Of the weights that dropout keeps.
   const VisibleKeys* visible_keys;
   const Interval* visible_queries;
   View lse;

@@ -168,20 +168,19 @@ class Math {
     }
 
     const Work& work = shared_.board[item_];
-    const auto mask = TileMask::of_keys(params_, work, work.tile_begin(tile, kTileRows));
+    const auto options = TileScores::of_keys(params_, work, work.tile_begin(tile, kTileRows));
     await<1>(scores);
     q_.used(item_, tile == tiles_ - 1);
-    mask.apply(scores);
-    scores.each([&](float& score, int half, int) {
-      score = fast_exp2(fmaf(score, params_.scale2, -rows_[half].lse2));
-    });
-    scores.pin();
+    const auto each = [&](auto visit) {
+      scores.each([&](float, int half, int i) { visit(half, i, rows_[half]); });
+    };
+    options.prepare(scores, each);
     shared_.v.hold_back_waits(step_);
 
     await<0>(dp);
     shared_.v.release(step_);
     dout_.used(item_, tile == tiles_ - 1);
-    dp.each([&](float& x, int half, int i) { x = scores.at(half, i) * (x - rows_[half].delta); });
+    options.differentiate(scores, dp, each);
     ds_.round_from(dp);
     if constexpr (kEndsItem) {
       store_gradient();

@@ -15,6 +15,22 @@ struct TileStatistics {
   float4 lse2[kTileRows / 16][4];
   float4 delta[kTileRows / 16][4];
 
+  /// Calls visit(half, i, the column's statistics) for every score that the thread holds.
+  template <class Visit>
+  FOVEAL_DEVICE void each(Visit visit) const {
+    FOVEAL_UNROLL
+    for (int group = 0; group < kTileRows / 16; ++group) {
+      const float4 a = lse2[group][threadIdx.x % 4];
+      const float4 b = delta[group][threadIdx.x % 4];
+      const RowStatistics four[4] = {{a.x, b.x}, {a.y, b.y}, {a.z, b.z}, {a.w, b.w}};
+      FOVEAL_UNROLL
+      for (int j = 0; j < 8; ++j) {
+        const int i = j / 4 * 2 + j % 2;
+        visit(j / 2 % 2, 4 * group + i, four[i]);
+      }
+    }
+  }
+
   FOVEAL_DEVICE static int position(int column) {
     return column / 16 * 16 + column % 8 / 2 * 4 + column / 8 % 2 * 2 + column % 2;
   }

@@ -1,9 +1,9 @@
 // What the two passes with resident queries share: their loaders, and who holds which query.
 #pragma once
 
-#include "gpu/kernels/hopper/masks.cuh"
 #include "gpu/kernels/hopper/ring.cuh"
 #include "gpu/kernels/hopper/store.cuh"
+#include "gpu/kernels/hopper/tile_scores.cuh"
 
 namespace foveal::gpu::hopper {
 

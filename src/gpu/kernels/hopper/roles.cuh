@@ -6,6 +6,7 @@
 namespace foveal::gpu::hopper {
 
 constexpr Tiling kTiling{FOVEAL_TILING};
+constexpr Options kOptions{FOVEAL_OPTIONS};
 constexpr Pass kPass = kTiling.pass;
 constexpr int kDim = kTiling.dim;
 constexpr int kDimV = kTiling.dim_v;
