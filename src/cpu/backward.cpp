@@ -116,8 +116,11 @@ class BackwardWorker {
     const int first = patch.panel.first;
     const Matrix<Real> dscores = dscores_.panel();
     walk_.dot_keys(patch, walk_.values(), in_.shape.dim_v, dout_.panel(first), dscores);
+    walk_.drop(patch, dscores);
     in_.steps.softmax_gradient(scores.data, dscores.data, patch.keys.size(), &lse_[first],
                                &delta_[first]);
+    walk_.chain(patch, dscores);
+    walk_.drop(patch, scores);
     sum_queries(patch, scores, dout_rows_, in_.shape.dim_v, dv_);
     sum_queries(patch, dscores, q_rows_, in_.shape.dim, dk_);
     walk_.sum_keys(patch, walk_.keys(), in_.shape.dim, dscores, dq_.panel(first));

@@ -66,6 +66,7 @@ class ForwardWorker {
   void attend(const Patch& patch, Matrix<Real> scores) {
     const int first = patch.panel.first;
     in_.steps.softmax(scores.data, patch.keys.size(), &max_[first], &sum_[first], decay_.data());
+    walk_.drop(patch, scores);
     walk_.sum_keys(patch, walk_.values(), in_.shape.dim_v, scores, out_.panel(first),
                    decay_.data());
   }

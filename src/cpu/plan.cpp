@@ -110,7 +110,8 @@ Plan::Plan(const Call& call) : q_rows(call.shape.q_rows) {
     const i64 size = ceil_div<i64>(total, ceil_div(total, limit) * kLanes) * kLanes;
     for (i64 offset = (total - 1) / size * size; offset >= 0; offset -= size) {
       const int lanes = static_cast<int>(std::min(size, total - offset));
-      blocks.push_back({batch, lanes, queries.begin * group + offset, offset + lanes < total});
+      blocks.push_back({batch, lanes, queries.begin * group + offset,
+                        call.mask.diagonal(queries, keys), offset + lanes < total});
       most_lanes = std::max(most_lanes, lanes);
     }
     most_keys = std::max(most_keys, keys.size());

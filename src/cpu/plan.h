@@ -15,6 +15,7 @@ struct Block {
   int batch = 0;
   int lanes = 0;
   i64 first_lane = 0;
+  int diagonal = 0;      ///< Of its document.
   bool follows = false;  ///< Whether the block before it in the plan is of the same document.
 };
 

@@ -5,6 +5,10 @@
 
 #include <cstdint>
 
+namespace foveal {
+class Dropout;
+}
+
 namespace foveal::cpu {
 
 /// A panel is a matrix with this many columns, or lanes: one per query. With queries side by side
@@ -55,6 +59,20 @@ struct Steps {
 
   /// The dot product of two panels, lane by lane, rounded exactly as `multiply` would.
   void (*dot_lanes)(const Real* a, const Real* b, int depth, Real* dots);
+
+  /// Turns each score s into limit * tanh(s / limit), and gives that function's derivatives.
+  void (*cap)(Real* scores, int keys, Real limit, Real* derivatives);
+
+  /// Multiplies a panel by another, element by element.
+  void (*scale_by)(Real* values, int keys, const Real* factors);
+
+  /// Subtracts each lane's slope times the key's distance from that lane's own key.
+  void (*penalise)(Real* scores, int first_key, int end_key, const int* own_keys,
+                   const Real* slopes);
+
+  /// Zeroes the values that `rule` drops, and multiplies the others by its gain.
+  void (*drop)(Real* values, int keys, const Dropout& rule, const std::uint32_t* query_words,
+               const std::uint32_t* key_words);
 
   /// Sets to -inf the scores outside each lane's [begin, end). The panel's rows are the keys
   /// [first_key, end_key).

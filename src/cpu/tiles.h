@@ -6,6 +6,7 @@
 
 #include "cpu/plan.h"
 #include "cpu/rows.h"
+#include "cpu/scores.h"
 #include "cpu/threads.h"
 
 namespace foveal::cpu {
@@ -23,6 +24,8 @@ struct Inputs {
         k(call.k, shape.dim, steps.codec),
         v(call.v, shape.dim_v, steps.codec),
         scale(static_cast<Real>(call.scale)),
+        scores(call.scores),
+        dropout(call.dropout),
         sink(static_cast<const Real*>(call.sink)) {}
 
   /// Item `n` is block `n / kv_heads` with key head `n % kv_heads`.
@@ -44,6 +47,8 @@ struct Inputs {
   Plan plan;
   TensorRows<Real> q, k, v;
   Real scale;
+  ScoreRule scores;
+  Dropout dropout;
   const Real* sink;
 };
 
@@ -75,7 +80,10 @@ class TileWalk {
         queries_(Scratch<Real>::panels(in_.plan.most_lanes, in_.shape.dim)),
         keys_(Scratch<Real>::rows(in_.tile_keys(), in_.shape.dim)),
         values_(Scratch<Real>::rows(in_.tile_keys(), in_.shape.dim_v)),
-        scores_(Scratch<Real>::panels(kLanes, in_.tile_keys())) {}
+        scores_(Scratch<Real>::panels(kLanes, in_.tile_keys())),
+        softcap_(in_.steps, in_.scores, in_.tile_keys()),
+        alibi_(in_.steps, in_.scores, in_.plan.most_lanes),
+        dropout_(in_.steps, in_.dropout, in_.plan.most_lanes, in_.tile_keys()) {}
 
   void start(i64 item) {
     block_index_ = item / in_.shape.kv_heads;
@@ -90,6 +98,8 @@ class TileWalk {
         ++row;
       }
     }
+    alibi_.start(block(), places_.data());
+    dropout_.start(block(), places_.data());
   }
 
   [[nodiscard]] i64 block_index() const { return block_index_; }
@@ -171,8 +181,19 @@ class TileWalk {
                         .decay = decay});
   }
 
+  /// Applies dropout to weights, or to their gradients.
+  void drop(const Patch& patch, Matrix<Real> values) const {
+    dropout_.apply(patch.panel.first, patch.keys, values.data);
+  }
+
+  /// Turns the gradients of the current patch's scores into those of its scaled dot products.
+  void chain(const Patch& patch, Matrix<Real> gradients) const {
+    softcap_.chain(patch.keys, gradients.data);
+  }
+
  private:
   void load(Interval tile) {
+    dropout_.load(tile);
     for (int row = tile.begin; row < tile.end; ++row) {
       in_.k.load(key_place(row), keys_.row(row - tile.begin));
       in_.v.load(key_place(row), values_.row(row - tile.begin));
@@ -183,6 +204,8 @@ class TileWalk {
   void score(const Patch& patch) {
     const auto [panel, keys, tile_row] = patch;
     dot_keys(patch, keys_, in_.shape.dim, queries_.panel(panel.first), scores_.panel());
+    softcap_.apply(keys, scores_.row(0));
+    alibi_.apply(panel.first, keys, scores_.row(0));
 
     // Interval ends never decrease, so every lane sees from the last one's begin to the first one's
     // end.
@@ -202,6 +225,9 @@ class TileWalk {
   std::vector<Place> places_;
   std::vector<int> begin_, end_;
   Scratch<Real> queries_, keys_, values_, scores_;
+  Softcap<Real> softcap_;
+  Alibi<Real> alibi_;
+  DropoutMask<Real> dropout_;
 };
 
 }  // namespace foveal::cpu

@@ -2,11 +2,12 @@
 //
 // Code in this directory calls no inline function or template from outside its own namespace, the
 // standard library's included. The linker keeps one copy of each, and might hand the AVX-512 copy
-// to callers on any processor.
+// to callers on any processor. A flattened function may, as it leaves no copy.
 #include "cpu/steps.h"
 
 #include "cpu/simd/product.h"
 #include "cpu/simd/rows.h"
+#include "cpu/simd/scores.h"
 #include "cpu/simd/softmax.h"
 
 #define FOVEAL_QUOTE(text) #text
@@ -21,6 +22,10 @@ constexpr Steps<Real> kSteps{
     .transpose = transpose<Real>,
     .multiply = multiply<Real>,
     .dot_lanes = dot_lanes<Real>,
+    .cap = cap<Real>,
+    .scale_by = scale_by<Real>,
+    .penalise = penalise<Real>,
+    .drop = drop<Real>,
     .hide = hide<Real>,
     .softmax = softmax<Real>,
     .softmax_gradient = softmax_gradient<Real>,

@@ -1,4 +1,4 @@
-// Vectors of the width that the compiler's flags allow, and their exponential.
+// Vectors of the width that the compiler's flags allow, and their exponential and tanh.
 #pragma once
 
 #include <cstdint>
@@ -88,9 +88,16 @@ Vector<Real> exp2_series(Vector<Real> x) {
   }
 }
 
-/// e^x for x <= 0. It is exactly 1 at 0, exactly 0 below the normal numbers, and NaN for NaN.
+/// e^x as whole * 2^fraction, with `whole` a power of two or 0, and |fraction| <= 1/2.
 template <class Real>
-[[gnu::always_inline]] inline Vector<Real> exponential(Vector<Real> x) {
+struct Power {
+  Vector<Real> whole;
+  Vector<Real> fraction;
+};
+
+/// For x <= 0.
+template <class Real>
+[[gnu::always_inline]] inline Power<Real> split_exponential(Vector<Real> x) {
   using F = Format<Real>;
   constexpr auto kLog2E = static_cast<Real>(1.44269504088896340735992468100L);
   // Adding this rounds to an integer n and leaves the exponent field of 2^n in the lowest bits.
@@ -99,8 +106,24 @@ template <class Real>
   const Vector<Real> power = larger(splat<Real>(-F::kExponentBias), x * kLog2E);
   const Vector<Real> rounded = power + kRounder;
   const auto exponent = __builtin_bit_cast(typename F::Bits, rounded) << F::kFractionBits;
-  return exp2_series<Real>(power - (rounded - kRounder)) *
-         __builtin_bit_cast(Vector<Real>, exponent);
+  return {__builtin_bit_cast(Vector<Real>, exponent), power - (rounded - kRounder)};
+}
+
+/// e^x for x <= 0. It is exactly 1 at 0, exactly 0 below the normal numbers, and NaN for NaN.
+template <class Real>
+[[gnu::always_inline]] inline Vector<Real> exponential(Vector<Real> x) {
+  const Power<Real> power = split_exponential<Real>(x);
+  return exp2_series<Real>(power.fraction) * power.whole;
+}
+
+/// From e^(-2|x|) - 1, summed without the series' leading 1, so that small x keep their precision.
+template <class Real>
+[[gnu::always_inline]] inline Vector<Real> hyperbolic_tangent(Vector<Real> x) {
+  const Power<Real> power = split_exponential<Real>(-2 * larger(x, -x));
+  const Vector<Real> less_one =
+      exp2_series<Real, 1>(power.fraction) * power.fraction * power.whole + (power.whole - 1);
+  const Vector<Real> negative = less_one / (less_one + 2);
+  return x < 0 ? negative : -negative;
 }
 
 }  // namespace foveal::cpu::FOVEAL_ISA
