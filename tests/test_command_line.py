@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -95,8 +96,25 @@ def test_info_finds_the_gpu(tmp_path):
     assert found["Back ends"] == "cpu, hopper"
 
 
-def test_warm_takes_every_variant_by_default():
-    assert _warm.needed(None, None) == _core.variants()
+def test_warm_can_take_every_variant():
+    assert _warm.needed(None, None, _warm.SCORES) == _core.variants()
+
+
+@pytest.mark.parametrize(
+    ("flags", "suffixes"),
+    [
+        ([], [""]),
+        (["--scores", "alibi"], ["", "-alibi"]),
+        (["--scores", "dropout", "softcap"], ["", "-dropout", "-softcap", "-softcap-dropout"]),
+    ],
+)
+def test_warm_takes_each_combination_of_the_chosen_scores(monkeypatch, flags, suffixes):
+    names = []
+    monkeypatch.setattr(_warm, "warm", lambda variants, jobs: names.extend(variants))
+    monkeypatch.setattr(sys, "argv", ["foveal", "warm", *flags])
+    runpy.run_module("foveal")["_main"]()
+    stem = "forward-128x128-bf16"
+    assert [name.removeprefix(stem) for name in names if name.startswith(stem)] == suffixes
 
 
 @pytest.mark.parametrize(
@@ -113,7 +131,7 @@ def test_warm_takes_every_variant_by_default():
 def test_warm_takes_the_smallest_kernels_that_hold_a_head(sizes, kernel):
     expected = {name for name in _core.variants() if f"-{kernel}-fp16" in name}
     assert len(expected) >= 3
-    assert set(_warm.needed([sizes], ["fp16"])) == expected | {"plan", "rowwise-fp16"}
+    assert set(_warm.needed([sizes], ["fp16"], _warm.SCORES)) == expected | {"plan", "rowwise-fp16"}
 
 
 def test_warm_fills_the_cache_once(tmp_path):
@@ -154,6 +172,7 @@ def test_warm_notices_an_entry_that_was_not_stored(tmp_path, monkeypatch):
         (["--head-size", "64x0"], "got 64x0"),
         (["--head-size", "64,128"], "got 64,128"),
         (["--dtype", "fp32"], "--dtype: invalid choice: 'fp32'"),
+        (["--scores", "sink"], "--scores: invalid choice: 'sink'"),
         (["--jobs", "0"], "--jobs: must be a positive integer, got 0"),
     ],
 )

@@ -45,6 +45,14 @@ def _parser() -> argparse.ArgumentParser:
         help="compile only what these dtypes need (default: both)",
     )
     warm.add_argument(
+        "--scores",
+        choices=_warm.SCORES,
+        nargs="+",
+        action="extend",
+        default=[],
+        help="also compile every combination of these score options (default: none of them)",
+    )
+    warm.add_argument(
         "--jobs",
         type=_positive,
         default=len(os.sched_getaffinity(0)),
@@ -59,8 +67,9 @@ def _main() -> None:
     if arguments.command == "info":
         print(_info.report())
         return
+    variants = _warm.needed(arguments.head_size, arguments.dtype, arguments.scores)
     try:
-        _warm.warm(_warm.needed(arguments.head_size, arguments.dtype), arguments.jobs)
+        _warm.warm(variants, arguments.jobs)
     except RuntimeError as error:
         sys.exit(f"python -m foveal warm: error: {error}")
 

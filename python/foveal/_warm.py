@@ -9,6 +9,7 @@ from pathlib import Path
 from foveal import _core
 
 DTYPES = ("bf16", "fp16")
+SCORES = ("softcap", "alibi", "dropout")
 LARGEST_HEAD = 256
 CHOOSE_FOLDER = "Set FOVEAL_CACHE_DIR to a folder that you can write to"
 
@@ -18,15 +19,20 @@ def _sizes_of(variant: str) -> tuple[int, int] | None:
     return (int(match[1]), int(match[2])) if match else None
 
 
-def needed(head_sizes: Sequence[tuple[int, int]] | None, dtypes: Sequence[str] | None) -> list[str]:
-    """The variants that calls with these (D, Dv) and dtypes can use. None stands for all."""
+def needed(
+    head_sizes: Sequence[tuple[int, int]] | None,
+    dtypes: Sequence[str] | None,
+    scores: Sequence[str] = (),
+) -> list[str]:
+    """The variants that calls with these (D, Dv) and dtypes can use, with any of these score
+    options on or off. None stands for all."""
     variants = _core.variants()
     listed = sorted({sizes for sizes in map(_sizes_of, variants) if sizes})
     kept = {
         next(sizes for sizes in listed if dim <= sizes[0] and dim_v <= sizes[1])
         for dim, dim_v in head_sizes or listed
     }
-    unwanted = set(DTYPES).difference(dtypes or DTYPES)
+    unwanted = {*DTYPES, *SCORES}.difference(dtypes or DTYPES, scores)
     return [
         variant
         for variant in variants
