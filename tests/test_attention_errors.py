@@ -73,6 +73,18 @@ BAD_VALUES = [
         ({"scale": scale}, f"scale is {scale:g}; expected a number positive and finite")
         for scale in (0, -1.0, math.inf, math.nan, 1e39, 3e38, 1e-50)
     ],
+    *[
+        ({"softcap": cap}, f"softcap is {cap:g}; expected 1e-06 to 1e+06, or none")
+        for cap in (0, -1.0, 1e-7, 2e6, math.inf, math.nan)
+    ],
+    ({"alibi": zeros(2, 4)}, "alibi has shape [2, 4]; expected [4]"),
+    ({"alibi": ints(0, 0, 0, 0)}, "alibi has dtype torch.int64; expected a floating-point dtype"),
+    *[
+        ({"dropout": rate}, f"dropout is {rate:g}; expected at least 0 and less than 1")
+        for rate in (-0.1, 1, math.nan)
+    ],
+    ({"batch_offset": -1}, "batch_offset is -1; expected 0 or more"),
+    ({"head_offset": -2}, "head_offset is -2; expected 0 or more"),
     ({"sink": zeros(2)}, "sink has shape [2]; expected [4]"),
     ({"sink": zeros()}, "sink has shape []; expected [4]"),
     ({"sink": ints(0, 0, 0, 0)}, "sink has dtype torch.int64; expected a floating-point dtype"),
@@ -93,6 +105,12 @@ BAD_TYPES = [
     ({"keep_first": None}, "keep_first is None (NoneType); expected an integer"),
     ({"align": None}, 'align is None (NoneType); expected "end" or "start"'),
     ({"scale": torch.tensor(0.5)}, "scale is a tensor; expected a number"),
+    ({"softcap": "30"}, "softcap is '30' (str); expected a number"),
+    ({"alibi": True}, "alibi is True (bool); expected a tensor with one value per query head"),
+    ({"dropout": None}, "dropout is None (NoneType); expected a number"),
+    ({"seed": 1.0}, "seed is 1.0 (float); expected an integer or None"),
+    ({"seed": torch.tensor(1)}, "seed is a tensor; expected an integer or None"),
+    ({"head_offset": None}, "head_offset is None (NoneType); expected an integer"),
     ({"sink": 0.0}, "sink is 0.0 (float); expected a tensor"),
     ({"backend": 0}, "backend is 0 (int)"),
 ]
@@ -137,6 +155,7 @@ def core_call(device, **changes):
     tensors = dict.fromkeys(("q", "k", "v", "out", "dout", "dq", "dk", "dv"), (half, (6, 2, 8)))
     tensors |= dict.fromkeys(("lse", "dlse"), (single, (6, 2)))
     tensors |= dict.fromkeys(("sink", "dsink"), (single, (2,)))
+    tensors |= {"alibi": (single, (2,)), "device_seed": (_core.DType.int64, ())}
     described = {}
     for name, (dtype, shape) in tensors.items():
         fields = {"address": 256, "dtype": dtype, "device": device, "shape": shape}
@@ -144,8 +163,9 @@ def core_call(device, **changes):
         change = changes.get(name, {})
         described[name] = None if change is None else tuple((fields | change).values())
     operands = [described.pop(name) for name in ("q", "k", "v", "sink")]
-    options = False, -1, -1, None, 0, "end", None, None, False
-    problem = _core.Problem(*operands, *[None] * 6, *options)
+    scores = [described.pop(name) for name in ("alibi", "device_seed")]
+    options = False, -1, -1, None, 0, "end", None, None, 0.0, 0, 0, 0, None, False
+    problem = _core.Problem(*operands, *[None] * 6, *scores, *options)
     problem.backward(**described, resources=(0, 0, 0, 0))
 
 
@@ -160,6 +180,11 @@ BAD_CORE_CALLS = [
     (CPU, {"dlse": {"dtype": _core.DType.float16}}, "dlse has dtype float16; expected float32"),
     (CPU, {"dout": {"device": GPU}}, "dout is on cuda:0; expected q's device, cpu"),
     (CPU, {"sink": {"strides": (2,)}}, "sink has strides [2]; expected a contiguous tensor"),
+    (CPU, {"alibi": {"strides": (2,)}}, "alibi has strides [2]; expected a contiguous tensor"),
+    (CPU, {"device_seed": {"address": 0}}, "device_seed has a null address"),
+    (CPU, {"device_seed": {"dtype": _core.DType.int32}}, "device_seed has dtype int32; expected"),
+    (GPU, {"device_seed": {"device": CPU}}, "device_seed is on cpu; expected q's device, cuda:0"),
+    (GPU, {"alibi": {"device": CPU}}, "alibi is on cpu; expected q's device, cuda:0"),
     (CPU, {"sink": None}, "dsink is given alone; expected a sink"),
     (GPU, {"k": {"device": 1}}, "k is on cuda:1; expected q's device, cuda:0"),
     (

@@ -12,6 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from foveal.torch import _launch, _operator, attention
 from harness.accuracy import assert_accurate
 from harness.case import Case, Side, dense, make_inputs, packed, segments
+from harness.score_tables import EVERY_SCORE
 from harness.tables import RAGGED
 from harness.torch_front import check, differentiate, run
 
@@ -235,14 +236,18 @@ def test_autocast_leaves_float64_and_other_devices_alone(function):
 
 
 @pytest.mark.heavy
-@pytest.mark.parametrize("return_stats", [False, True])
-def test_opcheck(device, return_stats):
+@pytest.mark.parametrize(
+    ("return_stats", "scores"),
+    [(False, {}), (True, {}), pytest.param(True, EVERY_SCORE, marks=pytest.mark.scores)],
+)
+def test_opcheck(device, return_stats, scores):
     # opcheck sums the results, so no lse may be -inf.
-    case = Case("opcheck", packed([9, 20]), dims=(20, 12), causal=True, sink=1)
+    case = Case("opcheck", packed([9, 20]), dims=(20, 12), causal=True, sink=1, seed=None, **scores)
     inputs = make_inputs(case, device)
+    options = {"alibi": inputs.alibi, **inputs.documents, **case.options}
     q, k, v, sink = (x.requires_grad_() for x in (inputs.q, inputs.k, inputs.v, inputs.sink))
     with Calls() as calls:
-        attention(q, k, v, sink=sink, causal=True, return_stats=return_stats, **inputs.documents)
+        attention(q, k, v, sink=sink, return_stats=return_stats, **options)
     (arguments,) = calls.arguments
     report = torch.library.opcheck(torch.ops.foveal.attention.default, arguments)
     assert set(report.values()) == {"SUCCESS"}

@@ -45,8 +45,15 @@ struct Problem {
   Documents key_documents;
   Visibility visibility;
   std::optional<double> scale;  ///< D^-0.5 if not given.
-  Tensor sink;                  ///< Optional: [H], contiguous, statistics dtype.
-  bool deterministic = false;   ///< Make gradients bitwise repeatable. The forward always is.
+  std::optional<double> softcap;
+  Tensor alibi;        ///< Optional: [H] slopes, contiguous, statistics dtype.
+  Tensor sink;         ///< Optional: [H], contiguous, statistics dtype.
+  double dropout = 0;  ///< backward() needs the seeds and offsets that forward() had.
+  std::uint64_t seed = 0;
+  Tensor device_seed;  ///< Optional: an int64 scalar on q's device, which kernels add to seed.
+  std::int64_t batch_offset = 0;  ///< Of the first batch row, in the unsharded problem.
+  std::int64_t head_offset = 0;   ///< Of the first query head, likewise.
+  bool deterministic = false;     ///< Make gradients bitwise repeatable. The forward always is.
   Backend backend = Backend::automatic;
 };
 

@@ -22,6 +22,11 @@ class Options(NamedTuple):
     keep_first: int
     align: str
     scale: float | None
+    softcap: float | None
+    dropout: float
+    seed: int
+    batch_offset: int
+    head_offset: int
     backend: str | None
     deterministic: bool
 
@@ -29,7 +34,7 @@ class Options(NamedTuple):
 def unknown_dtype(name: str, dtype: object) -> ValueError:
     """The error for a dtype that C++ has no name for."""
     floats = "bfloat16 or float16, or on a CPU also float32 or float64"
-    accepted = floats if name in ("q", "k", "v", "sink") else "int32 or int64"
+    accepted = floats if name in ("q", "k", "v", "sink", "alibi") else "int32 or int64"
     return ValueError(f"{name} has dtype {dtype}; expected {accepted}")
 
 
@@ -76,6 +81,11 @@ class Reader:
         keep_first: object,
         align: object,
         scale: object,
+        softcap: object,
+        dropout: object,
+        seed: object,
+        batch_offset: object,
+        head_offset: object,
         backend: object,
         deterministic: object,
     ) -> Options:
@@ -90,6 +100,11 @@ class Reader:
             self.integer("keep_first", keep_first),
             align,
             None if scale is None else self.number("scale", scale),
+            None if softcap is None else self.number("softcap", softcap),
+            self.number("dropout", dropout),
+            0 if seed is None else self.seed(seed),
+            self.integer("batch_offset", batch_offset),
+            self.integer("head_offset", head_offset),
             backend,
             self.flag("deterministic", deterministic),
         )
@@ -105,6 +120,12 @@ class Reader:
         if isinstance(value, bool) or not isinstance(value, (int, numbers.Integral)):
             raise self.wrong_type(name, value, "an integer")
         return max(-INT64_MAX, min(int(value), INT64_MAX))
+
+    def seed(self, value: object) -> int:
+        """Its lowest 64 bits, as an int64. A branch here would make `torch.compile` guard on it."""
+        if isinstance(value, bool) or not isinstance(value, (int, numbers.Integral)):
+            raise self.wrong_type("seed", value, "an integer or None")
+        return (int(value) + 2**63) % 2**64 - 2**63
 
     def number(self, name: str, value: object) -> float:
         if isinstance(value, bool) or not isinstance(value, (float, numbers.Real)):

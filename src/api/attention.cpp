@@ -62,6 +62,8 @@ MaskRule mask_of(const Visibility& visibility) {
           .align_end = visibility.align == Align::end};
 }
 
+const void* data_of(const Tensor& tensor) { return tensor.given() ? tensor.data : nullptr; }
+
 bool is_packed(const Problem& problem) { return problem.q.rank == 3; }
 
 Call lower(const Problem& problem) {
@@ -87,7 +89,13 @@ Call lower(const Problem& problem) {
           .keys = boundaries_of(problem.key_documents, shape.batch, shape.k_rows),
           .mask = mask_of(problem.visibility),
           .scale = problem.scale.value_or(1 / std::sqrt(shape.dim)),
-          .sink = problem.sink.given() ? problem.sink.data : nullptr,
+          .scores = {.softcap = problem.softcap.value_or(0),
+                     .alibi = data_of(problem.alibi),
+                     .has_alibi = problem.alibi.given()},
+          .dropout = {problem.dropout, problem.seed,
+                      static_cast<const i64*>(data_of(problem.device_seed)), problem.batch_offset,
+                      problem.head_offset},
+          .sink = data_of(problem.sink),
           .deterministic = problem.deterministic};
 }
 
@@ -99,7 +107,9 @@ void check_input_memory(const Problem& problem) {
   api::check_operand("q", problem.q, Access::read);
   api::check_operand("k", problem.k, Access::read);
   api::check_operand("v", problem.v, Access::read);
+  api::check_per_head("alibi", problem.alibi);
   api::check_per_head("sink", problem.sink);
+  api::check_memory("device_seed", problem.device_seed, Access::read);
   for (const Documents* documents : {&problem.query_documents, &problem.key_documents}) {
     api::check_memory("cu_seqlens", documents->cu_seqlens, Access::read);
     api::check_memory("seqlens", documents->seqlens, Access::read);

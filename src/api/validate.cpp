@@ -176,6 +176,35 @@ void check_scale(double scale) {
            "; expected a number positive and finite in float32, even when doubled");
 }
 
+void check_softcap(double softcap) {
+  // Far inside float32, since kernels divide the scale and the scores by it.
+  constexpr double kLeast = 1e-6;
+  constexpr double kMost = 1e6;
+  const bool in_range = softcap >= kLeast && softcap <= kMost;
+  if (!in_range) {
+    refuse("softcap is ", softcap, "; expected ", kLeast, " to ", kMost, ", or none for no cap");
+  }
+}
+
+void check_dropout(const Problem& problem) {
+  const bool in_range = problem.dropout >= 0 && problem.dropout < 1;
+  if (!in_range) refuse("dropout is ", problem.dropout, "; expected at least 0 and less than 1");
+  if (problem.device_seed.given()) {
+    check_matches("device_seed", problem.device_seed, {}, DType::int64, problem.q.device);
+  }
+  if (problem.batch_offset < 0) {
+    refuse("batch_offset is ", problem.batch_offset, "; expected 0 or more");
+  }
+  if (problem.head_offset < 0) {
+    refuse("head_offset is ", problem.head_offset, "; expected 0 or more");
+  }
+}
+
+void check_one_per_head(const char* name, const Tensor& values, const Tensor& q) {
+  if (!values.given()) return;
+  check_matches(name, values, {1, {heads_of(q)}}, statistics_dtype(q.dtype), q.device);
+}
+
 void check_backend(Backend backend, const Device& device) {
   if (backend == Backend::cpu && device.kind != DeviceKind::cpu) {
     refuse("backend is \"cpu\" with q on ", device, "; expected \"hopper\", or CPU tensors");
@@ -191,9 +220,10 @@ void check_problem(const Problem& problem) {
   check_documents(problem);
   check_visibility(problem.visibility);
   if (problem.scale) check_scale(*problem.scale);
-  if (problem.sink.given()) {
-    check_matches("sink", problem.sink, {1, {heads_of(q)}}, statistics_dtype(q.dtype), q.device);
-  }
+  if (problem.softcap) check_softcap(*problem.softcap);
+  check_one_per_head("alibi", problem.alibi, q);
+  check_one_per_head("sink", problem.sink, q);
+  check_dropout(problem);
   check_backend(problem.backend, q.device);
 }
 

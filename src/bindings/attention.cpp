@@ -63,10 +63,12 @@ Backend backend_from(std::optional<std::string_view> name) {
 void construct(Problem* self, nb::handle q, nb::handle k, nb::handle v, nb::handle sink,
                nb::handle cu_seqlens_q, nb::handle cu_seqlens_k, nb::handle seqlens_q,
                nb::handle seqlens_k, nb::handle segment_ids_q, nb::handle segment_ids_k,
-               bool causal, std::int64_t window_left, std::int64_t window_right,
-               std::optional<std::int64_t> chunk, std::int64_t keep_first, std::string_view align,
-               std::optional<double> scale, std::optional<std::string_view> backend,
-               bool deterministic) {
+               nb::handle alibi, nb::handle device_seed, bool causal, std::int64_t window_left,
+               std::int64_t window_right, std::optional<std::int64_t> chunk,
+               std::int64_t keep_first, std::string_view align, std::optional<double> scale,
+               std::optional<double> softcap, double dropout, std::int64_t seed,
+               std::int64_t batch_offset, std::int64_t head_offset,
+               std::optional<std::string_view> backend, bool deterministic) {
   const Problem problem{
       .q = tensor_from(q),
       .k = tensor_from(k),
@@ -77,7 +79,14 @@ void construct(Problem* self, nb::handle q, nb::handle k, nb::handle v, nb::hand
                         tensor_from(segment_ids_k)},
       .visibility = {causal, window_left, window_right, chunk, keep_first, align_from(align)},
       .scale = scale,
+      .softcap = softcap,
+      .alibi = tensor_from(alibi),
       .sink = tensor_from(sink),
+      .dropout = dropout,
+      .seed = static_cast<std::uint64_t>(seed),
+      .device_seed = tensor_from(device_seed),
+      .batch_offset = batch_offset,
+      .head_offset = head_offset,
       .deterministic = deterministic,
       .backend = backend_from(backend)};
   validate(problem);
@@ -132,9 +141,10 @@ void bind_attention(nb::module_& module) {
       .def("__init__", construct, arg("q"), arg("k"), arg("v"), arg("sink").none(),
            arg("cu_seqlens_q").none(), arg("cu_seqlens_k").none(), arg("seqlens_q").none(),
            arg("seqlens_k").none(), arg("segment_ids_q").none(), arg("segment_ids_k").none(),
-           arg("causal"), arg("window_left"), arg("window_right"), arg("chunk").none(),
-           arg("keep_first"), arg("align"), arg("scale").none(), arg("backend").none(),
-           arg("deterministic"))
+           arg("alibi").none(), arg("device_seed").none(), arg("causal"), arg("window_left"),
+           arg("window_right"), arg("chunk").none(), arg("keep_first"), arg("align"),
+           arg("scale").none(), arg("softcap").none(), arg("dropout"), arg("seed"),
+           arg("batch_offset"), arg("head_offset"), arg("backend").none(), arg("deterministic"))
       .def("addressable",
            [](const Problem& self) {
              return addressable(self.q) && addressable(self.k) && addressable(self.v);

@@ -81,7 +81,13 @@ class Case:
     keep_first: int = 0
     align: str = "end"
     scale: float | None = None
+    softcap: float | None = None
+    alibi: float | None = None  # The first head's slope. The others' fall to a sixteenth of it.
     sink: float | None = None  # The mean of the heads' sinks. Only one near the lse shows.
+    dropout: float = 0.0
+    seed: int | None = 1234
+    batch_offset: int = 0
+    head_offset: int = 0
     deterministic: bool = False
     dlse: bool = False  # Whether a gradient flows through lse.
     gain: float = 1.0  # The standard deviation of q, k and v.
@@ -99,6 +105,8 @@ class Case:
     @property
     def options(self):
         names = ("causal", "window", "chunk", "keep_first", "align", "scale", "deterministic")
+        names += ("softcap",) if self.softcap else ()
+        names += ("dropout", "seed", "batch_offset", "head_offset") if self.dropout else ()
         return {name: getattr(self, name) for name in names}
 
     def __str__(self):
@@ -121,6 +129,7 @@ class Inputs:
     sink: torch.Tensor | None = None
     dlse: torch.Tensor | None = None
     documents: dict = dataclasses.field(default_factory=dict)  # The index arrays, by argument.
+    alibi: torch.Tensor | None = None
 
 
 def statistics_dtype(dtype):
@@ -154,6 +163,8 @@ def make_inputs(case, device):
     if case.sink is not None:
         # Exact in q's dtype, or the baseline would be charged for rounding its input.
         inputs.sink = (normal(heads) + case.sink).to(case.dtype).to(statistics).to(device)
+    if case.alibi is not None:
+        inputs.alibi = (case.alibi * torch.logspace(0, -4, heads, 2, dtype=statistics)).to(device)
     if case.dlse:
         inputs.dlse = per_row(q_padding, heads, dtype=statistics)
     return inputs

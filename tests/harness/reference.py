@@ -11,6 +11,7 @@ import math
 
 import torch
 
+from harness import dropout
 from harness.case import statistics_dtype
 
 _SCORES_AT_ONCE = {"cpu": 2**18, "cuda": 2**24}
@@ -25,12 +26,17 @@ class Reference:
     largest_score: torch.Tensor  # S of the accuracy rule.
 
 
-def visible(case, q_length, k_length, device="cpu"):
-    """[q_length, k_length]: which keys each query of a document sees."""
-    j = torch.arange(k_length, device=device)
+def _positions(case, q_length, k_length, device):
+    """Those of a document's queries, as a column, and of its keys."""
     p = torch.arange(q_length, device=device)[:, None]
     if case.align == "end":
         p = p + (k_length - q_length)
+    return p, torch.arange(k_length, device=device)
+
+
+def visible(case, q_length, k_length, device="cpu"):
+    """[q_length, k_length]: which keys each query of a document sees."""
+    p, j = _positions(case, q_length, k_length, device)
 
     def bounded(size):  # Any larger size acts the same, and this one cannot overflow.
         return min(size, q_length + k_length)
@@ -53,7 +59,7 @@ def _product(a, b):
     return (a.to(wide) @ b.to(wide)).to(a.dtype)
 
 
-def _attend(dtype, scale, seen, q, k, v, dout, sink, dlse):
+def _attend(dtype, scale, seen, q, k, v, dout, sink, dlse, softcap, penalty, keep):
     """Unfused attention and its gradients in `dtype`, on [document, head, row, column] tensors."""
     leaves = {"dq": q, "dk": k, "dv": v} | ({} if sink is None else {"dsink": sink})
     leaves = {name: x.detach().to(dtype).requires_grad_() for name, x in leaves.items()}
@@ -62,11 +68,19 @@ def _attend(dtype, scale, seen, q, k, v, dout, sink, dlse):
     blind = ~seen.any(-1, keepdim=True)
     mask = q.new_zeros(seen.shape).masked_fill_(~(seen | blind), -math.inf)
 
-    logits = scores = _product(q, k.mT) * scale + mask
+    scores = _product(q, k.mT) * scale
+    if softcap is not None:
+        scores = softcap * (scores / softcap).tanh()
+    if penalty is not None:
+        scores = scores - penalty.to(dtype)
+    logits = scores = scores + mask
     if sink is not None:
         logits = torch.cat([scores, leaves["dsink"][:, None, None].expand(*q.shape[:-1], 1)], -1)
     weights = logits.softmax(-1)
-    out = _product(weights if sink is None else weights[..., :-1], v).masked_fill(blind, 0)
+    of_keys = weights if sink is None else weights[..., :-1]
+    if keep is not None:
+        of_keys = (of_keys * keep.to(statistics_dtype(dtype))).to(dtype)
+    out = _product(of_keys, v).masked_fill(blind, 0)
     lse = logits.to(statistics_dtype(dtype)).logsumexp(-1).masked_fill(blind[:, 0], -math.inf)
     max_logit = scores.amax(-1).masked_fill(blind[:, 0], -math.inf).amax((0, 2))
 
@@ -80,22 +94,25 @@ def _attend(dtype, scale, seen, q, k, v, dout, sink, dlse):
     )
 
 
-def _squared_products(scale, weights, out, q, k, v, dout, sink, dlse):
+def _squared_products(scale, weights, out, q, k, v, dout, sink, dlse, softcap, keep, **_):
     """Per result element, the sum of the squares of the products that are summed into it.
 
-    The gradient of a score is `p * (sum(dout * v) - sum(dout * out) + dlse)`.
+    The gradient of a score is `p * (keep * sum(dout * v) - sum(dout * out) + dlse)`.
     """
     q2, k2, v2, dout2 = (x.double().square() for x in (q, k, v, dout))
     p2 = weights[..., : k.shape[-2]].square()
     row_terms = (dout2 * out.square()).sum(-1, keepdim=True)
     if dlse is not None:
         row_terms = row_terms + dlse.double().square()[..., None]
-    dscore2 = p2 * (dout2 @ v2.mT + row_terms)
+    kept2 = p2 if keep is None else p2 * keep.square()
+    dscore2 = kept2 * (dout2 @ v2.mT) + p2 * row_terms
+    if softcap is not None:
+        dscore2 *= (1 - (q.double() @ k.double().mT * (scale / softcap)).tanh().square()).square()
     sums = {
-        "out": p2 @ v2,
+        "out": kept2 @ v2,
         "dq": dscore2 @ k2 * scale**2,
         "dk": dscore2.mT @ q2 * scale**2,
-        "dv": p2.mT @ dout2,
+        "dv": kept2.mT @ dout2,
     }
     if sink is not None:
         sums["dsink"] = (weights[..., -1:].square() * row_terms).sum((0, 2, 3))
@@ -175,6 +192,8 @@ def solve(case, inputs):
     exact, baseline, squares = (_Totals(case, device) for _ in range(3))
     live_queries, live_keys = (x.new_zeros(len(x), dtype=torch.bool) for x in (q, k))
     largest = torch.zeros((), dtype=torch.float64, device=device)
+    if case.dropout:
+        query_words, key_words = dropout.words(case, device)
 
     for seen, q_rows, k_rows, heads in _blocks(case, device):
         at_queries, at_keys = (q_rows[:, None], heads[:, None]), (k_rows[:, None], heads[:, None])
@@ -186,7 +205,16 @@ def solve(case, inputs):
             "dout": dout[at_queries],
             "sink": None if inputs.sink is None else inputs.sink[heads],
             "dlse": None if inputs.dlse is None else inputs.dlse.flatten(0, -2)[at_queries],
+            "softcap": case.softcap,
+            "penalty": None,
+            "keep": None,
         }
+        if inputs.alibi is not None:
+            p, j = _positions(case, *seen.shape, device)
+            block["penalty"] = inputs.alibi[heads, None, None].double() * (p - j).abs()
+        if case.dropout:
+            pairs = query_words[at_queries][..., None], key_words[k_rows][:, None, None]
+            block["keep"] = dropout.kept(case.dropout, *pairs).double() / (1 - case.dropout)
         where = at_queries, at_keys, heads
         baseline.add(_attend(case.dtype, scale, seen, **block)[0], *where)
         results, weights = _attend(torch.float64, scale, seen, **block)

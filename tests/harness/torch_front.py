@@ -32,9 +32,8 @@ def differentiate(case, inputs, function=attention):
     leaves = {"dq": q, "dk": k, "dv": v} | ({} if inputs.sink is None else {"dsink": inputs.sink})
     leaves = {name: x.detach().requires_grad_() for name, x in leaves.items()}
     q, k, v, *_ = leaves.values()
-    out, stats = function(
-        q, k, v, sink=leaves.get("dsink"), return_stats=True, **inputs.documents, **case.options
-    )
+    options = {"alibi": inputs.alibi, **inputs.documents, **case.options}
+    out, stats = function(q, k, v, sink=leaves.get("dsink"), return_stats=True, **options)
     roots = [(out, dout)] + ([] if inputs.dlse is None else [(stats.lse, inputs.dlse)])
     outputs, seeds = zip(*roots, strict=True)
     gradients = torch.autograd.grad(outputs, list(leaves.values()), seeds)
@@ -55,7 +54,9 @@ def check(case, device, inputs=None):
 
     q, k, v, _ = arrange(case.layout, inputs.q, inputs.k, inputs.v, inputs.dout)
     with poisoned(), torch.no_grad():
-        again = attention(q, k, v, sink=inputs.sink, **inputs.documents, **case.options)
+        again = attention(
+            q, k, v, alibi=inputs.alibi, sink=inputs.sink, **inputs.documents, **case.options
+        )
     if not torch.equal(again, results["out"]):
         where = (again != results["out"]).nonzero()
         report = f"{len(where)} elements of out, the first at {where[0].tolist()}"

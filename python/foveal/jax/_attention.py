@@ -105,6 +105,11 @@ def attention(
         keep_first=keep_first,
         align=align,
         scale=scale,
+        softcap=None,
+        dropout=0,
+        seed=None,
+        batch_offset=0,
+        head_offset=0,
         backend=backend,
         deterministic=deterministic,
     )

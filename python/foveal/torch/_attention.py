@@ -2,9 +2,10 @@
 
 from typing import Literal, NamedTuple, TypeAlias, TypedDict, Unpack, overload
 
+import torch
 from torch import Tensor
 
-from foveal._arguments import Reader, not_floating
+from foveal._arguments import INT64_MAX, Reader, not_floating
 from foveal.torch import _operator
 from foveal.torch._launch import statistics_dtype
 
@@ -34,7 +35,13 @@ class _Options(TypedDict, total=False):
     keep_first: int
     align: Literal["end", "start"]
     scale: float | None
+    softcap: float | None
+    alibi: Tensor | None
     sink: Tensor | None
+    dropout: float
+    seed: int | None
+    batch_offset: int
+    head_offset: int
     deterministic: bool
     backend: Literal["cpu", "hopper"] | None
 
@@ -65,18 +72,26 @@ def attention(
     keep_first: int = 0,
     align: Literal["end", "start"] = "end",
     scale: float | None = None,
+    softcap: float | None = None,
+    alibi: Tensor | None = None,
     sink: Tensor | None = None,
+    dropout: float = 0.0,
+    seed: int | None = None,
+    batch_offset: int = 0,
+    head_offset: int = 0,
     deterministic: bool = False,
     backend: Literal["cpu", "hopper"] | None = None,
     return_stats: bool = False,
 ) -> Tensor | tuple[Tensor, Stats]:
     """Exact softmax attention within documents, in memory linear in the tokens.
 
-    For a query in head `h`, over the keys `j` that it sees::
+    For a query at position `p` in head `h`, over the keys `j` that it sees::
 
         s_j = scale * dot(q, k_j)
+        s_j = softcap * tanh(s_j / softcap)
+        s_j = s_j - alibi[h] * abs(p - j)
         lse = log(exp(sink[h]) + sum_j exp(s_j))
-        out = sum_j exp(s_j - lse) * v_j
+        out = sum_j keep_j * exp(s_j - lse) * v_j    keep_j is 0 or 1 / (1 - dropout)
 
     A query that sees no key, padding included, has `out = 0` and `lse = -inf`. What padding rows
     hold changes no result. `cu_seqlens`, `seqlens` and `segment_ids` are int32 or int64 tensors on
@@ -96,7 +111,14 @@ def attention(
         keep_first: This many first keys of each document escape `window` and `chunk`.
         align: Whether a document's last or first query and key line up.
         scale: Positive and finite; `D ** -0.5` by default.
+        softcap: Bounds the scores smoothly to this size, from 1e-6 to 1e6.
+        alibi: `[H]` slopes of a penalty on distance. They get no gradient.
         sink: `[H]` logits that join each softmax without a value. They get a gradient.
+        dropout: The probability of dropping a weight, below 1. Pass 0 in evaluation.
+        seed: Fixes the dropout mask, on every back end. `None` draws a new one from the generator
+            of q's device.
+        batch_offset: Where the first batch row sits in the unsharded problem. For dropout alone.
+        head_offset: The same for the first query head.
         deterministic: Make gradients bitwise repeatable, as the forward pass always is.
             `torch.use_deterministic_algorithms(True)` does the same.
         backend: Forces a back end; `None` picks it from q's device.
@@ -111,33 +133,45 @@ def attention(
             boundaries cannot raise: the call prints the cause and returns NaN.
     """
     _read.check_operands(q, k, v)
+    options = _read.options(
+        causal=causal,
+        window=window,
+        chunk=chunk,
+        keep_first=keep_first,
+        align=align,
+        scale=scale,
+        softcap=softcap,
+        dropout=dropout,
+        seed=seed,
+        batch_offset=batch_offset,
+        head_offset=head_offset,
+        backend=backend,
+        deterministic=deterministic,
+    )
+    # On the device, so that each replay of a CUDA graph draws anew.
+    draws = seed is None and options.dropout > 0
+    drawn = torch.randint(INT64_MAX, (), device=q.device) if draws else None
+
     out: Tensor
     out, lse, max_logit = _operator.attention(
         _read.flag("return_stats", return_stats),
         q,
         k,
         v,
-        None if sink is None else _sink(sink, q),
+        None if sink is None else _per_head("sink", sink, q),
         *_read.documents(cu_seqlens, seqlens, segment_ids),
-        *_read.options(
-            causal=causal,
-            window=window,
-            chunk=chunk,
-            keep_first=keep_first,
-            align=align,
-            scale=scale,
-            backend=backend,
-            deterministic=deterministic,
-        ),
+        None if alibi is None else _per_head("alibi", alibi, q).detach(),
+        drawn,
+        *options,
     )
     return (out, Stats(lse, max_logit)) if return_stats else out
 
 
-def _sink(sink: Tensor, q: Tensor) -> Tensor:
-    _read.check_per_head("sink", sink)
+def _per_head(name: str, values: Tensor, q: Tensor) -> Tensor:
+    _read.check_per_head(name, values)
     dtype = statistics_dtype(q)
-    if sink.dtype is not dtype:
-        if not sink.is_floating_point():
-            raise not_floating("sink", sink.dtype)
-        sink = sink.to(dtype)
-    return sink.contiguous()
+    if values.dtype is not dtype:
+        if not values.is_floating_point():
+            raise not_floating(name, values.dtype)
+        values = values.to(dtype)
+    return values.contiguous()

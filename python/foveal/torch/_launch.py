@@ -15,9 +15,10 @@ from torch import Tensor
 from foveal import _core
 from foveal._arguments import unknown_dtype
 
-INPUT_TENSORS = ("q", "k", "v", "sink", *["cu_seqlens"] * 2, *["seqlens"] * 2, *["segment_ids"] * 2)
+_DOCUMENTS = (*["cu_seqlens"] * 2, *["seqlens"] * 2, *["segment_ids"] * 2)
+INPUT_TENSORS = ("q", "k", "v", "sink", *_DOCUMENTS, "alibi", "device_seed")
 TENSOR_COUNT = len(INPUT_TENSORS)
-_SCALE = -3  # Its place in `inputs`, which end with `deterministic`.
+_SCALE = -8  # Its place in `inputs`, which end with `deterministic`.
 _CPU = -1
 _GPU_HEAD_MULTIPLE = 8
 _DTYPES = {getattr(torch, name): dtype for name, dtype in _core.DType.__members__.items()}
@@ -156,9 +157,10 @@ def backward(
 
 
 def traced_forward(with_max_logit: bool, *inputs: Any) -> tuple[Tensor, Tensor, Tensor]:
-    # Reading a symbolic size would pin the compiled graph to it. The real call checks those.
+    # Reading a symbolic integer would pin the compiled graph to it. The real call checks those.
     tensors = (tensor for tensor in inputs[:TENSOR_COUNT] if tensor is not None)
-    if all(isinstance(size, int) for tensor in tensors for size in tensor.shape):
+    sizes = (size for tensor in tensors for size in tensor.shape)
+    if not any(isinstance(value, torch.SymInt) for value in (*sizes, *inputs[TENSOR_COUNT:])):
         _problem(inputs, _describe_traced)
     return _empty_results(inputs[0], inputs[2], with_max_logit)
 

@@ -17,9 +17,10 @@ from foveal.torch import _launch
 _INPUTS = """
     Tensor q, Tensor k, Tensor v, Tensor? sink,
     Tensor? cu_seqlens_q, Tensor? cu_seqlens_k, Tensor? seqlens_q, Tensor? seqlens_k,
-    Tensor? segment_ids_q, Tensor? segment_ids_k,
+    Tensor? segment_ids_q, Tensor? segment_ids_k, Tensor? alibi, Tensor? device_seed,
     bool causal, int window_left, int window_right, int? chunk, int keep_first, str align,
-    float? scale, str? backend, bool deterministic
+    float? scale, float? softcap, float dropout, SymInt seed, SymInt batch_offset,
+    SymInt head_offset, str? backend, bool deterministic
 """
 _DIFFERENTIABLE = 4  # q, k, v and sink.
 _CAST = (torch.float32, torch.bfloat16, torch.float16)
