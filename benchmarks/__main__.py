@@ -142,9 +142,10 @@ def _run(plan: dict[str, list[Workload]], arguments: argparse.Namespace) -> Reco
         {name: one for name, one in contenders.items() if name in arguments.contenders}
         for contenders in (CPU_CONTENDERS, GPU_CONTENDERS)
     )
-    compared = [one for one in plan.get("models", []) + plan.get("sweep", []) if not one.lacking]
-    if compared and "flex" in on_gpu:
-        on_gpu["flex"] = _compile_ahead(compared, on_gpu)
+    compared = plan.get("models", []) + plan.get("sweep", [])
+    flexed = [one for one in compared if not (one.lacking or one.dropout)]
+    if flexed and "flex" in on_gpu:
+        on_gpu["flex"] = _compile_ahead(flexed, on_gpu)
 
     results: Record = {}
     to_profile: dict[Workload, Record] = {}

@@ -7,18 +7,41 @@ import functools
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
+from torch.nn.functional import one_hot, pad
 
-from .problem import Problem, key_intervals
+from .problem import DROPOUT_SEED, Problem, key_intervals
+from .workloads import Workload
 
 # Relative RMS error of a whole result. Rounding to bf16 alone uses a seventh of it.
 _TOLERANCE = {torch.bfloat16: 3 * 2.0**-8, torch.float32: 2e-5}
 # One wrong row vanishes in that average, so each run of rows of each head has its own bound.
 _RUN_ROWS = 32
 _RUN_SLACK = 8
+# A peer draws a dropout mask of its own, which leaves only the norms to compare.
+_NORM_TOLERANCE = 0.1
 
 _MAX_SCORES = 2**30  # For one key head. Past it, only the last rows of a causal problem count.
 _CHUNK_SCORES = 2**26
+_WORD = 32
+
+
+def _dropout_bits(workload: Workload, kv_head: int) -> Tensor:
+    """Which keys of its batch row each query keeps, as [heads, rows, words of bits].
+
+    They come from the CPU back end: with equal scores and powers of two for values, `out` spells
+    them.
+    """
+    from foveal.torch import attention
+
+    shape, group = workload.token_shape, workload.heads // workload.kv_heads
+    keys = torch.arange(shape[-1])
+    v = (one_hot(keys // _WORD) << (keys % _WORD)[:, None]).double()[:, None].expand(*shape, 1, -1)
+    q = v.new_zeros(*shape, group, 1)
+    rate = workload.dropout
+    out = attention(
+        q, q[..., :1, :], v, dropout=rate, seed=DROPOUT_SEED, head_offset=kv_head * group
+    )
+    return (out * (len(keys) * (1 - rate))).round().long().flatten(0, -3).transpose(0, 1)
 
 
 def _reference(problem: Problem, kv_head: int, start: int, sink: bool) -> dict[str, Tensor]:
@@ -33,6 +56,7 @@ def _reference(problem: Problem, kv_head: int, start: int, sink: bool) -> dict[s
     first, end = key_intervals(workload)
     first_on_device, end_on_device = first.to(q.device), end.to(q.device)
     scale = workload.dim**-0.5
+    bits = _dropout_bits(workload, kv_head).to(q.device) if workload.dropout else None
 
     out, dq, dk, dv = (torch.zeros_like(x) for x in (dout, q, k, v))
     dsink, max_logit = q.new_zeros(group), q.new_full((group,), -torch.inf)
@@ -46,12 +70,19 @@ def _reference(problem: Problem, kv_head: int, start: int, sink: bool) -> dict[s
         max_logit = torch.maximum(max_logit, scores.amax((1, 2)))
         lse = torch.logaddexp(scores.logsumexp(-1, keepdim=True), sinks)
         p = scores.sub_(lse).exp_()
-        out[:, rows] = p @ v[keys]
+        kept, dp = p, dout[:, rows] @ v[keys].T
+        if bits is not None:
+            key = index % workload.token_shape[-1]
+            keep = (bits[:, rows, key // _WORD] >> key % _WORD & 1).double() / (
+                1 - workload.dropout
+            )
+            kept, dp = p * keep, dp * keep
+        out[:, rows] = kept @ v[keys]
         delta = (dout[:, rows] * out[:, rows]).sum(-1, keepdim=True)
-        ds = (dout[:, rows] @ v[keys].T).sub_(delta).mul_(p)
+        ds = dp.sub_(delta).mul_(p)
         dq[:, rows] = scale * (ds @ k[keys])
         dk[keys] += scale * (ds.flatten(0, 1).T @ q[:, rows].flatten(0, 1))
-        dv[keys] += p.flatten(0, 1).T @ dout[:, rows].flatten(0, 1)
+        dv[keys] += kept.flatten(0, 1).T @ dout[:, rows].flatten(0, 1)
         dsink -= ((sinks - lse).exp() * delta).sum((1, 2))
 
     by_row = {"out": out, "dq": dq, "dk": dk[None], "dv": dv[None]}
@@ -86,7 +117,7 @@ class Checker:
             self._start = int((scores_from_row > _MAX_SCORES).sum())
         self._reference = functools.cache(functools.partial(_reference, problem))
 
-    def fault(self, results: dict[str, Tensor]) -> str | None:
+    def fault(self, results: dict[str, Tensor], norms_only: bool = False) -> str | None:
         """What is wrong with the results, if anything. They have a sink if they hold "dsink"."""
         references = [
             self._reference(kv_head, self._start, "dsink" in results) for kv_head in self._kv_heads
@@ -100,7 +131,13 @@ class Checker:
             count = len(references[0][name])
             actual = torch.cat([_heads(result, kv_head, count) for kv_head in self._kv_heads])
             by_row = actual.dim() > 1
-            error = (actual[:, self._start :] if by_row else actual) - expected
+            actual = actual[:, self._start :] if by_row else actual
+            if norms_only:
+                ratio = float(actual.double().norm() / expected.norm())
+                if abs(ratio - 1) > _NORM_TOLERANCE:
+                    return f"{name} has {ratio:.2g} times the norm that it should"
+                continue
+            error = actual - expected
             overall = float(error.norm() / expected.norm())
             if overall > self._tolerance:
                 return f"{name} is off by {overall:.2g} of its norm"

@@ -11,7 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 from .flex import flex
-from .problem import Attention, Problem, RefusedError, key_intervals
+from .problem import DROPOUT_SEED, Attention, Problem, RefusedError, key_intervals
 
 Contender = Callable[[Problem], Attention]
 
@@ -30,6 +30,8 @@ def foveal_with(problem: Problem, *, sink: bool, stats: bool) -> Attention:
         "sink": problem.sink if sink else None,
         "deterministic": workload.deterministic,
     }
+    if workload.dropout:
+        options |= {"dropout": workload.dropout, "seed": DROPOUT_SEED}
 
     def forward() -> dict[str, Tensor]:
         if not stats:
@@ -58,6 +60,7 @@ def _sdpa_with(problem: Problem, backend: SDPBackend, mask: Tensor | None = None
                 k,
                 v,
                 attn_mask=mask,
+                dropout_p=workload.dropout,
                 is_causal=workload.causal and mask is None,
                 enable_gqa=workload.heads != workload.kv_heads,
             ).transpose(1, 2)
@@ -102,7 +105,7 @@ def fa2(problem: Problem) -> Attention:
             cum_seq_k=offsets,
             max_q=longest,
             max_k=longest,
-            dropout_p=0.0,
+            dropout_p=workload.dropout,
             is_causal=workload.causal,
             return_debug_mask=False,
             window_size_left=workload.window,
@@ -114,6 +117,8 @@ def fa2(problem: Problem) -> Attention:
 
 
 def fa3(problem: Problem) -> Attention:
+    if problem.workload.dropout:
+        raise RefusedError("has no dropout")
     module = importlib.import_module(_FA3_MODULE)
     workload = problem.workload
     function = module.flash_attn_func

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .problem import Attention, Problem, describe, key_intervals
+from .problem import Attention, Problem, RefusedError, describe, key_intervals
 from .workloads import Workload
 
 _BLOCK = 128
@@ -103,6 +103,8 @@ def _compiled() -> Callable[..., dict[str, Tensor]]:
 
 def flex(problem: Problem) -> Attention:
     workload = problem.workload
+    if workload.dropout:
+        raise RefusedError("has no dropout")
     mask = block_mask(workload, problem.device) if workload.causal else None
     sink = problem.sink if workload.sink else None
     arguments = (problem.q, problem.k, problem.v, mask, sink, workload.max_logit)

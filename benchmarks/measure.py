@@ -58,7 +58,8 @@ def compare(problem: Problem, contenders: dict[str, Contender], rounds: int) -> 
     checker = Checker(problem)
     for name, timer in list(timers.items()):
         with guarded(name):
-            fault = checker.fault(timer.results)
+            own_mask = problem.workload.dropout > 0 and not name.startswith("foveal")
+            fault = checker.fault(timer.results, norms_only=own_mask)
             records[name] = {
                 "status": "wrong" if fault else "ok",
                 "reason": fault,

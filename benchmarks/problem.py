@@ -9,6 +9,8 @@ from torch import Tensor
 
 from .workloads import Workload
 
+DROPOUT_SEED = 1  # Foveal's. It is fixed so that the results can be checked.
+
 
 class Problem:
     """Seeded unit-normal inputs: bf16 on a GPU, fp32 on a CPU."""

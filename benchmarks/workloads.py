@@ -51,6 +51,7 @@ class Workload:
     sink: bool = False
     max_logit: bool = False
     deterministic: bool = False
+    dropout: float = 0.0
     lacking: tuple[str, ...] = ()  # Options that it needs and Foveal does not have.
 
     @property
@@ -109,7 +110,8 @@ def model_workloads() -> list[Workload]:
             sink=row.get("sink", False),
             max_logit=row.get("max_logit", False),
             deterministic=row.get("deterministic", False),
-            lacking=tuple(name for name in ("bias", "dropout") if row.get(name)),
+            dropout=row.get("dropout", 0.0),
+            lacking=("bias",) if row.get("bias") else (),
         )
         for row in _DEFINITIONS["workloads"]
     ]

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from functools import partial
 from xml.etree import ElementTree
 
 import pytest
@@ -9,6 +10,7 @@ import torch
 from benchmarks import __main__ as command
 from benchmarks import chart, check, contenders, flex, measure, report, workloads
 from benchmarks.problem import Attention, Problem, RefusedError, key_intervals
+from torch.nn.attention import SDPBackend
 from torch.nn.attention.flex_attention import create_block_mask
 
 PACK = workloads.Workload("pack", (300, 1, 90, 309), True, heads=6, kv_heads=3, dim=16, dim_v=16)
@@ -68,6 +70,26 @@ def test_the_deterministic_row_asks_for_it(monkeypatch):
     for peer in (contenders.cudnn, contenders.fa2):
         with pytest.raises(RefusedError, match="no deterministic option"):
             peer(problem)
+
+
+@pytest.mark.parametrize("name", ["pack", "batch"])
+def test_dropout_is_checked_against_foveals_mask_and_a_peer_by_its_norms(name):
+    problem = Problem(replace(SMALL[name], dropout=0.1), "cpu")
+    peers = {
+        "foveal": contenders.foveal,
+        "foveal-without": unfused,
+        "peer": partial(contenders._sdpa_with, backend=SDPBackend.MATH),
+        "doubled": doubled,
+        "flex": flex.flex,
+    }
+    statuses = [record["status"] for record in measure.compare(problem, peers, 1).values()]
+    # Without a mask, the peer attends across a pack's documents.
+    assert statuses == ["ok", "wrong", "wrong" if name == "pack" else "ok", "wrong", "refused"]
+
+
+def test_the_dropout_row_runs():
+    (row,) = (one for one in workloads.model_workloads() if one.dropout)
+    assert (row.name, row.dropout, row.lacking) == ("dropout-2k", 0.1, ())
 
 
 def test_floors():
