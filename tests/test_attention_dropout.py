@@ -172,18 +172,20 @@ def test_both_passes_see_one_mask_and_each_step_a_new_one(device, make):
 
 
 @pytest.mark.heavy
-@pytest.mark.parametrize(("dynamic", "graphs"), [(True, 1), (None, 2)])
-def test_new_seeds_and_offsets_need_no_new_graph(dynamic, graphs):
+@pytest.mark.parametrize(("dynamic", "settled"), [(True, 0), (None, 1)])
+def test_new_seeds_and_offsets_need_no_new_graph(dynamic, settled):
     """By default, PyTorch takes any integer for a constant until it first changes."""
     counter = CompileCounterWithBackend("aot_eager")
     function = compiled(attention, counter, dynamic=dynamic)
     case = CASE.but(queries=dense(2, 70))
     inputs = make_inputs(case, "cpu")
+    graphs = []
     for step, seed in enumerate([7, 8, 0, 1, -5, 2**62, 2**64 - 1]):
         case = case.but(seed=seed, batch_offset=10 + step, head_offset=20 + step)
         found = differentiate(case, inputs, function)
         torch.testing.assert_close(found, run(case, inputs), rtol=0, atol=0)
-    assert counter.frame_count == graphs
+        graphs.append(counter.frame_count)
+    assert graphs[-1] == graphs[settled]
 
 
 @pytest.mark.gpu

@@ -101,7 +101,9 @@ class Reader:
             align,
             None if scale is None else self.number("scale", scale),
             None if softcap is None else self.number("softcap", softcap),
-            self.number("dropout", dropout),
+            # With dynamic shapes, a traced float makes torch.compile start over. So the default is
+            # an integer, and zero becomes a constant.
+            self.number("dropout", dropout) or 0.0,
             0 if seed is None else self.seed(seed),
             self.integer("batch_offset", batch_offset),
             self.integer("head_offset", head_offset),

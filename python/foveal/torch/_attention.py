@@ -75,7 +75,7 @@ def attention(
     softcap: float | None = None,
     alibi: Tensor | None = None,
     sink: Tensor | None = None,
-    dropout: float = 0.0,
+    dropout: float = 0,
     seed: int | None = None,
     batch_offset: int = 0,
     head_offset: int = 0,
