@@ -41,6 +41,8 @@ Call make_call(const Case& test, Tensors& tensors) {
           .keys = boundaries(test.key_side(), test.shape.batch, test.shape.k_rows),
           .mask = mask_rule(test.visibility),
           .scale = test.scale,
+          .scores = {test.softcap, tensors.alibi.view().data, test.alibi.has_value()},
+          .dropout = test.dropout,
           .sink = test.sink ? tensors.sink.view().data : nullptr};
 }
 
@@ -51,6 +53,7 @@ Tensors::Tensors(const Case& test, DType dtype)
       k(dtype, per_key(test.shape, test.shape.dim), unshared(test.layout)),
       v(dtype, per_key(test.shape, test.shape.dim_v), unshared(test.layout)),
       sink(statistics_dtype(dtype), {1, 1, test.shape.heads, 1}),
+      alibi(sink),
       dout(dtype, per_query(test.shape, test.shape.dim_v), test.layout),
       dlse(sink.dtype(), per_query(test.shape, 1), test.layout),
       out(dtype, dout.extent(), unshared(test.layout)),
@@ -71,6 +74,8 @@ Tensors::Tensors(const Case& test, DType dtype)
   for (Array* array : {&q, &dout, &dlse}) fill(*array, test.queries);
   for (Array* array : {&k, &v}) fill(*array, test.key_side());
   sink.for_each([&](Index index) { sink.set(index, test.sink.value_or(NAN) + index.head); });
+  alibi.for_each(
+      [&](Index index) { alibi.set(index, test.alibi.value_or(NAN) / (index.head + 1)); });
 }
 
 MaskRule mask_rule(const Visibility& visibility) {

@@ -7,6 +7,7 @@
 
 #include "array.h"
 #include "core/mask.h"
+#include "core/scores.h"
 #include "cpu/steps.h"
 #include "foveal/attention.h"
 
@@ -27,6 +28,9 @@ struct Case {
   Visibility visibility;
   double scale = 0.2;
   std::optional<double> sink;  ///< Head h has this plus h.
+  double softcap = 0;
+  std::optional<double> alibi;  ///< Head h has this over h + 1.
+  Dropout dropout;
   bool dlse = false;
   Layout layout = Layout::contiguous;  ///< If broadcast, of dout and dlse alone.
 
@@ -41,7 +45,7 @@ struct Tensors {
     return {&out, &lse, &max_logit, &dq, &dk, &dv, &dsink};
   }
 
-  Array q, k, v, sink, dout, dlse;
+  Array q, k, v, sink, alibi, dout, dlse;
   Array out, lse, max_logit, dq, dk, dv, dsink;
 };
 

@@ -109,6 +109,7 @@ Reference::Reference(const Case& test, const Tensors& inputs)
       dout_(values_of(inputs.dout)),
       dlse_(values_of(inputs.dlse)),
       sink_(values_of(inputs.sink)),
+      alibi_(values_of(inputs.alibi)),
       out_(inputs.out),
       lse_(inputs.lse),
       max_logit_(inputs.max_logit),
@@ -126,12 +127,13 @@ Reference::Reference(const Case& test, const Tensors& inputs)
   for (int batch = 0; batch < shape.batch; ++batch) {
     for (int row = 0; row < shape.q_rows; ++row) {
       const Token query = queries.at(batch, row);
-      std::vector<int> seen;
+      std::vector<Seen> seen;
       for (int key_row = 0; key_row < shape.k_rows; ++key_row) {
         const Token key = keys.at(batch, key_row);
         if (query.real() && key.real() && key.document == query.document &&
             sees(test.visibility, query.offset, key.offset, query.length, key.length)) {
-          seen.push_back(key_row);
+          const int shift = test.visibility.align == Align::end ? key.length - query.length : 0;
+          seen.push_back({key_row, std::abs(query.offset + shift - key.offset)});
         }
       }
       if (seen.empty()) continue;
@@ -140,14 +142,22 @@ Reference::Reference(const Case& test, const Tensors& inputs)
   }
 }
 
-void Reference::attend(const Case& test, Index query, const std::vector<int>& keys) {
+void Reference::attend(const Case& test, Index query, const std::vector<Seen>& keys) {
   const auto key = [&](std::size_t j) {
-    return Index{query.batch, keys[j], query.head / (test.shape.heads / test.shape.kv_heads)};
+    return Index{query.batch, keys[j].row, query.head / (test.shape.heads / test.shape.kv_heads)};
   };
-  std::vector<double> scores;
+  const Dropout& dropout = test.dropout;
+  const u64 stream = dropout.key_stream();
+  const u32 word = Dropout::word(dropout.query_stream(stream, query.batch, query.head), query.row);
+  const double slope = test.alibi ? alibi_.values[query.head] : 0;
+  std::vector<double> scores, derivatives, keep;
   for (std::size_t j = 0; j < keys.size(); ++j) {
     const Dot dot(q_, query, k_, key(j));
-    scores.push_back(test.scale * dot.value);
+    const double share = test.softcap > 0 ? std::tanh(test.scale * dot.value / test.softcap) : 0;
+    const double capped = test.softcap > 0 ? test.softcap * share : test.scale * dot.value;
+    scores.push_back(capped - slope * keys[j].distance);
+    derivatives.push_back(1 - share * share);
+    keep.push_back(dropout.keeps(word, Dropout::word(stream, keys[j].row)) ? dropout.gain() : 0);
     magnitude_ = std::max(magnitude_, test.scale * dot.absolute);
   }
   const double max = *std::max_element(scores.begin(), scores.end());
@@ -164,7 +174,7 @@ void Reference::attend(const Case& test, Index query, const std::vector<int>& ke
 
   const auto probability = [&](double score) { return std::exp(score - shift) / sum; };
   for (std::size_t j = 0; j < keys.size(); ++j) {
-    const double p = probability(scores[j]);
+    const double p = keep[j] * probability(scores[j]);
     add_row(out_, query, v_, key(j), p, p);
     add_row(dv_, key(j), dout_, query, p, p);
   }
@@ -174,9 +184,9 @@ void Reference::attend(const Case& test, Index query, const std::vector<int>& ke
   const double squares = mean.squares + dlse * dlse;
   for (std::size_t j = 0; j < keys.size(); ++j) {
     const Dot dp(dout_, query, v_, key(j));
-    const double weight = test.scale * probability(scores[j]);
-    const double dscore = weight * (dp.value - mean.value + dlse);
-    const double size = weight * std::sqrt(dp.squares + squares);
+    const double weight = test.scale * derivatives[j] * probability(scores[j]);
+    const double dscore = weight * (keep[j] * dp.value - mean.value + dlse);
+    const double size = weight * std::sqrt(keep[j] * keep[j] * dp.squares + squares);
     add_row(dq_, query, k_, key(j), dscore, size);
     add_row(dk_, key(j), q_, query, dscore, size);
   }

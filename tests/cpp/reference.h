@@ -1,5 +1,5 @@
 // Attention as docs/attention.md defines it, pair by pair in float64. It shares no rule with the
-// library, on purpose.
+// library, on purpose, but for the dropout hash, which the Python tests repeat.
 #pragma once
 
 #include <vector>
@@ -50,11 +50,16 @@ class Reference {
   void expect_backward(const Tensors& actual) const;
 
  private:
-  void attend(const Case& test, Index query, const std::vector<int>& keys);
+  struct Seen {
+    int row;
+    int distance;  ///< From the query's position.
+  };
+
+  void attend(const Case& test, Index query, const std::vector<Seen>& keys);
   void expect_sums(const char* name, const Array& actual, const Expected& expected) const;
   void expect_logits(const char* name, const Array& actual, const Expected& expected) const;
 
-  Expected q_, k_, v_, dout_, dlse_, sink_;
+  Expected q_, k_, v_, dout_, dlse_, sink_, alibi_;
   Expected out_, lse_, max_logit_, dq_, dk_, dv_, dsink_;
   DType dtype_;
   bool has_sink_;
