@@ -43,10 +43,10 @@ def _problem(
 ) -> _core.Problem:
     """Validates `inputs`. Only what C++ has no name for is refused here."""
     arguments = list(inputs)
-    for index, name in enumerate(INPUT_TENSORS):
-        tensor = arguments[index]
+    for index, tensor in enumerate(inputs[:TENSOR_COUNT]):
         if tensor is None:
             continue
+        name = INPUT_TENSORS[index]
         if tensor.dtype not in _DTYPES:
             raise unknown_dtype(name, tensor.dtype)
         if not (tensor.is_cuda or tensor.is_cpu or (tensor.is_meta and inputs[0].is_meta)):
