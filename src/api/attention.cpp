@@ -92,6 +92,7 @@ Call lower(const Problem& problem) {
           .scores = {.softcap = problem.softcap.value_or(0),
                      .alibi = data_of(problem.alibi),
                      .has_alibi = problem.alibi.given()},
+          .bias = {},
           .dropout = {problem.dropout, problem.seed,
                       static_cast<const i64*>(data_of(problem.device_seed)), problem.batch_offset,
                       problem.head_offset},
@@ -202,7 +203,8 @@ void backward(const Problem& problem, const Results& results, const Gradients& g
       .dq = gradient_buffer("dq", gradients.dq, problem.q),
       .dk = gradient_buffer("dk", gradients.dk, problem.k),
       .dv = gradient_buffer("dv", gradients.dv, problem.v),
-      .dsink = per_head_buffer("dsink", gradients.dsink, call)};
+      .dsink = per_head_buffer("dsink", gradients.dsink, call),
+      .dbias = {}};
   const Kernels& kernels = kernels_for(call);
   check_resources(resources, kernels.backward_workspace_bytes(call));
   kernels.backward(call, buffers, resources);

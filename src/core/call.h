@@ -3,6 +3,7 @@
 
 #include <cstddef>
 
+#include "core/bias.h"
 #include "core/boundaries.h"
 #include "core/mask.h"
 #include "core/scores.h"
@@ -21,6 +22,7 @@ struct Call {
   MaskRule mask;
   double scale = 1;
   ScoreRule scores;
+  Bias bias;
   Dropout dropout;
   const void* sink = nullptr;  ///< [heads], statistics dtype, or null.
   bool deterministic = false;  ///< Gradients must be bitwise repeatable. The forward always is.
@@ -35,6 +37,7 @@ struct BackwardBuffers {
   View out, lse, dout, dlse;
   View dq, dk, dv;
   void* dsink = nullptr;  ///< [heads], or null.
+  BiasView dbias;         ///< Of the bias's shape and dtype; no data if it is not wanted.
 };
 
 /// What every back end provides. The size functions read no pointer or stride, and the others are
