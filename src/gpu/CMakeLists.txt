@@ -1,7 +1,8 @@
 # Device code is not compiled here: its text goes into the library, for NVRTC.
 file(GLOB_RECURSE kernel_sources CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR}/src
      kernels/*.cu kernels/*.cuh kernels/*.h)
-list(APPEND kernel_sources core/boundaries.h core/mask.h core/portable.h core/scores.h core/view.h)
+list(APPEND kernel_sources core/bias.h core/boundaries.h core/mask.h core/portable.h core/scores.h
+     core/view.h)
 
 set(entries "")
 foreach(name IN LISTS kernel_sources)
