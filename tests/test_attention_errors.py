@@ -77,6 +77,16 @@ BAD_VALUES = [
         ({"softcap": cap}, f"softcap is {cap:g}; expected 1e-06 to 1e+06, or none")
         for cap in (0, -1.0, 1e-7, 2e6, math.inf, math.nan)
     ],
+    (
+        {"bias": zeros(2, 6, 6)},
+        "bias has shape [2, 6, 6]; expected one that broadcasts to [4, 6, 6]",
+    ),
+    ({"bias": zeros(1, 4, 6, 6)}, "broadcasts to [4, 6, 6]: [heads, queries, keys]"),
+    (BATCH | {"bias": zeros(2, 6)}, "broadcasts to [2, 4, 6, 6]: [batch, heads, queries, keys]"),
+    ({"bias": zeros(0)}, "bias has shape [0]; expected one that broadcasts"),
+    ({"bias": zeros(1, 1, 1, 1, 1)}, "bias has 5 axes; expected at most 4"),
+    ({"bias": zeros(6, dtype=torch.float16)}, "bias has dtype float16; expected float32 or q's"),
+    ({"bias": IDS > 0}, "bias has dtype torch.bool; expected float32 or q's dtype, with -inf"),
     ({"alibi": zeros(2, 4)}, "alibi has shape [2, 4]; expected [4]"),
     ({"alibi": ints(0, 0, 0, 0)}, "alibi has dtype torch.int64; expected a floating-point dtype"),
     *[
@@ -106,6 +116,7 @@ BAD_TYPES = [
     ({"align": None}, 'align is None (NoneType); expected "end" or "start"'),
     ({"scale": torch.tensor(0.5)}, "scale is a tensor; expected a number"),
     ({"softcap": "30"}, "softcap is '30' (str); expected a number"),
+    ({"bias": 0.0}, "bias is 0.0 (float); expected a tensor or None"),
     ({"alibi": True}, "alibi is True (bool); expected a tensor with one value per query head"),
     ({"dropout": None}, "dropout is None (NoneType); expected a number"),
     ({"seed": 1.0}, "seed is 1.0 (float); expected an integer or None"),
@@ -155,6 +166,7 @@ def core_call(device, **changes):
     tensors = dict.fromkeys(("q", "k", "v", "out", "dout", "dq", "dk", "dv"), (half, (6, 2, 8)))
     tensors |= dict.fromkeys(("lse", "dlse"), (single, (6, 2)))
     tensors |= dict.fromkeys(("sink", "dsink"), (single, (2,)))
+    tensors |= dict.fromkeys(("bias", "dbias"), (half, (6, 6)))
     tensors |= {"alibi": (single, (2,)), "device_seed": (_core.DType.int64, ())}
     described = {}
     for name, (dtype, shape) in tensors.items():
@@ -162,7 +174,7 @@ def core_call(device, **changes):
         fields["strides"] = torch.empty(shape).stride()
         change = changes.get(name, {})
         described[name] = None if change is None else tuple((fields | change).values())
-    operands = [described.pop(name) for name in ("q", "k", "v", "sink")]
+    operands = [described.pop(name) for name in ("q", "k", "v", "sink", "bias")]
     scores = [described.pop(name) for name in ("alibi", "device_seed")]
     options = False, -1, -1, None, 0, "end", None, None, 0.0, 0, 0, 0, None, False
     problem = _core.Problem(*operands, *[None] * 6, *scores, *options)
@@ -185,6 +197,12 @@ BAD_CORE_CALLS = [
     (CPU, {"device_seed": {"dtype": _core.DType.int32}}, "device_seed has dtype int32; expected"),
     (GPU, {"device_seed": {"device": CPU}}, "device_seed is on cpu; expected q's device, cuda:0"),
     (GPU, {"alibi": {"device": CPU}}, "alibi is on cpu; expected q's device, cuda:0"),
+    (CPU, {"bias": None}, "dbias is given alone; expected a bias"),
+    (CPU, {"bias": {"strides": (6, -1)}}, "bias has strides [6, -1]; expected no negative"),
+    (CPU, {"dbias": {"strides": (0, 1)}}, "dbias has strides [0, 1]; expected no zero stride"),
+    (CPU, {"dbias": {"shape": (1, 6)}}, "dbias has shape [1, 6]; expected [6, 6]"),
+    (CPU, {"dbias": {"dtype": _core.DType.float32}}, "dbias has dtype float32; expected float16"),
+    (GPU, {"bias": {"device": CPU}}, "bias is on cpu; expected q's device, cuda:0"),
     (CPU, {"sink": None}, "dsink is given alone; expected a sink"),
     (GPU, {"k": {"device": 1}}, "k is on cuda:1; expected q's device, cuda:0"),
     (

@@ -37,7 +37,9 @@ def launches(monkeypatch):
             super().forward(*arguments)
 
         def backward(self, *arguments):
-            self.record(("out", "lse", "dout", "dlse", "dq", "dk", "dv", "dsink"), arguments)
+            self.record(
+                ("out", "lse", "dout", "dlse", "dq", "dk", "dv", "dsink", "dbias"), arguments
+            )
             super().backward(*arguments)
 
         def record(self, names, arguments):
@@ -126,10 +128,11 @@ def test_index_arrays_may_be_strided(device, side):
 
 def test_nothing_unused_is_computed(launches):
     q = torch.randn(5, 2, 8, requires_grad=True)
-    attention(q, q, q, sink=torch.zeros(2)).sum().backward()
+    attention(q, q, q, sink=torch.zeros(2), bias=torch.zeros(5)).sum().backward()
     attention(q, q, q, return_stats=True)[0].sum().backward()
     assert launches[0]["max_logit"] is None
     assert launches[1]["dsink"] is None
+    assert launches[1]["dbias"] is None
     assert launches[2]["max_logit"] is not None
     assert launches[3]["dlse"] is None
 

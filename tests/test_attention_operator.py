@@ -11,12 +11,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from foveal.torch import _launch, _operator, attention
 from harness.accuracy import assert_accurate
+from harness.bias import Bias
 from harness.case import Case, Side, dense, make_inputs, packed, segments
 from harness.score_tables import EVERY_SCORE
 from harness.tables import RAGGED
 from harness.torch_front import check, differentiate, run
 
 CASE = Case("operator", RAGGED, causal=True, window=(70, 0), sink=2, dlse=True)
+LEAF_SHAPES = (5, 2, 3), (5, 1, 3), (5, 1, 2), (2,), (5, 5)
 
 
 def leaves(*shapes):
@@ -39,12 +41,12 @@ class Calls(TorchDispatchMode):
 
 
 def test_gradients_match_finite_differences():
-    def function(q, k, v, sink):
+    def function(q, k, v, sink, bias):
         options = {"cu_seqlens": torch.tensor([0, 2, 5]), "causal": True, "return_stats": True}
-        out, stats = attention(q, k, v, sink=sink, **options)
+        out, stats = attention(q, k, v, sink=sink, bias=bias, **options)
         return out, stats.lse
 
-    assert torch.autograd.gradcheck(function, leaves((5, 2, 3), (5, 1, 3), (5, 1, 2), (2,)))
+    assert torch.autograd.gradcheck(function, leaves(*LEAF_SHAPES))
 
 
 def test_a_gradient_through_lse_alone(device):
@@ -58,13 +60,15 @@ def test_a_gradient_through_lse_alone(device):
     assert_accurate(CASE, inputs, differentiate(CASE, inputs, without_gradient_of_out))
 
 
-@pytest.mark.parametrize("index", range(4), ids=["q", "k", "v", "sink"])
+@pytest.mark.parametrize("index", range(5), ids=["q", "k", "v", "sink", "bias"])
 def test_one_input_alone_may_need_a_gradient(index):
-    inputs = leaves((5, 2, 3), (5, 1, 3), (5, 1, 2), (2,))
-    expected = torch.autograd.grad(attention(*inputs[:3], sink=inputs[3]).sum(), inputs[index])
-    inputs = [x.detach().requires_grad_(n == index) for n, x in enumerate(inputs)]
-    found = torch.autograd.grad(attention(*inputs[:3], sink=inputs[3]).sum(), inputs[index])
-    torch.testing.assert_close(found, expected)
+    def gradient(inputs):
+        out = attention(*inputs[:3], sink=inputs[3], bias=inputs[4])
+        return torch.autograd.grad(out.sum(), inputs[index])
+
+    inputs = leaves(*LEAF_SHAPES)
+    alone = [x.detach().requires_grad_(n == index) for n, x in enumerate(inputs)]
+    torch.testing.assert_close(gradient(alone), gradient(inputs))
 
 
 def test_double_backward_raises():
@@ -223,6 +227,18 @@ def test_autocast_casts_q_k_and_v_alone(device, function, dtype):
 
 
 @pytest.mark.parametrize("function", [attention, through_the_operator])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+def test_autocast_casts_a_bias_of_the_other_16_bit_dtype_alone(function, dtype):
+    q, bias = (x.detach() for x in leaves((5, 2, 3), (5, 5)))
+    q, bias = q.bfloat16(), bias.to(dtype).requires_grad_()
+    with torch.autocast("cpu", torch.bfloat16):
+        found = function(q, q, q, bias=bias)
+    expected = attention(q, q, q, bias=bias if dtype is torch.float32 else bias.bfloat16())
+    assert torch.equal(found, expected)
+    assert torch.equal(*(torch.autograd.grad(x.sum(), bias)[0] for x in (found, expected)))
+
+
+@pytest.mark.parametrize("function", [attention, through_the_operator])
 def test_autocast_leaves_float64_and_other_devices_alone(function):
     q = torch.ones(5, 2, 3)
     with torch.autocast("cpu"):
@@ -238,7 +254,11 @@ def test_autocast_leaves_float64_and_other_devices_alone(function):
 @pytest.mark.heavy
 @pytest.mark.parametrize(
     ("return_stats", "scores"),
-    [(False, {}), (True, {}), pytest.param(True, EVERY_SCORE, marks=pytest.mark.scores)],
+    [
+        (False, {}),
+        (True, {}),
+        pytest.param(True, EVERY_SCORE | {"bias": Bias("hqk")}, marks=pytest.mark.bias),
+    ],
 )
 def test_opcheck(device, return_stats, scores):
     # opcheck sums the results, so no lse may be -inf.
@@ -246,6 +266,8 @@ def test_opcheck(device, return_stats, scores):
     inputs = make_inputs(case, device)
     options = {"alibi": inputs.alibi, **inputs.documents, **case.options}
     q, k, v, sink = (x.requires_grad_() for x in (inputs.q, inputs.k, inputs.v, inputs.sink))
+    if case.bias:
+        options["bias"] = inputs.bias.nan_to_num().requires_grad_()
     with Calls() as calls:
         attention(q, k, v, sink=sink, return_stats=return_stats, **options)
     (arguments,) = calls.arguments

@@ -101,10 +101,10 @@ def test_dlse_of_a_query_without_keys_is_ignored(device, dims):
     sides = packed([150, 4]), packed([20, 0])
     case = Case("blind", *sides, dims=dims, causal=True, sink=1, dlse=True)
     inputs = make_inputs(case, device)
-    blind = ~solve(case, inputs).live["out"]
-    assert blind.sum() == 134
+    blind = ~solve(case, inputs).live["out"][..., 0]
+    assert blind.sum() == 134 * case.heads[0]
     finite = inputs.dlse
-    inputs.dlse = finite.masked_fill(blind[:, None], math.nan)
+    inputs.dlse = finite.masked_fill(blind, math.nan)
     results = run(case, inputs)
     inputs.dlse = finite
     assert_accurate(case, inputs, results)

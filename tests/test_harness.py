@@ -8,7 +8,8 @@ import torch
 from harness import reference
 from harness.accuracy import assert_accurate, violations
 from harness.case import Case, dense, make_inputs, packed
-from harness.reference import solve, visible
+from harness.masks import visible
+from harness.reference import solve
 from harness.torch_front import poisoned, run
 
 CASE = Case("harness", packed([150, 90], gap=2), causal=True, window=(99, 0), sink=4, dlse=True)
@@ -85,7 +86,7 @@ def test_one_wrong_key_for_one_query_is_noticed(case):
     ("row", "value", "report"),
     [
         (7, math.nan, r"dk: .* worst at row 7, head 1, column 5: nan .*; 1 NaN"),
-        (150, 1e-30, r"dk: .* 1 non-zero in rows that see nothing; worst at row 150, head 1"),
+        (150, 1e-30, r"dk: .* 1 non-zero where nothing is visible; worst at row 150, head 1"),
     ],
 )
 def test_a_report_says_where(row, value, report):
@@ -107,4 +108,4 @@ def test_poison_reaches_results_workspace_and_padding(monkeypatch):
         assert empty(4, dtype=torch.uint8).view(torch.float32).isnan().all()
     monkeypatch.setattr(torch, "empty", lambda *a, **k: dtypes.append(k["dtype"]) or empty(*a, **k))
     run(CASE, inputs)
-    assert [dtypes.count(x) for x in (torch.bfloat16, torch.float32, torch.uint8)] == [4, 3, 2]
+    assert [dtypes.count(x) for x in (torch.bfloat16, torch.float32, torch.uint8)] == [5, 3, 2]

@@ -46,6 +46,8 @@ struct Problem {
   Visibility visibility;
   std::optional<double> scale;  ///< D^-0.5 if not given.
   std::optional<double> softcap;
+  /// Optional: broadcasts to [B,H,Sq,Sk], or packed [H,Tq,Tk]. q's dtype or float32; any strides.
+  Tensor bias;
   Tensor alibi;        ///< Optional: [H] slopes, contiguous, statistics dtype.
   Tensor sink;         ///< Optional: [H], contiguous, statistics dtype.
   double dropout = 0;  ///< backward() needs the seeds and offsets that forward() had.
@@ -72,6 +74,7 @@ struct Gradients {
   Tensor dk;     ///< Written.
   Tensor dv;     ///< Written.
   Tensor dsink;  ///< Written; optional, and only beside a sink.
+  Tensor dbias;  ///< Written; optional, and only beside a bias.
 };
 
 /// What a call may use.

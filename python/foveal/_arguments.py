@@ -35,6 +35,8 @@ def unknown_dtype(name: str, dtype: object) -> ValueError:
     """The error for a dtype that C++ has no name for."""
     floats = "bfloat16 or float16, or on a CPU also float32 or float64"
     accepted = floats if name in ("q", "k", "v", "sink", "alibi") else "int32 or int64"
+    if name == "bias":
+        accepted = "float32 or q's dtype, with -inf for a hidden key"
     return ValueError(f"{name} has dtype {dtype}; expected {accepted}")
 
 
@@ -61,6 +63,10 @@ class Reader:
     def check_per_head(self, name: str, values: object) -> None:
         if not isinstance(values, self.tensor_types):
             raise self.wrong_type(name, values, "a tensor with one value per query head")
+
+    def check_bias(self, bias: object) -> None:
+        if not isinstance(bias, self.tensor_types):
+            raise self.wrong_type("bias", bias, "a tensor or None")
 
     def documents(
         self, cu_seqlens: object, seqlens: object, segment_ids: object

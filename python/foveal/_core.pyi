@@ -33,6 +33,7 @@ class Problem:
         k: _Tensor,
         v: _Tensor,
         sink: _Tensor | None,
+        bias: _Tensor | None,
         cu_seqlens_q: _Tensor | None,
         cu_seqlens_k: _Tensor | None,
         seqlens_q: _Tensor | None,
@@ -72,5 +73,6 @@ class Problem:
         dk: _Tensor,
         dv: _Tensor,
         dsink: _Tensor | None,
+        dbias: _Tensor | None,
         resources: _Resources,
     ) -> None: ...

@@ -62,6 +62,28 @@ MaskRule mask_of(const Visibility& visibility) {
           .align_end = visibility.align == Align::end};
 }
 
+/// The length of a bias along its last axis for 1, the one before it for 2, and so on.
+int bias_length(const Tensor& bias, int from_end) {
+  return from_end <= bias.rank ? static_cast<int>(bias.shape[bias.rank - from_end]) : 1;
+}
+
+BiasView bias_view_of(const Tensor& bias) {
+  if (!bias.given() || api::is_empty(bias)) return {};
+  const auto stride = [&](int from_end) -> i64 {
+    return bias_length(bias, from_end) > 1 ? bias.strides[bias.rank - from_end] : 0;
+  };
+  return {bias.data, stride(4), stride(3), stride(2), stride(1)};
+}
+
+Bias bias_of(const Tensor& bias) {
+  if (!bias.given()) return {};
+  return {.view = bias_view_of(bias),
+          .shape = {bias_length(bias, 4), bias_length(bias, 3), bias_length(bias, 2),
+                    bias_length(bias, 1)},
+          .given = true,
+          .float32 = bias.dtype == DType::float32};
+}
+
 const void* data_of(const Tensor& tensor) { return tensor.given() ? tensor.data : nullptr; }
 
 bool is_packed(const Problem& problem) { return problem.q.rank == 3; }
@@ -92,7 +114,7 @@ Call lower(const Problem& problem) {
           .scores = {.softcap = problem.softcap.value_or(0),
                      .alibi = data_of(problem.alibi),
                      .has_alibi = problem.alibi.given()},
-          .bias = {},
+          .bias = bias_of(problem.bias),
           .dropout = {problem.dropout, problem.seed,
                       static_cast<const i64*>(data_of(problem.device_seed)), problem.batch_offset,
                       problem.head_offset},
@@ -108,6 +130,7 @@ void check_input_memory(const Problem& problem) {
   api::check_operand("q", problem.q, Access::read);
   api::check_operand("k", problem.k, Access::read);
   api::check_operand("v", problem.v, Access::read);
+  api::check_memory("bias", problem.bias, Access::read);
   api::check_per_head("alibi", problem.alibi);
   api::check_per_head("sink", problem.sink);
   api::check_memory("device_seed", problem.device_seed, Access::read);
@@ -130,7 +153,7 @@ void check_resources(const Resources& resources, std::size_t needed) {
   if (resources.threads < 0) refuse("threads is ", resources.threads, "; expected 0 or more");
 }
 
-// Each of the next four checks one of the caller's buffers, and returns it as kernels take it.
+// Each of the next five checks one of the caller's buffers, and returns it as kernels take it.
 
 View gradient_buffer(const char* name, const Tensor& tensor, const Tensor& operand) {
   api::check_matches(name, tensor, api::shape_of(operand), operand.dtype, operand.device);
@@ -162,6 +185,14 @@ void* per_head_buffer(const char* name, const Tensor& tensor, const Call& call) 
                      call.device);
   api::check_per_head(name, tensor);
   return tensor.data;
+}
+
+BiasView dbias_buffer(const Tensor& dbias, const Tensor& bias) {
+  if (!dbias.given()) return {};
+  if (!bias.given()) refuse("dbias is given alone; expected a bias beside it");
+  api::check_matches("dbias", dbias, api::shape_of(bias), bias.dtype, bias.device);
+  api::check_memory("dbias", dbias, Access::write);
+  return bias_view_of(dbias);
 }
 
 }  // namespace
@@ -204,7 +235,7 @@ void backward(const Problem& problem, const Results& results, const Gradients& g
       .dk = gradient_buffer("dk", gradients.dk, problem.k),
       .dv = gradient_buffer("dv", gradients.dv, problem.v),
       .dsink = per_head_buffer("dsink", gradients.dsink, call),
-      .dbias = {}};
+      .dbias = dbias_buffer(gradients.dbias, problem.bias)};
   const Kernels& kernels = kernels_for(call);
   check_resources(resources, kernels.backward_workspace_bytes(call));
   kernels.backward(call, buffers, resources);

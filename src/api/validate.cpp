@@ -186,6 +186,25 @@ void check_softcap(double softcap) {
   }
 }
 
+void check_bias(const Tensor& bias, const Tensor& q, const Tensor& k) {
+  check_given("bias", bias);
+  if (bias.dtype != q.dtype && bias.dtype != DType::float32) {
+    refuse("bias has dtype ", bias.dtype, "; expected float32 or q's dtype, ", q.dtype);
+  }
+  check_device("bias", bias, q.device);
+  const Axes scores = is_packed(q) ? Axes{3, {heads_of(q), rows_of(q), rows_of(k)}}
+                                   : Axes{4, {batch_of(q), heads_of(q), rows_of(q), rows_of(k)}};
+  bool fits = bias.rank <= scores.rank;
+  for (int from_end = 1; fits && from_end <= bias.rank; ++from_end) {
+    const std::int64_t size = bias.shape[bias.rank - from_end];
+    fits = size == 1 || size == scores.values[scores.rank - from_end];
+  }
+  if (!fits) {
+    refuse("bias has shape ", shape_of(bias), "; expected one that broadcasts to ", scores, ": [",
+           is_packed(q) ? "" : "batch, ", "heads, queries, keys]");
+  }
+}
+
 void check_dropout(const Problem& problem) {
   const bool in_range = problem.dropout >= 0 && problem.dropout < 1;
   if (!in_range) refuse("dropout is ", problem.dropout, "; expected at least 0 and less than 1");
@@ -221,6 +240,7 @@ void check_problem(const Problem& problem) {
   check_visibility(problem.visibility);
   if (problem.scale) check_scale(*problem.scale);
   if (problem.softcap) check_softcap(*problem.softcap);
+  if (problem.bias.given()) check_bias(problem.bias, q, problem.k);
   check_one_per_head("alibi", problem.alibi, q);
   check_one_per_head("sink", problem.sink, q);
   check_dropout(problem);

@@ -61,13 +61,13 @@ Backend backend_from(std::optional<std::string_view> name) {
 }
 
 void construct(Problem* self, nb::handle q, nb::handle k, nb::handle v, nb::handle sink,
-               nb::handle cu_seqlens_q, nb::handle cu_seqlens_k, nb::handle seqlens_q,
-               nb::handle seqlens_k, nb::handle segment_ids_q, nb::handle segment_ids_k,
-               nb::handle alibi, nb::handle device_seed, bool causal, std::int64_t window_left,
-               std::int64_t window_right, std::optional<std::int64_t> chunk,
-               std::int64_t keep_first, std::string_view align, std::optional<double> scale,
-               std::optional<double> softcap, double dropout, std::int64_t seed,
-               std::int64_t batch_offset, std::int64_t head_offset,
+               nb::handle bias, nb::handle cu_seqlens_q, nb::handle cu_seqlens_k,
+               nb::handle seqlens_q, nb::handle seqlens_k, nb::handle segment_ids_q,
+               nb::handle segment_ids_k, nb::handle alibi, nb::handle device_seed, bool causal,
+               std::int64_t window_left, std::int64_t window_right,
+               std::optional<std::int64_t> chunk, std::int64_t keep_first, std::string_view align,
+               std::optional<double> scale, std::optional<double> softcap, double dropout,
+               std::int64_t seed, std::int64_t batch_offset, std::int64_t head_offset,
                std::optional<std::string_view> backend, bool deterministic) {
   const Problem problem{
       .q = tensor_from(q),
@@ -80,6 +80,7 @@ void construct(Problem* self, nb::handle q, nb::handle k, nb::handle v, nb::hand
       .visibility = {causal, window_left, window_right, chunk, keep_first, align_from(align)},
       .scale = scale,
       .softcap = softcap,
+      .bias = tensor_from(bias),
       .alibi = tensor_from(alibi),
       .sink = tensor_from(sink),
       .dropout = dropout,
@@ -113,10 +114,11 @@ void run_forward(const Problem& problem, nb::handle out, nb::handle lse, nb::han
 
 void run_backward(const Problem& problem, nb::handle out, nb::handle lse, nb::handle dout,
                   nb::handle dlse, nb::handle dq, nb::handle dk, nb::handle dv, nb::handle dsink,
-                  const nb::tuple& resource_fields) {
+                  nb::handle dbias, const nb::tuple& resource_fields) {
   const Results results{tensor_from(out), tensor_from(lse), {}};
   const Gradients gradients{tensor_from(dout), tensor_from(dlse), tensor_from(dq),
-                            tensor_from(dk),   tensor_from(dv),   tensor_from(dsink)};
+                            tensor_from(dk),   tensor_from(dv),   tensor_from(dsink),
+                            tensor_from(dbias)};
   const Resources resources = resources_from(resource_fields);
   const nb::gil_scoped_release unlocked;
   backward(problem, results, gradients, resources);
@@ -139,12 +141,13 @@ void bind_attention(nb::module_& module) {
 
   nb::class_<Problem>(module, "Problem")
       .def("__init__", construct, arg("q"), arg("k"), arg("v"), arg("sink").none(),
-           arg("cu_seqlens_q").none(), arg("cu_seqlens_k").none(), arg("seqlens_q").none(),
-           arg("seqlens_k").none(), arg("segment_ids_q").none(), arg("segment_ids_k").none(),
-           arg("alibi").none(), arg("device_seed").none(), arg("causal"), arg("window_left"),
-           arg("window_right"), arg("chunk").none(), arg("keep_first"), arg("align"),
-           arg("scale").none(), arg("softcap").none(), arg("dropout"), arg("seed"),
-           arg("batch_offset"), arg("head_offset"), arg("backend").none(), arg("deterministic"))
+           arg("bias").none(), arg("cu_seqlens_q").none(), arg("cu_seqlens_k").none(),
+           arg("seqlens_q").none(), arg("seqlens_k").none(), arg("segment_ids_q").none(),
+           arg("segment_ids_k").none(), arg("alibi").none(), arg("device_seed").none(),
+           arg("causal"), arg("window_left"), arg("window_right"), arg("chunk").none(),
+           arg("keep_first"), arg("align"), arg("scale").none(), arg("softcap").none(),
+           arg("dropout"), arg("seed"), arg("batch_offset"), arg("head_offset"),
+           arg("backend").none(), arg("deterministic"))
       .def("addressable",
            [](const Problem& self) {
              return addressable(self.q) && addressable(self.k) && addressable(self.v);
@@ -154,7 +157,8 @@ void bind_attention(nb::module_& module) {
       .def("forward", run_forward, arg("out"), arg("lse"), arg("max_logit").none(),
            arg("resources"))
       .def("backward", run_backward, arg("out"), arg("lse"), arg("dout"), arg("dlse").none(),
-           arg("dq"), arg("dk"), arg("dv"), arg("dsink").none(), arg("resources"));
+           arg("dq"), arg("dk"), arg("dv"), arg("dsink").none(), arg("dbias").none(),
+           arg("resources"));
 }
 
 }  // namespace foveal::bindings

@@ -121,7 +121,8 @@ void run_forward(const Frame& frame) {
 void run_backward(const Frame& frame) {
   const Results results{frame.operand("out"), frame.operand("lse"), {}};
   const Gradients gradients{frame.operand("dout"), frame.operand("dlse"), frame.result("dq"),
-                            frame.result("dk"),    frame.result("dv"),    frame.result("dsink")};
+                            frame.result("dk"),    frame.result("dv"),    frame.result("dsink"),
+                            frame.result("dbias")};
   backward(problem_of(frame), results, gradients, frame.resources());
 }
 

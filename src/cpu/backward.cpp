@@ -1,15 +1,15 @@
 // An item owns its queries' dq, and adds its share of dk and dv to sums that the items of one
 // document and key head have in common. They add in the plan's order, so the bits never vary.
 #include <algorithm>
-#include <atomic>
 #include <cmath>
 #include <limits>
-#include <thread>
 #include <vector>
 
+#include "cpu/bias_gradient.h"
 #include "cpu/passes.h"
 #include "cpu/threads.h"
 #include "cpu/tiles.h"
+#include "cpu/turns.h"
 
 namespace foveal::cpu {
 namespace {
@@ -29,15 +29,15 @@ struct Shared {
         dlse(buffers.dlse),
         dk_sums(buffers.dk),
         dv_sums(buffers.dv),
-        progress(in.items()),
+        turns(in.items()),
+        dbias(in, buffers.dbias),
         block_dsink(buffers.dsink != nullptr ? in.plan.blocks.size() * in.shape.heads : 0) {}
 
   TensorRows<Real> out, dout, dq;
   View lse, dlse;
   View dk_sums, dv_sums;  ///< Of Real.
-
-  /// Per item: it and the items that it follows have added all their shares below this key row.
-  std::vector<std::atomic<int>> progress;
+  Turns turns;            ///< For those two.
+  BiasSums<Real> dbias;
   std::vector<double> block_dsink;  ///< [block, head], or empty.
 };
 
@@ -48,6 +48,7 @@ class BackwardWorker {
       : in_(inputs),
         shared_(shared),
         walk_(inputs),
+        dbias_(inputs, walk_, shared.dbias),
         q_rows_(Scratch<Real>::rows(in_.plan.most_lanes, in_.shape.dim)),
         dout_rows_(Scratch<Real>::rows(in_.plan.most_lanes, in_.shape.dim_v)),
         out_rows_(Scratch<Real>::rows(kLanes, in_.shape.dim_v)),
@@ -65,10 +66,14 @@ class BackwardWorker {
     dq_.clear_panels(walk_.block().lanes);
     walk_.for_each_panel([&](Panel panel) { load(panel); });
     walk_.run([&](const Patch& patch, Matrix<Real> scores) { differentiate(patch, scores); },
-              [&](Interval tile) { in_turn(item, tile.end, [&] { add_shares(tile); }); });
+              [&](Interval tile) {
+                in_turn(item, tile.end, [&] { add_shares(tile); });
+                dbias_.end_tile(item, tile);
+              });
     // The items that follow hold earlier queries, and so wait for no key past this one.
     in_turn(item, walk_.visible(walk_.block().lanes - 1).band.end, [] {});
     walk_.for_each_panel([&](Panel panel) { store(panel); });
+    dbias_.end_item(item);
   }
 
  private:
@@ -119,6 +124,7 @@ class BackwardWorker {
     walk_.drop(patch, dscores);
     in_.steps.softmax_gradient(scores.data, dscores.data, patch.keys.size(), &lse_[first],
                                &delta_[first]);
+    dbias_.keep(patch, dscores);
     walk_.chain(patch, dscores);
     walk_.drop(patch, scores);
     sum_queries(patch, scores, dout_rows_, in_.shape.dim_v, dv_);
@@ -141,15 +147,10 @@ class BackwardWorker {
   }
 
   /// Runs `step` once the earlier items of this document and head are done with the keys below
-  /// `end`. They started first and walk the same way, so the wait is short.
+  /// `end`.
   template <class Step>
   void in_turn(i64 item, int end, const Step& step) {
-    if (walk_.block().follows) {
-      const std::atomic<int>& earlier = shared_.progress[item - in_.shape.kv_heads];
-      while (earlier.load(std::memory_order_acquire) < end) std::this_thread::yield();
-    }
-    step();
-    shared_.progress[item].store(end, std::memory_order_release);
+    shared_.turns.take(item, walk_.block().follows ? item - in_.shape.kv_heads : -1, end, step);
   }
 
   void add_shares(Interval tile) {
@@ -180,6 +181,7 @@ class BackwardWorker {
   const Inputs<Real>& in_;
   Shared<Real>& shared_;
   TileWalk<Real> walk_;
+  BiasShare<Real> dbias_;
   Scratch<Real> q_rows_, dout_rows_, out_rows_;
   Scratch<Real> out_, dout_, dq_, dscores_;  ///< Panels.
   Scratch<Real> dk_, dv_;                    ///< This item's share of one tile; zero between tiles.
@@ -230,6 +232,7 @@ void run_backward(const Arithmetic<Real>& steps, const Call& call, const Backwar
       dv.store(place, &element<Real>(shared.dv_sums, place));
     });
   }
+  shared.dbias.store(threads);
   if (auto* dsink = static_cast<Real*>(buffers.dsink)) {
     std::vector<double> totals(shape.heads);
     for (std::size_t i = 0; i < shared.block_dsink.size(); ++i) {

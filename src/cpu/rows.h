@@ -75,6 +75,31 @@ class TensorRows {
   std::vector<Real> zeros_;
 };
 
+/// A bias, or its gradient, read and written as pieces of rows of Real.
+template <class Real>
+class BiasRows {
+ public:
+  BiasRows(const BiasView& view, const Bias& bias, const Arithmetic<Real>& arithmetic)
+      : view_(view), codec_(bias.float32 ? arithmetic.single : arithmetic.codec) {}
+
+  void load(Place place, Interval keys, Real* to) const {
+    codec_.load(address(place, keys.begin), view_.key_stride, keys.size(), 1, to);
+  }
+
+  void store(Place place, Interval keys, const Real* from) const {
+    codec_.store(from, keys.size(), 1, address(place, keys.begin), view_.key_stride);
+  }
+
+ private:
+  [[nodiscard]] std::byte* address(Place place, int key) const {
+    return static_cast<std::byte*>(view_.data) +
+           view_.offset(place.batch, place.head, place.row, key) * codec_.element_bytes;
+  }
+
+  BiasView view_;
+  RowCodec<Real> codec_;
+};
+
 /// A matrix that one thread owns, aligned to cache lines.
 template <class Real>
 class Scratch {

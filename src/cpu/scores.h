@@ -35,6 +35,31 @@ class Softcap {
 };
 
 template <class Real>
+class AddedBias {
+ public:
+  AddedBias(const Arithmetic<Real>& steps, const Bias& bias, int tile_keys)
+      : steps_(steps),
+        given_(bias.given),
+        bias_(bias.view, bias, steps),
+        rows_(Scratch<Real>::rows(given_ ? kLanes : 0, tile_keys)),
+        panel_(Scratch<Real>::panels(given_ ? kLanes : 0, tile_keys)) {}
+
+  /// `places` are those of the panel's lanes.
+  void apply(const Place* places, int lanes, Interval keys, Real* scores) {
+    if (!given_) return;
+    for (int lane = 0; lane < lanes; ++lane) bias_.load(places[lane], keys, rows_.row(lane));
+    steps_.transpose(rows_.from_row(0), lanes, keys.size(), panel_.panel());
+    steps_.add_row(panel_.row(0), keys.size() * kLanes, scores, 1);
+  }
+
+ private:
+  const Steps<Real>& steps_;
+  bool given_;
+  BiasRows<Real> bias_;
+  Scratch<Real> rows_, panel_;
+};
+
+template <class Real>
 class Alibi {
  public:
   Alibi(const Steps<Real>& steps, const ScoreRule& rule, int most_lanes)

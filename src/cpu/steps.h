@@ -51,6 +51,7 @@ struct RowCodec {
 template <class Real>
 struct Steps {
   RowCodec<Real> native;  ///< For tensors of Real.
+  RowCodec<Real> single;  ///< For tensors of float32.
   void (*add_row)(const Real* from, int count, Real* to, std::int64_t stride);
 
   /// `rows` and `columns` are those of `from`, and are rounded up to multiples of 4.

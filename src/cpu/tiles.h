@@ -25,6 +25,7 @@ struct Inputs {
         v(call.v, shape.dim_v, steps.codec),
         scale(static_cast<Real>(call.scale)),
         scores(call.scores),
+        bias(call.bias),
         dropout(call.dropout),
         sink(static_cast<const Real*>(call.sink)) {}
 
@@ -48,6 +49,7 @@ struct Inputs {
   TensorRows<Real> q, k, v;
   Real scale;
   ScoreRule scores;
+  Bias bias;
   Dropout dropout;
   const Real* sink;
 };
@@ -82,6 +84,7 @@ class TileWalk {
         values_(Scratch<Real>::rows(in_.tile_keys(), in_.shape.dim_v)),
         scores_(Scratch<Real>::panels(kLanes, in_.tile_keys())),
         softcap_(in_.steps, in_.scores, in_.tile_keys()),
+        bias_(in_.steps, in_.bias, in_.tile_keys()),
         alibi_(in_.steps, in_.scores, in_.plan.most_lanes),
         dropout_(in_.steps, in_.dropout, in_.plan.most_lanes, in_.tile_keys()) {}
 
@@ -108,6 +111,11 @@ class TileWalk {
   [[nodiscard]] Place key_place(int row) const { return {block().batch, row, kv_head_}; }
   [[nodiscard]] const VisibleKeys& visible(int lane) const {
     return in_.plan.keys_of(places_[lane].batch, places_[lane].row);
+  }
+  /// The keys of the current tile that a lane sees.
+  [[nodiscard]] Interval visible_in(Interval tile, int lane) const {
+    return {std::clamp(begin_[lane], tile.begin, tile.end),
+            std::clamp(end_[lane], tile.begin, tile.end)};
   }
   [[nodiscard]] const Scratch<Real>& keys() const { return keys_; }
   [[nodiscard]] const Scratch<Real>& values() const { return values_; }
@@ -205,6 +213,7 @@ class TileWalk {
     const auto [panel, keys, tile_row] = patch;
     dot_keys(patch, keys_, in_.shape.dim, queries_.panel(panel.first), scores_.panel());
     softcap_.apply(keys, scores_.row(0));
+    bias_.apply(&places_[panel.first], panel.lanes, keys, scores_.row(0));
     alibi_.apply(panel.first, keys, scores_.row(0));
 
     // Interval ends never decrease, so every lane sees from the last one's begin to the first one's
@@ -226,6 +235,7 @@ class TileWalk {
   std::vector<int> begin_, end_;
   Scratch<Real> queries_, keys_, values_, scores_;
   Softcap<Real> softcap_;
+  AddedBias<Real> bias_;
   Alibi<Real> alibi_;
   DropoutMask<Real> dropout_;
 };

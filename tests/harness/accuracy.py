@@ -21,12 +21,18 @@ def _error(value, exact):
     return (value.double() - exact).masked_fill(value == exact, 0)
 
 
+def _dtype(case, name):
+    if name == "dbias" and case.bias.float32:
+        return torch.float32
+    return statistics_dtype(case.dtype) if name in (*_STATISTICS, "dsink") else case.dtype
+
+
 def _allowance(case, name, reference):
     exact, s = reference.exact[name], reference.largest_score
     if name in _STATISTICS:
         added = 2**-21 * (1 + s)
     else:
-        u = torch.finfo(case.dtype).eps / 2
+        u = max(torch.finfo(dtype).eps for dtype in (case.dtype, _dtype(case, name))) / 2
         m = torch.maximum(_norms(exact), _norms(reference.spread[name]))
         added = (3 * u + 2**-21 * s) * m + (2**-24 if case.dtype == torch.float16 else 0)
     return 2 * _norms(_error(reference.baseline[name], exact)) + added
@@ -36,6 +42,8 @@ def _locate(case, name, value, exact, wrong):
     """Where the worst of the `wrong` elements is, and how far they spread along each axis."""
     axes = ["batch", "row", "head", "column"][2 - len(case.queries.shape) :]
     axes = ["head"] if name in ("max_logit", "dsink") else axes[: value.ndim]
+    if name == "dbias":
+        axes = ["batch", "head", "query", "key"][4 - value.ndim :]
     badness = _error(value, exact).abs().nan_to_num(nan=math.inf).masked_fill(~wrong, -1)
     worst = tuple(int(index) for index in torch.unravel_index(badness.argmax().cpu(), value.shape))
     extents = []
@@ -51,8 +59,7 @@ def _locate(case, name, value, exact, wrong):
 
 def _judge(case, name, value, reference):
     """What is wrong with one result, or None."""
-    exact = reference.exact[name]
-    dtype = statistics_dtype(case.dtype) if name in (*_STATISTICS, "dsink") else case.dtype
+    exact, dtype = reference.exact[name], _dtype(case, name)
     if (value.shape, value.dtype) != (exact.shape, dtype):
         return f"is {value.dtype} {list(value.shape)}, not {dtype} {list(exact.shape)}"
     if value.numel() == 0:
@@ -61,7 +68,7 @@ def _judge(case, name, value, reference):
     error, allowance = _error(value, exact), _allowance(case, name, reference)
     stray = torch.zeros_like(error, dtype=torch.bool)
     if name in reference.live:
-        stray = (value != 0) & ~reference.live[name][..., None, None]
+        stray = (value != 0) & ~reference.live[name]
     figures = torch.cat([_norms(error), allowance, stray.sum(dtype=torch.float64)[None]])
     largest, rms, largest_allowed, rms_allowed, strays = figures.tolist()
     assert math.isfinite(largest_allowed), f"{case}: the baseline's {name} is not finite"
@@ -74,7 +81,7 @@ def _judge(case, name, value, reference):
     ratios = _norms(error.nan_to_num(0, 0, 0)) / allowance
     return (
         f"error/allowance {float(ratios[0]):.3g} max, {float(ratios[1]):.3g} rms; "
-        + (f"{int(strays)} non-zero in rows that see nothing; " if strays else "")
+        + (f"{int(strays)} non-zero where nothing is visible; " if strays else "")
         + _locate(case, name, value, exact, wrong)
     )
 

@@ -7,6 +7,8 @@ import zlib
 
 import torch
 
+from harness.bias import Bias, make_bias
+
 INDEX_ARRAYS = ("cu_seqlens", "seqlens", "segment_ids")
 
 
@@ -82,6 +84,7 @@ class Case:
     align: str = "end"
     scale: float | None = None
     softcap: float | None = None
+    bias: Bias | None = None
     alibi: float | None = None  # The first head's slope. The others' fall to a sixteenth of it.
     sink: float | None = None  # The mean of the heads' sinks. Only one near the lse shows.
     dropout: float = 0.0
@@ -109,6 +112,10 @@ class Case:
         names += ("dropout", "seed", "batch_offset", "head_offset") if self.dropout else ()
         return {name: getattr(self, name) for name in names}
 
+    @property
+    def with_dbias(self):
+        return self.bias is not None and self.bias.gradient
+
     def __str__(self):
         changed = [
             f"{field.name}={getattr(self, field.name)}"
@@ -130,6 +137,7 @@ class Inputs:
     dlse: torch.Tensor | None = None
     documents: dict = dataclasses.field(default_factory=dict)  # The index arrays, by argument.
     alibi: torch.Tensor | None = None
+    bias: torch.Tensor | None = None
 
 
 def statistics_dtype(dtype):
@@ -167,6 +175,8 @@ def make_inputs(case, device):
         inputs.alibi = (case.alibi * torch.logspace(0, -4, heads, 2, dtype=statistics)).to(device)
     if case.dlse:
         inputs.dlse = per_row(q_padding, heads, dtype=statistics)
+    if case.bias is not None:
+        inputs.bias = make_bias(case, generator, device)
     return inputs
 
 

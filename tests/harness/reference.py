@@ -1,7 +1,7 @@
 """Attention straight from its definition, one score matrix per document and head.
 
-It repeats the library's mask rules on purpose, in another form. It runs on the inputs' device and
-never reads a value back, so it stays quick where several processes share a GPU.
+It runs on the inputs' device and never reads a value back, so it stays quick where several
+processes share a GPU.
 """
 
 import collections
@@ -12,7 +12,9 @@ import math
 import torch
 
 from harness import dropout
+from harness.bias import score_shape, with_four_axes
 from harness.case import statistics_dtype
+from harness.masks import positions, visible
 
 _SCORES_AT_ONCE = {"cpu": 2**18, "cuda": 2**24}
 
@@ -22,35 +24,8 @@ class Reference:
     exact: dict  # Each result in float64.
     baseline: dict  # Each result of plain unfused attention in the case's dtype.
     spread: dict  # The root-sum-square of the products summed into each element.
-    live: dict  # Rows with a visible pair. The others must hold exact zeros.
+    live: dict  # Elements with a visible pair, as masks that broadcast. The others must be zero.
     largest_score: torch.Tensor  # S of the accuracy rule.
-
-
-def _positions(case, q_length, k_length, device):
-    """Those of a document's queries, as a column, and of its keys."""
-    p = torch.arange(q_length, device=device)[:, None]
-    if case.align == "end":
-        p = p + (k_length - q_length)
-    return p, torch.arange(k_length, device=device)
-
-
-def visible(case, q_length, k_length, device="cpu"):
-    """[q_length, k_length]: which keys each query of a document sees."""
-    p, j = _positions(case, q_length, k_length, device)
-
-    def bounded(size):  # Any larger size acts the same, and this one cannot overflow.
-        return min(size, q_length + k_length)
-
-    near = torch.ones(q_length, k_length, dtype=torch.bool, device=device)
-    left, right = case.window or (None, None)
-    if left not in (None, -1):
-        near &= j >= p - bounded(left)
-    if right not in (None, -1):
-        near &= j <= p + bounded(right)
-    if case.chunk is not None:
-        near &= j // bounded(case.chunk) == p // bounded(case.chunk)
-    seen = near | (j < bounded(case.keep_first))
-    return seen & (j <= p) if case.causal else seen
 
 
 def _product(a, b):
@@ -59,10 +34,13 @@ def _product(a, b):
     return (a.to(wide) @ b.to(wide)).to(a.dtype)
 
 
-def _attend(dtype, scale, seen, q, k, v, dout, sink, dlse, softcap, penalty, keep):
+def _attend(dtype, scale, seen, q, k, v, dout, sink, dlse, softcap, bias, penalty, keep):
     """Unfused attention and its gradients in `dtype`, on [document, head, row, column] tensors."""
     leaves = {"dq": q, "dk": k, "dv": v} | ({} if sink is None else {"dsink": sink})
     leaves = {name: x.detach().to(dtype).requires_grad_() for name, x in leaves.items()}
+    if bias is not None:
+        wide = torch.promote_types(bias.dtype, dtype)
+        leaves["dbias"] = bias.to(wide).masked_fill(~seen, 0).requires_grad_()
     q, k, v, *_ = leaves.values()
     # A query that sees nothing is shown every key, to avoid NaN, and its results are replaced.
     blind = ~seen.any(-1, keepdim=True)
@@ -71,6 +49,8 @@ def _attend(dtype, scale, seen, q, k, v, dout, sink, dlse, softcap, penalty, kee
     scores = _product(q, k.mT) * scale
     if softcap is not None:
         scores = softcap * (scores / softcap).tanh()
+    if bias is not None:
+        scores = (scores + leaves["dbias"]).to(dtype)
     if penalty is not None:
         scores = scores - penalty.to(dtype)
     logits = scores = scores + mask
@@ -81,8 +61,8 @@ def _attend(dtype, scale, seen, q, k, v, dout, sink, dlse, softcap, penalty, kee
     if keep is not None:
         of_keys = (of_keys * keep.to(statistics_dtype(dtype))).to(dtype)
     out = _product(of_keys, v).masked_fill(blind, 0)
-    lse = logits.to(statistics_dtype(dtype)).logsumexp(-1).masked_fill(blind[:, 0], -math.inf)
-    max_logit = scores.amax(-1).masked_fill(blind[:, 0], -math.inf).amax((0, 2))
+    lse = logits.to(statistics_dtype(dtype)).logsumexp(-1).masked_fill(blind[..., 0], -math.inf)
+    max_logit = scores.amax(-1).masked_fill(blind[..., 0], -math.inf).amax((0, 2))
 
     roots = [(out, dout.to(dtype))] + ([] if dlse is None else [(lse, dlse.to(lse.dtype))])
     outputs, seeds = zip(*roots, strict=True)
@@ -94,7 +74,7 @@ def _attend(dtype, scale, seen, q, k, v, dout, sink, dlse, softcap, penalty, kee
     )
 
 
-def _squared_products(scale, weights, out, q, k, v, dout, sink, dlse, softcap, keep, **_):
+def _squared_products(scale, weights, out, q, k, v, dout, sink, dlse, softcap, bias, keep, **_):
     """Per result element, the sum of the squares of the products that are summed into it.
 
     The gradient of a score is `p * (keep * sum(dout * v) - sum(dout * out) + dlse)`.
@@ -105,9 +85,10 @@ def _squared_products(scale, weights, out, q, k, v, dout, sink, dlse, softcap, k
     if dlse is not None:
         row_terms = row_terms + dlse.double().square()[..., None]
     kept2 = p2 if keep is None else p2 * keep.square()
-    dscore2 = kept2 * (dout2 @ v2.mT) + p2 * row_terms
+    dscore2 = dlogit2 = kept2 * (dout2 @ v2.mT) + p2 * row_terms
     if softcap is not None:
-        dscore2 *= (1 - (q.double() @ k.double().mT * (scale / softcap)).tanh().square()).square()
+        share = (q.double() @ k.double().mT * (scale / softcap)).tanh()
+        dscore2 = dlogit2 * (1 - share.square()).square()
     sums = {
         "out": kept2 @ v2,
         "dq": dscore2 @ k2 * scale**2,
@@ -116,6 +97,8 @@ def _squared_products(scale, weights, out, q, k, v, dout, sink, dlse, softcap, k
     }
     if sink is not None:
         sums["dsink"] = (weights[..., -1:].square() * row_terms).sum((0, 2, 3))
+    if bias is not None:
+        sums["dbias"] = dlogit2
     return sums
 
 
@@ -142,11 +125,31 @@ def _blocks(case, device):
                 yield seen, q_rows, k_rows, heads
 
 
+def _bias_index(case, q_rows, k_rows, heads):
+    """Where a block's [document, head, query, key] lie among the batch's scores."""
+    _, _, q_count, k_count = score_shape(case)
+    queries = q_rows[:, None, :, None]
+    batch = queries[:, :, :1] // q_count
+    return batch, heads[None, :, None, None], queries % q_count, k_rows[:, None, None] % k_count
+
+
+def _add_to_bias(total, index, block):
+    """Sums over broadcast axes first, since a GPU adds to one element slowly."""
+    index = list(index)
+    for axis in range(4):
+        if total.shape[axis] == 1:
+            index[axis] = index[axis].new_zeros(())
+            if axis:  # Documents of one batch row may lie in different rows of the bias.
+                block = block.sum(axis, keepdim=True)
+    *index, block = torch.broadcast_tensors(*index, block)
+    total.index_put_(index, block, accumulate=True)
+
+
 class _Totals:
     """Whole float64 results, built from blocks. dk and dv are kept per query head until the end."""
 
-    def __init__(self, case, device):
-        self.case = case
+    def __init__(self, case, inputs):
+        self.case, self.bias, device = case, inputs.bias, inputs.q.device
         heads, (dim, dim_v) = case.heads[0], case.dims
         q_rows, k_rows = math.prod(case.queries.shape), math.prod(case.key_side.shape)
         shapes = {
@@ -157,6 +160,8 @@ class _Totals:
             "dk": (k_rows, heads, dim),
             "dv": (k_rows, heads, dim_v),
         } | ({} if case.sink is None else {"dsink": (heads,)})
+        if case.with_dbias:
+            shapes["dbias"] = with_four_axes(inputs.bias).shape
         self.values = {
             name: torch.zeros(shape, dtype=torch.float64, device=device)
             for name, shape in shapes.items()
@@ -164,10 +169,13 @@ class _Totals:
         self.values["lse"].fill_(-math.inf)
         self.values["max_logit"].fill_(-math.inf)
 
-    def add(self, block, at_queries, at_keys, heads):
-        for name, value in block.items():
-            total = self.values[name]
-            if name == "max_logit":
+    def add(self, block, at_queries, at_keys, heads, at_bias):
+        for name, total in self.values.items():
+            if (value := block.get(name)) is None:
+                continue
+            if name == "dbias":
+                _add_to_bias(total, at_bias, value.double())
+            elif name == "max_logit":
                 total[heads] = torch.maximum(total[heads], value.double())
             elif name == "dsink":
                 total[heads] += value
@@ -181,6 +189,8 @@ class _Totals:
         for name in ("dk", "dv"):
             per_key_head = results[name].unflatten(1, (self.case.heads[1], -1)).sum(2)
             results[name] = per_key_head.unflatten(0, self.case.key_side.shape)
+        if "dbias" in results:
+            results["dbias"] = results["dbias"].view(self.bias.shape)
         return results
 
 
@@ -189,8 +199,8 @@ def solve(case, inputs):
     scale = case.dims[0] ** -0.5 if case.scale is None else case.scale
     group = case.heads[0] // case.heads[1]
     q, k, v, dout = (x.flatten(0, -3) for x in (inputs.q, inputs.k, inputs.v, inputs.dout))
-    exact, baseline, squares = (_Totals(case, device) for _ in range(3))
-    live_queries, live_keys = (x.new_zeros(len(x), dtype=torch.bool) for x in (q, k))
+    exact, baseline, squares = (_Totals(case, inputs) for _ in range(3))
+    pairs_seen = _Totals(case.but(dims=(1, 1)), inputs)
     largest = torch.zeros((), dtype=torch.float64, device=device)
     if case.dropout:
         query_words, key_words = dropout.words(case, device)
@@ -206,34 +216,47 @@ def solve(case, inputs):
             "sink": None if inputs.sink is None else inputs.sink[heads],
             "dlse": None if inputs.dlse is None else inputs.dlse.flatten(0, -2)[at_queries],
             "softcap": case.softcap,
+            "bias": None,
             "penalty": None,
             "keep": None,
         }
+        at_bias = None
+        if inputs.bias is not None:
+            at_bias = _bias_index(case, q_rows, k_rows, heads)
+            block["bias"] = inputs.bias.expand(score_shape(case))[at_bias]
+            seen = seen & (block["bias"] != -math.inf)
         if inputs.alibi is not None:
-            p, j = _positions(case, *seen.shape, device)
+            p, j = positions(case, *seen.shape[-2:], device)
             block["penalty"] = inputs.alibi[heads, None, None].double() * (p - j).abs()
         if case.dropout:
             pairs = query_words[at_queries][..., None], key_words[k_rows][:, None, None]
             block["keep"] = dropout.kept(case.dropout, *pairs).double() / (1 - case.dropout)
-        where = at_queries, at_keys, heads
+        where = at_queries, at_keys, heads, at_bias
         baseline.add(_attend(case.dtype, scale, seen, **block)[0], *where)
         results, weights = _attend(torch.float64, scale, seen, **block)
         exact.add(results, *where)
         squares.add(_squared_products(scale, weights, results["out"], **block), *where)
 
-        live_queries[q_rows], live_keys[k_rows] = seen.any(1), seen.any(0)
-        magnitudes = block["q"].double().abs() @ block["k"].double().abs().mT
-        largest = largest.maximum(magnitudes.masked_fill_(~seen, 0).max() * scale)
+        counts = {"out": seen.any(-1)[..., None], "dk": seen.any(-2)[..., None], "dbias": seen}
+        pairs_seen.add(counts, *where)
+        magnitudes = block["q"].double().abs() @ block["k"].double().abs().mT * scale
+        if inputs.bias is not None:
+            # A bias so low that its key has no weight would otherwise excuse every error.
+            magnitudes += block["bias"].abs().masked_fill(weights[..., : seen.shape[-1]] == 0, 0)
+        largest = largest.maximum(magnitudes.masked_fill_(~seen, 0).max())
         largest = largest.maximum(results["lse"].nan_to_num(neginf=0).abs().max())
 
     rounded = baseline.finish()
     rounded |= {name: rounded[name].to(case.dtype).double() for name in ("dk", "dv")}
+    if case.with_dbias:
+        rounded["dbias"] = rounded["dbias"].to(inputs.bias.dtype).double()
+    counts = pairs_seen.finish()
+    live = {name: counts[name] > 0 for name in ("out", "dk", "dbias") if name in counts}
     sums = {name: x for name, x in squares.finish().items() if name not in ("lse", "max_logit")}
     return Reference(
         exact=exact.finish(),
         baseline=rounded,
         spread={name: x.sqrt() for name, x in sums.items()},
-        live=dict.fromkeys(("out", "dq"), live_queries.view(case.queries.shape))
-        | dict.fromkeys(("dk", "dv"), live_keys.view(case.key_side.shape)),
+        live=live | {"dq": live["out"], "dv": live["dk"]},
         largest_score=largest,
     )

@@ -60,15 +60,20 @@ _OPTIONS = SCORES | {
 }
 
 
+def _case(name, options):
+    options = {"heads": (2, 2)} | options
+    queries, keys = _FORMS[options.pop("form", "batch")]
+    return Case(name, queries, keys if options.pop("cross", False) else None, **options)
+
+
 def _pairs():
     for (a, first), (b, second) in itertools.combinations(_OPTIONS.items(), 2):
         if first.keys() == second.keys():  # Two values of one option.
             continue
-        options = {"heads": (2, 2)} | first | second
-        queries, keys = _FORMS[options.pop("form", "batch")]
-        yield Case(f"{a}+{b}", queries, keys if options.pop("cross", False) else None, **options)
+        yield _case(f"{a}+{b}", first | second)
 
 
+SINGLES = [_case(*option) for option in _OPTIONS.items()]  # For the bias to pair with.
 PAIRS = list(_pairs())
 
 

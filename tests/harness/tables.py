@@ -143,7 +143,8 @@ def _layouts():
     yield Case("single-row-and-head-view", dense(1, 1), heads=(1, 1), layout="odd_stride")
 
 
-SMALL = [*_documents(), *_masks(), *_heads(), *_lengths(), *_scores(), *_layouts()]
+DOCUMENTS = list(_documents())
+SMALL = [*DOCUMENTS, *_masks(), *_heads(), *_lengths(), *_scores(), *_layouts()]
 
 GRID_LIMITS = [
     Case("80000-documents", packed([16] * 80_000), heads=(1, 1), dims=(2, 2), causal=True, sink=1),

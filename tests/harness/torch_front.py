@@ -30,9 +30,11 @@ def differentiate(case, inputs, function=attention):
     """Every result of one forward and one backward pass, by name."""
     q, k, v, dout = arrange(case.layout, inputs.q, inputs.k, inputs.v, inputs.dout)
     leaves = {"dq": q, "dk": k, "dv": v} | ({} if inputs.sink is None else {"dsink": inputs.sink})
+    leaves |= {"dbias": inputs.bias} if case.with_dbias else {}
     leaves = {name: x.detach().requires_grad_() for name, x in leaves.items()}
     q, k, v, *_ = leaves.values()
     options = {"alibi": inputs.alibi, **inputs.documents, **case.options}
+    options["bias"] = leaves.get("dbias", inputs.bias)
     out, stats = function(q, k, v, sink=leaves.get("dsink"), return_stats=True, **options)
     roots = [(out, dout)] + ([] if inputs.dlse is None else [(stats.lse, inputs.dlse)])
     outputs, seeds = zip(*roots, strict=True)
@@ -54,9 +56,8 @@ def check(case, device, inputs=None):
 
     q, k, v, _ = arrange(case.layout, inputs.q, inputs.k, inputs.v, inputs.dout)
     with poisoned(), torch.no_grad():
-        again = attention(
-            q, k, v, alibi=inputs.alibi, sink=inputs.sink, **inputs.documents, **case.options
-        )
+        scores = {"bias": inputs.bias, "alibi": inputs.alibi, "sink": inputs.sink}
+        again = attention(q, k, v, **scores, **inputs.documents, **case.options)
     if not torch.equal(again, results["out"]):
         where = (again != results["out"]).nonzero()
         report = f"{len(where)} elements of out, the first at {where[0].tolist()}"

@@ -38,7 +38,7 @@ def problem(operands: Arrays, options: Options, platform: str) -> _core.Problem:
         return 0, dtype, _DEVICE[platform], array.shape, (0,) * array.ndim
 
     arguments: dict[str, Any] = {name: describe(name) for name in _INPUTS} | options._asdict()
-    return _core.Problem(alibi=None, device_seed=None, **arguments)
+    return _core.Problem(bias=None, alibi=None, device_seed=None, **arguments)
 
 
 def launch(call: Call, operands: Arrays) -> Arrays:

@@ -36,6 +36,7 @@ class _Options(TypedDict, total=False):
     align: Literal["end", "start"]
     scale: float | None
     softcap: float | None
+    bias: Tensor | None
     alibi: Tensor | None
     sink: Tensor | None
     dropout: float
@@ -73,6 +74,7 @@ def attention(
     align: Literal["end", "start"] = "end",
     scale: float | None = None,
     softcap: float | None = None,
+    bias: Tensor | None = None,
     alibi: Tensor | None = None,
     sink: Tensor | None = None,
     dropout: float = 0,
@@ -89,7 +91,7 @@ def attention(
 
         s_j = scale * dot(q, k_j)
         s_j = softcap * tanh(s_j / softcap)
-        s_j = s_j - alibi[h] * abs(p - j)
+        s_j = s_j + bias_j - alibi[h] * abs(p - j)
         lse = log(exp(sink[h]) + sum_j exp(s_j))
         out = sum_j keep_j * exp(s_j - lse) * v_j    keep_j is 0 or 1 / (1 - dropout)
 
@@ -112,6 +114,8 @@ def attention(
         align: Whether a document's last or first query and key line up.
         scale: Positive and finite; `D ** -0.5` by default.
         softcap: Bounds the scores smoothly to this size, from 1e-6 to 1e6.
+        bias: Broadcasts to `[B, H, Sq, Sk]`, or packed `[H, Tq, Tk]`; q's dtype or float32, with
+            any strides. `-inf` hides a key. It gets a gradient of its own shape and dtype.
         alibi: `[H]` slopes of a penalty on distance. They get no gradient.
         sink: `[H]` logits that join each softmax without a value. They get a gradient.
         dropout: The probability of dropping a weight, below 1. Pass 0 in evaluation.
@@ -133,6 +137,8 @@ def attention(
             boundaries cannot raise: the call prints the cause and returns NaN.
     """
     _read.check_operands(q, k, v)
+    if bias is not None:
+        _read.check_bias(bias)
     options = _read.options(
         causal=causal,
         window=window,
@@ -159,6 +165,7 @@ def attention(
         k,
         v,
         None if sink is None else _per_head("sink", sink, q),
+        bias,
         *_read.documents(cu_seqlens, seqlens, segment_ids),
         None if alibi is None else _per_head("alibi", alibi, q).detach(),
         drawn,

@@ -7,7 +7,7 @@ the options. They pass on unopened, since every step here is host time on each c
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
@@ -16,11 +16,12 @@ from foveal import _core
 from foveal._arguments import unknown_dtype
 
 _DOCUMENTS = (*["cu_seqlens"] * 2, *["seqlens"] * 2, *["segment_ids"] * 2)
-INPUT_TENSORS = ("q", "k", "v", "sink", *_DOCUMENTS, "alibi", "device_seed")
+INPUT_TENSORS = ("q", "k", "v", "sink", "bias", *_DOCUMENTS, "alibi", "device_seed")
 TENSOR_COUNT = len(INPUT_TENSORS)
 _SCALE = -8  # Its place in `inputs`, which end with `deterministic`.
 _CPU = -1
 _GPU_HEAD_MULTIPLE = 8
+_Gradients: TypeAlias = tuple[Tensor, Tensor, Tensor, Tensor, Tensor]
 _DTYPES = {getattr(torch, name): dtype for name, dtype in _core.DType.__members__.items()}
 
 
@@ -98,13 +99,13 @@ def _empty_results(q: Tensor, v: Tensor, with_max_logit: bool) -> tuple[Tensor, 
     )
 
 
-def _empty_gradients(
-    q: Tensor, k: Tensor, v: Tensor, with_dsink: bool
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+def _empty_gradients(with_dsink: bool, with_dbias: bool, inputs: Sequence[Any]) -> _Gradients:
+    q, k, v, _, bias = inputs[:5]
     device = q.device
     dq, dk, dv = (torch.empty(*x.shape, dtype=x.dtype, device=device) for x in (q, k, v))
     dsink = torch.empty(q.shape[-2] if with_dsink else 0, dtype=statistics_dtype(q), device=device)
-    return dq, dk, dv, dsink
+    shape, dtype = (bias.shape, bias.dtype) if with_dbias else (0, q.dtype)
+    return dq, dk, dv, dsink, torch.empty(shape, dtype=dtype, device=device)
 
 
 def forward(with_max_logit: bool, *inputs: Any) -> tuple[Tensor, Tensor, Tensor]:
@@ -127,20 +128,28 @@ def forward(with_max_logit: bool, *inputs: Any) -> tuple[Tensor, Tensor, Tensor]
 
 
 def backward(
-    with_dsink: bool, out: Tensor, lse: Tensor, dout: Tensor, dlse: Tensor | None, *inputs: Any
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Returns dq, dk, dv and dsink, which is empty unless it was asked for."""
+    with_dsink: bool,
+    with_dbias: bool,
+    out: Tensor,
+    lse: Tensor,
+    dout: Tensor,
+    dlse: Tensor | None,
+    *inputs: Any,
+) -> _Gradients:
+    """Returns dq, dk, dv, dsink and dbias. The last two are empty unless they were asked for."""
     q, k, v = inputs[:3]
     # Read here, so that a compiled graph follows the switch too.
     if torch.are_deterministic_algorithms_enabled():
         inputs = (*inputs[:-1], True)
     problem = _problem(inputs)
     if not problem.addressable():
-        dq, dk, dv, dsink = backward(with_dsink, out, lse, dout, dlse, *_addressable_inputs(inputs))
-        return _unpadded(dq, q), _unpadded(dk, k), _unpadded(dv, v), dsink
+        dq, dk, dv, dsink, dbias = backward(
+            with_dsink, with_dbias, out, lse, dout, dlse, *_addressable_inputs(inputs)
+        )
+        return _unpadded(dq, q), _unpadded(dk, k), _unpadded(dv, v), dsink, dbias
 
     out, dout = _addressable(out), _addressable(dout)
-    dq, dk, dv, dsink = _empty_gradients(q, k, v, with_dsink)
+    dq, dk, dv, dsink, dbias = _empty_gradients(with_dsink, with_dbias, inputs)
     workspace = torch.empty(problem.backward_workspace_bytes(), dtype=torch.uint8, device=q.device)
     problem.backward(
         _describe(out),
@@ -151,9 +160,10 @@ def backward(
         _describe(dk),
         _describe(dv),
         _describe(dsink) if with_dsink else None,
+        _describe(dbias) if with_dbias else None,
         _resources(workspace),
     )
-    return dq, dk, dv, dsink
+    return dq, dk, dv, dsink, dbias
 
 
 def traced_forward(with_max_logit: bool, *inputs: Any) -> tuple[Tensor, Tensor, Tensor]:
@@ -166,6 +176,12 @@ def traced_forward(with_max_logit: bool, *inputs: Any) -> tuple[Tensor, Tensor, 
 
 
 def traced_backward(
-    with_dsink: bool, out: Tensor, lse: Tensor, dout: Tensor, dlse: Tensor | None, *inputs: Any
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    return _empty_gradients(inputs[0], inputs[1], inputs[2], with_dsink)
+    with_dsink: bool,
+    with_dbias: bool,
+    out: Tensor,
+    lse: Tensor,
+    dout: Tensor,
+    dlse: Tensor | None,
+    *inputs: Any,
+) -> _Gradients:
+    return _empty_gradients(with_dsink, with_dbias, inputs)

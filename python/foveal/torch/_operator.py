@@ -15,15 +15,16 @@ from torch.autograd import forward_ad
 from foveal.torch import _launch
 
 _INPUTS = """
-    Tensor q, Tensor k, Tensor v, Tensor? sink,
+    Tensor q, Tensor k, Tensor v, Tensor? sink, Tensor? bias,
     Tensor? cu_seqlens_q, Tensor? cu_seqlens_k, Tensor? seqlens_q, Tensor? seqlens_k,
     Tensor? segment_ids_q, Tensor? segment_ids_k, Tensor? alibi, Tensor? device_seed,
     bool causal, int window_left, int window_right, int? chunk, int keep_first, str align,
     float? scale, float? softcap, float dropout, SymInt seed, SymInt batch_offset,
     SymInt head_offset, str? backend, bool deterministic
 """
-_DIFFERENTIABLE = 4  # q, k, v and sink.
-_CAST = (torch.float32, torch.bfloat16, torch.float16)
+_DIFFERENTIABLE = 5  # q, k, v, sink and bias.
+_HALVES = (torch.bfloat16, torch.float16)
+_CAST = (torch.float32, *_HALVES)
 _AUTOCAST_KEYS = torch.DispatchKeySet(torch.DispatchKey.AutocastCPU) | torch.DispatchKeySet(
     torch.DispatchKey.AutocastCUDA
 )
@@ -34,8 +35,8 @@ _library.define(
     tags=(torch.Tag.pt2_compliant_tag,),
 )
 _library.define(
-    "_attention_backward(bool with_dsink, Tensor out, Tensor lse, Tensor dout, Tensor? dlse, "
-    f"{_INPUTS}) -> (Tensor, Tensor, Tensor, Tensor)",
+    "_attention_backward(bool with_dsink, bool with_dbias, Tensor out, Tensor lse, Tensor dout, "
+    f"Tensor? dlse, {_INPUTS}) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
     tags=(torch.Tag.pt2_compliant_tag,),
 )
 _attention = torch.ops.foveal.attention.default
@@ -63,13 +64,13 @@ class FovealAttention(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None, _: None) -> Any:
         out, lse, *tensors = ctx.saved_tensors
-        with_dsink = ctx.needs_input_grad[-1]
+        with_dsink, with_dbias = ctx.needs_input_grad[-2:]
         if dout is None:
             dout = torch.zeros_like(out)
-        dq, dk, dv, dsink = _attention_backward(
-            with_dsink, out, lse, dout, dlse, *tensors, *ctx.options
+        dq, dk, dv, dsink, dbias = _attention_backward(
+            with_dsink, with_dbias, out, lse, dout, dlse, *tensors, *ctx.options
         )
-        return None, None, dq, dk, dv, dsink if with_dsink else None
+        return None, None, dq, dk, dv, dsink if with_dsink else None, dbias if with_dbias else None
 
 
 class FovealAttentionBackward(torch.autograd.Function):
@@ -102,14 +103,18 @@ def _autograd_backward(*arguments: Any) -> Any:
 
 
 def _autocast(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
-    """Casts q, k and v as PyTorch's own attention does: all floats but float64."""
-    q, k, v = arguments[1:4]
+    """Casts q, k and v as PyTorch's own attention does: all floats but float64. A bias is cast
+    only if it has the other 16-bit dtype."""
+    with_max_logit, q, k, v, sink, bias, *rest = arguments
     device = "cuda" if q.is_cuda else "cpu"
     dtype = torch.get_autocast_dtype(device)
-    if q.dtype is k.dtype is v.dtype is dtype or not torch.is_autocast_enabled(device):
+    if not torch.is_autocast_enabled(device):
         return arguments
-    cast = [x.to(dtype) if x.dtype in _CAST else x for x in (q, k, v)]
-    return arguments[0], *cast, *arguments[4:]
+    if not (q.dtype is k.dtype is v.dtype is dtype):
+        q, k, v = (x.to(dtype) if x.dtype in _CAST else x for x in (q, k, v))
+    if bias is not None and bias.dtype in _HALVES and q.dtype is dtype:
+        bias = bias.to(dtype)
+    return with_max_logit, q, k, v, sink, bias, *rest
 
 
 def _autocast_forward(*arguments: Any) -> Any:

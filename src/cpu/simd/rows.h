@@ -17,12 +17,12 @@ inline std::uint32_t round_off(std::uint32_t bits, int count) {
   return (bits + (1U << (count - 1)) - 1 + ((bits >> count) & 1)) >> count;
 }
 
-template <class T>
+template <class Wide, class Narrow = Wide>
 struct Native {
-  using Real = T;
-  using Stored = T;
-  static T widen(T value) { return value; }
-  static T narrow(T value) { return value; }
+  using Real = Wide;
+  using Stored = Narrow;
+  static Real widen(Stored value) { return value; }
+  static Stored narrow(Real value) { return static_cast<Stored>(value); }
 };
 
 struct BFloat16 {

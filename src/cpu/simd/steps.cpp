@@ -18,6 +18,7 @@ namespace foveal::cpu::FOVEAL_ISA {
 template <class Real>
 constexpr Steps<Real> kSteps{
     .native = kCodec<Native<Real>>,
+    .single = kCodec<Native<Real, float>>,
     .add_row = add_row<Real>,
     .transpose = transpose<Real>,
     .multiply = multiply<Real>,
