@@ -96,6 +96,14 @@ def test_info_finds_the_gpu(tmp_path):
     assert found["Back ends"] == "cpu, hopper"
 
 
+def test_warm_takes_the_kernels_of_both_bias_dtypes_or_of_neither(monkeypatch):
+    plain = ["plan", "dq-64x64-bf16"]
+    biased = ["rows-bf16-bias", "dq-64x64-bf16-bias", "dbias-64x64-bf16-bias32"]
+    monkeypatch.setattr(_core, "variants", lambda: [*plain, *biased, "dq-64x64-bf16-alibi-bias"])
+    assert _warm.needed(None, None) == plain
+    assert _warm.needed(None, None, ["bias"]) == plain + biased
+
+
 def test_warm_can_take_every_variant():
     assert _warm.needed(None, None, _warm.SCORES) == _core.variants()
 
@@ -130,8 +138,9 @@ def test_warm_takes_each_combination_of_the_chosen_scores(monkeypatch, flags, su
 )
 def test_warm_takes_the_smallest_kernels_that_hold_a_head(sizes, kernel):
     expected = {name for name in _core.variants() if f"-{kernel}-fp16" in name}
+    shared = {name for name in _core.variants() if name.startswith("row") and "-fp16" in name}
     assert len(expected) >= 3
-    assert set(_warm.needed([sizes], ["fp16"], _warm.SCORES)) == expected | {"plan", "rowwise-fp16"}
+    assert set(_warm.needed([sizes], ["fp16"], _warm.SCORES)) == expected | shared | {"plan"}
 
 
 def test_warm_fills_the_cache_once(tmp_path):

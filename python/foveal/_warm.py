@@ -9,7 +9,7 @@ from pathlib import Path
 from foveal import _core
 
 DTYPES = ("bf16", "fp16")
-SCORES = ("softcap", "alibi", "dropout")
+SCORES = ("softcap", "alibi", "dropout", "bias")
 LARGEST_HEAD = 256
 CHOOSE_FOLDER = "Set FOVEAL_CACHE_DIR to a folder that you can write to"
 
@@ -17,6 +17,11 @@ CHOOSE_FOLDER = "Set FOVEAL_CACHE_DIR to a folder that you can write to"
 def _sizes_of(variant: str) -> tuple[int, int] | None:
     match = re.search(r"-(\d+)x(\d+)\b", variant)
     return (int(match[1]), int(match[2])) if match else None
+
+
+def _words(variant: str) -> list[str]:
+    """A float32 bias has kernels of its own, which count as a bias's."""
+    return variant.replace("-bias32", "-bias").split("-")
 
 
 def needed(
@@ -36,7 +41,7 @@ def needed(
     return [
         variant
         for variant in variants
-        if _sizes_of(variant) in {None, *kept} and unwanted.isdisjoint(variant.split("-"))
+        if _sizes_of(variant) in {None, *kept} and unwanted.isdisjoint(_words(variant))
     ]
 
 
