@@ -5,9 +5,10 @@ import pytest
 import torch
 
 from foveal.jax import _launch
-from harness import jax_front, tables, torch_front
+from harness import bias_tables, jax_front, score_tables, tables, torch_front
+from harness.accuracy import assert_accurate
 from harness.case import Case, make_inputs
-from test_attention_accuracy import RANDOM, once
+from test_attention_accuracy import HALVES, RANDOM, once
 
 pytestmark = pytest.mark.jax
 
@@ -27,9 +28,27 @@ def test_large(case, on):
     jax_front.check(case, on)
 
 
+def with_scores(on):
+    dtypes = HALVES if on == "cuda" else [*HALVES, torch.float32, torch.float64]
+    scored = [*score_tables.EDGES[-16:], *(score_tables.random_case(n, dtypes) for n in range(10))]
+    biased = [*bias_tables.SMALL[::5], *(bias_tables.random_case(n, dtypes) for n in range(15))]
+    biased += [case for case in bias_tables.SMALL if case.name == "bias-sink-and-window"]
+    if on == "cuda":
+        scored, biased = score_tables.in_few_kernels(scored), bias_tables.in_few_kernels(biased)
+    marks = [pytest.mark.gpu] if on == "cuda" else []
+    for cases, mark in ((scored, pytest.mark.scores), (biased, pytest.mark.bias)):
+        for case in cases:
+            yield pytest.param(case, on, id=f"{on}-{case.name}", marks=[*marks, mark])
+
+
 @pytest.mark.parametrize(
     ("case", "on"),
-    [*once(RANDOM[:40], "cpu"), *once([*tables.DETERMINISTIC, *RANDOM[:24]], "cuda")],
+    [
+        *once(RANDOM[:40], "cpu"),
+        *once([*tables.DETERMINISTIC, *RANDOM[:24]], "cuda"),
+        *with_scores("cpu"),
+        *with_scores("cuda"),
+    ],
 )
 def test_deterministic_results_are_those_of_pytorch(case, on):
     case = case.but(deterministic=True, layout="contiguous")
@@ -41,6 +60,7 @@ def test_deterministic_results_are_those_of_pytorch(case, on):
 
     assert ours.keys() == theirs.keys()
     assert [name for name in ours if not torch.equal(bits(ours[name]), bits(theirs[name]))] == []
+    assert_accurate(case, inputs, ours)
 
 
 @pytest.mark.parametrize("dims", [(7, 13), (8, 3), (21, 16)])

@@ -22,6 +22,10 @@ def arrays(*batch):
     return [found[name] for name in ("q", "k", "v", "dout")]
 
 
+BIAS = np.random.default_rng(0).standard_normal((2, 4, 9, 14), np.float32)
+MASK = (BIAS[::-1] > 0) | (np.arange(14) == 0)  # No query is blind.
+
+
 def test_the_signature_is_that_of_jax():
     ours, theirs = (
         [(p.name, p.kind, p.default) for p in inspect.signature(function).parameters.values()]
@@ -39,20 +43,28 @@ def test_the_signature_is_that_of_jax():
         ((2,), {"local_window_size": (3, 1), "query_seq_lengths": np.int32([4, 0])}),
         ((2,), {"is_causal": True, "key_value_seq_lengths": np.int32([99, 3])}),
         ((), {"query_seq_lengths": np.int32([5]), "key_value_seq_lengths": np.int32([6])}),
+        ((2,), {"bias": BIAS, "is_causal": True}),
+        ((2,), {"bias": BIAS[0, 0]}),
+        ((2,), {"bias": BIAS.astype(np.float16)}),
+        ((2,), {"mask": MASK[:, :1, :1]}),
+        ((2,), {"bias": BIAS[:1], "mask": MASK[:, :1]}),
+        ((), {"bias": BIAS[0], "mask": MASK[0, 0]}),
     ],
-    ids=str,
+    ids=lambda value: "-".join(map(str, value)),
 )
 def test_results_and_gradients_are_those_of_jax(batch, options):
     def results(function, q, k, v, dout):
-        out, backward = jax.vjp(partial(function, **options), q, k, v)
-        return out, *backward(dout)
+        fixed = {name: x for name, x in options.items() if name != "bias"}
+        out, backward = jax.vjp(partial(function, **fixed), q, k, v, options.get("bias"))
+        return jax.tree.leaves((out, backward(dout)))
 
     ours, theirs = (
         jax.jit(partial(results, function))(*arrays(*batch))
         for function in (dot_product_attention, jax.nn.dot_product_attention)
     )
     for found, expected in zip(ours, theirs, strict=True):
-        np.testing.assert_allclose(found, expected, atol=1e-5, strict=True)
+        rounding = np.finfo(expected.dtype).eps
+        np.testing.assert_allclose(found, expected, rtol=rounding, atol=1e-5, strict=True)
 
 
 @pytest.mark.parametrize("batch", [(), (2,)])
@@ -71,8 +83,8 @@ def test_the_residual_is_that_of_jax_and_has_no_gradient(batch):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"bias": np.zeros((9, 14))}, "bias is given; expected None"),
-        ({"mask": np.ones((9, 14), bool)}, "mask is given; expected None"),
+        ({"bias": np.zeros((14, 9))}, "bias has shape [14, 9]; expected one that broadcasts"),
+        ({"mask": np.ones((9, 14), np.int32)}, "mask has dtype int32; expected bool"),
         ({"implementation": "cudnn"}, "implementation is 'cudnn'; expected None"),
         ({"local_window_size": (3, -1)}, "local_window_size is (3, -1); expected each side"),
         ({"local_window_size": 1.5}, "local_window_size is 1.5 (float); expected (left, right)"),

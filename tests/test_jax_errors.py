@@ -33,8 +33,12 @@ def trace(arguments):
 
 @pytest.mark.parametrize(
     "arguments",
-    # A device is no part of a traced array.
-    [pytest.param(row, id=text) for row, text in BAD_VALUES + BAD_TYPES if " on " not in text],
+    # A device is no part of a traced array, and a seed may be one.
+    [
+        pytest.param(row, id=text)
+        for row, text in BAD_VALUES + BAD_TYPES
+        if " on " not in text and not text.startswith("seed is a tensor")
+    ],
 )
 def test_a_bad_argument_raises_what_pytorch_raises(arguments):
     with pytest.raises((TypeError, ValueError)) as theirs:
@@ -44,6 +48,20 @@ def test_a_bad_argument_raises_what_pytorch_raises(arguments):
     # Each framework prints its own dtypes and tensors.
     found, expected = (re.sub(r"torch\.|(?<=is )\(.*,\)", "", str(e.value)) for e in (ours, theirs))
     assert found == expected
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"dropout": 0.1}, "seed is None with dropout 0.1; expected an integer or a PRNG key"),
+        ({"seed": torch.ones(())}, "seed has dtype float32 and shape []; expected an integer"),
+        ({"seed": torch.ones(2).int()}, "shape [2]; expected an integer scalar or one PRNG key"),
+        ({"head_offset": torch.ones(1).int()}, "head_offset has dtype int32 and shape [1]"),
+    ],
+)
+def test_bad_seeds_and_offsets(arguments, message):
+    with pytest.raises(ValueError, match=re.escape(message)):
+        trace(PACK | arguments)
 
 
 HALF = {name: x.half() for name, x in PACK.items()}

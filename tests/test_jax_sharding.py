@@ -14,8 +14,10 @@ from jax.sharding import PartitionSpec as P
 
 from foveal.jax import Stats, attention
 from harness.accuracy import assert_accurate
+from harness.bias import Bias
 from harness.case import Case, make_inputs, packed, padded, segments
 from harness.jax_front import arrays_of, differentiate, to_torch
+from harness.score_tables import EVERY_SCORE
 
 pytestmark = pytest.mark.jax
 
@@ -50,7 +52,10 @@ def specs_of(case, batch, heads, kv_heads, rows=None):
     tokens = (batch, rows)[-len(case.queries.shape) :]
     specs = dict.fromkeys(("q", "out", "lse"), P(*tokens, heads))
     specs |= dict.fromkeys("kv", P(*tokens, kv_heads))
-    specs |= dict.fromkeys(("sink", "max_logit"), P(heads))
+    specs |= dict.fromkeys(("sink", "alibi", "max_logit"), P(heads))
+    if case.bias:
+        split = {"b": batch, "h": heads}
+        specs["bias"] = P(*map(split.get, case.bias.axes))
     specs |= {f"d{name}": spec for name, spec in specs.items()}
     return specs | {"segment_ids": P(*tokens), "seqlens": P(batch), "cu_seqlens": P()}
 
@@ -87,6 +92,56 @@ def test_jit_gathers_nothing(mode, split):
     for name in ("out", "lse", "dq"):
         wanted = NamedSharding(mesh, specs[name])
         assert results[name].sharding.is_equivalent_to(wanted, results[name].ndim), name
+
+
+@pytest.mark.parametrize(
+    ("mode", "split", "bias"),
+    [
+        ("auto", "batch-and-heads", "bhqk"),
+        ("auto", "batch-and-heads", "1hqk"),
+        ("explicit", "batch-and-heads", "b11k"),
+        ("mixed", "batch-and-heads", "qk"),
+        ("explicit", "batch", "hqk"),
+        ("auto", "pack", "h1k"),
+        ("explicit", "one-key-head", "1hqk"),
+        ("auto", "key-heads-on-half", "b1qk"),
+    ],
+)
+def test_the_mask_and_dbias_are_those_of_the_whole_problem(mode, split, bias):
+    case, *axes = SPLITS[split]
+    # The shards' offsets pass 2^32.
+    case = case.but(bias=Bias(bias), batch_offset=2**32 - 1, head_offset=3, **EVERY_SCORE)
+    mesh, specs = make_mesh(mode), specs_of(case, *axes)
+    with jax.set_mesh(mesh):
+        compiled, results = check(case, mesh, specs)
+    assert moves(compiled) == []
+    wanted = NamedSharding(mesh, specs["bias"])
+    assert results["dbias"].sharding.is_equivalent_to(wanted, len(bias))
+
+
+@pytest.mark.parametrize("manual", [BOTH, ("data",)])
+def test_shard_map_takes_traced_offsets_and_sums_dbias(manual):
+    case = BATCH.but(bias=Bias("1hqk"), **EVERY_SCORE)
+    heads = "model" if "model" in manual else None
+    specs = specs_of(case, "data", heads, heads)
+
+    def mapped(**arguments):
+        arrays = {name: arguments.pop(name) for name in specs.keys() & arguments.keys()}
+
+        def local(arrays):
+            offsets = {"batch_offset": 2 * jax.lax.axis_index("data")}
+            offsets |= {"head_offset": 4 * jax.lax.axis_index("model")} if heads else {}
+            out, stats = attention(**arrays, **arguments | offsets)
+            return out, Stats(stats.lse, jax.lax.pmax(stats.max_logit, "data"))
+
+        in_specs = ({name: specs[name] for name in arrays},)
+        out_specs = specs["out"], Stats(specs["lse"], specs["max_logit"])
+        options = {"in_specs": in_specs, "out_specs": out_specs, "axis_names": set(manual)}
+        return jax.shard_map(local, **options)(arrays)
+
+    mesh = make_mesh("explicit")
+    with jax.set_mesh(mesh):
+        check(case, mesh, specs_of(case, "data", "model", "model"), mapped)
 
 
 @pytest.mark.parametrize("mode", ["auto", "explicit"])

@@ -15,6 +15,7 @@ import torch
 import foveal.torch
 from foveal.jax import LSE_NAME, OUT_NAME, attention
 from harness.accuracy import assert_accurate
+from harness.bias import Bias
 from harness.case import Case, dense, make_inputs, packed, padded, segments
 from harness.jax_front import arrays_of, differentiate, to_torch
 
@@ -101,6 +102,68 @@ def test_a_sink_gets_a_gradient_of_its_own_dtype():
     assert_same(differentiate(CASE, arrays)["dsink"], expected)
 
 
+@pytest.mark.parametrize("name", ["sink", "bias"])
+def test_a_constant_gets_no_gradient_computed(name):
+    constants = {"sink": np.zeros(2, np.float32), "bias": np.zeros((6, 6), np.float32)}
+
+    def loss(q, value):
+        return attention(q, q, q, **constants | {name: value}).sum()
+
+    for wrt in ((0,), (0, 1)):
+        text = lowered(jax.grad(loss, wrt), Q, constants[name])
+        assert [x for x in constants if f"d{x} = " in text] == ([name] if 1 in wrt else [])
+
+
+def test_slopes_get_a_zero_gradient():
+    assert not jax.grad(lambda x: attention(Q, Q, Q, alibi=x).sum())(np.ones(2, np.float32)).any()
+
+
+@pytest.mark.parametrize(
+    ("dtype", "seed"),
+    [
+        ("int8", -3),
+        ("int32", -3),
+        ("uint32", 2**32 - 3),
+        ("int64", -(2**40)),
+        ("uint64", 2**63 + 1),
+    ],
+)
+def test_traced_seeds_and_offsets_act_as_static_ones(dtype, seed):
+    case = CASE.but(dropout=0.3, seed=seed, batch_offset=5, head_offset=7)
+    arrays = arrays_for(case)
+
+    def run(**traced):
+        return differentiate(case, arrays, lambda **given: attention(**given | traced))
+
+    with jax.enable_x64(dtype.endswith("64")):
+        names = "seed", "batch_offset", "head_offset"
+        assert_same(jax.jit(run)(**{x: np.array(getattr(case, x), dtype) for x in names}), run())
+
+
+def test_a_new_integer_seed_compiles_nothing(caplog):
+    attention(Q, Q, Q, dropout=0.5, seed=1)
+    with jax.log_compiles():
+        attention(Q, Q, Q, dropout=0.5, seed=2, batch_offset=1)
+    assert not caplog.records
+
+
+@pytest.mark.parametrize("make_key", [jax.random.key, jax.random.PRNGKey], ids=["typed", "raw"])
+def test_each_key_gives_a_mask_of_its_own_in_both_passes(make_key, device):
+    """With one-hot v and dout, out shows the mask and dv its transpose."""
+    eye = jax.device_put(np.eye(64, dtype=jnp.bfloat16)[:, None], jax.devices(device)[0])
+
+    def masks(key):
+        layer = jax.checkpoint(partial(attention, 0 * eye, 0 * eye, dropout=0.5, seed=key))
+        out, backward = jax.vjp(layer, eye)
+        return out != 0, backward(eye)[0].T != 0
+
+    keys = jax.device_put(jax.random.split(make_key(0), 2), jax.devices(device)[0])
+    forward, backward = jax.jit(jax.vmap(masks))(keys)
+    assert_same(forward, backward)
+    assert_same(forward[1], jax.jit(masks)(keys[1])[0])
+    assert 0.45 < np.mean(np.asarray(forward[0]) == np.asarray(forward[1])) < 0.55
+
+
 def test_a_second_derivative_raises():
     def penalty(q):
         return jax.grad(lambda q: attention(q, q, q).sum())(q).sum()
@@ -119,6 +182,13 @@ MAPPED = {
     "pack": (CASE.but(queries=packed([30, 9], gap=2), dlse=True), attention),
     "merged-batch": (CASE.but(sink=None), without_max_logit),
     "merged-ids": (CASE.but(queries=segments([(1, 9), (2, 30)]), sink=None), without_max_logit),
+    "merged-bias": (CASE.but(sink=None, bias=Bias("b1qk")), without_max_logit),
+    "merged-pack-bias": (
+        CASE.but(queries=dense(40), sink=None, bias=Bias("qk")),
+        without_max_logit,
+    ),
+    "shared-bias": (CASE.but(sink=None, bias=Bias("hqk")), without_max_logit),
+    "dropout": (CASE.but(sink=None, dropout=0.3), without_max_logit),
 }
 
 
@@ -141,7 +211,7 @@ def test_vmap_agrees_with_a_loop(name, device):
     assert_same(jax.jit(mapped)(stacked), expected)
     assert_same(jax.jit(jax.vmap(mapped))(stack([stacked] * 2)), stack([expected] * 2))
     loops = "stablehlo.while" in jax.jit(mapped).lower(stacked).as_text()
-    assert loops == (function is attention)
+    assert loops != name.startswith("merged")
 
 
 def test_jacrev_maps_the_backward_pass_alone():

@@ -55,6 +55,7 @@ struct Problem {
   Tensor device_seed;  ///< Optional: an int64 scalar on q's device, which kernels add to seed.
   std::int64_t batch_offset = 0;  ///< Of the first batch row, in the unsharded problem.
   std::int64_t head_offset = 0;   ///< Of the first query head, likewise.
+  Tensor device_offsets;          ///< Optional: [2] int64 on q's device, added to those two.
   bool deterministic = false;     ///< Make gradients bitwise repeatable. The forward always is.
   Backend backend = Backend::automatic;
 };

@@ -101,25 +101,26 @@ Call lower(const Problem& problem) {
                     .kv_heads = from_end(problem.k, 2),
                     .dim = from_end(problem.q, 1),
                     .dim_v = from_end(problem.v, 1)};
-  return {.device = problem.q.device,
-          .dtype = problem.q.dtype,
-          .shape = shape,
-          .q = view_of(problem.q, packed),
-          .k = view_of(problem.k, packed),
-          .v = view_of(problem.v, packed),
-          .queries = boundaries_of(problem.query_documents, shape.batch, shape.q_rows),
-          .keys = boundaries_of(problem.key_documents, shape.batch, shape.k_rows),
-          .mask = mask_of(problem.visibility),
-          .scale = problem.scale.value_or(1 / std::sqrt(shape.dim)),
-          .scores = {.softcap = problem.softcap.value_or(0),
-                     .alibi = data_of(problem.alibi),
-                     .has_alibi = problem.alibi.given()},
-          .bias = bias_of(problem.bias),
-          .dropout = {problem.dropout, problem.seed,
-                      static_cast<const i64*>(data_of(problem.device_seed)), problem.batch_offset,
-                      problem.head_offset},
-          .sink = data_of(problem.sink),
-          .deterministic = problem.deterministic};
+  return {
+      .device = problem.q.device,
+      .dtype = problem.q.dtype,
+      .shape = shape,
+      .q = view_of(problem.q, packed),
+      .k = view_of(problem.k, packed),
+      .v = view_of(problem.v, packed),
+      .queries = boundaries_of(problem.query_documents, shape.batch, shape.q_rows),
+      .keys = boundaries_of(problem.key_documents, shape.batch, shape.k_rows),
+      .mask = mask_of(problem.visibility),
+      .scale = problem.scale.value_or(1 / std::sqrt(shape.dim)),
+      .scores = {.softcap = problem.softcap.value_or(0),
+                 .alibi = data_of(problem.alibi),
+                 .has_alibi = problem.alibi.given()},
+      .bias = bias_of(problem.bias),
+      .dropout = {problem.dropout, problem.seed,
+                  static_cast<const i64*>(data_of(problem.device_seed)), problem.batch_offset,
+                  problem.head_offset, static_cast<const i64*>(data_of(problem.device_offsets))},
+      .sink = data_of(problem.sink),
+      .deterministic = problem.deterministic};
 }
 
 const Kernels& kernels_for(const Call& call) {
@@ -134,6 +135,7 @@ void check_input_memory(const Problem& problem) {
   api::check_per_head("alibi", problem.alibi);
   api::check_per_head("sink", problem.sink);
   api::check_memory("device_seed", problem.device_seed, Access::read);
+  api::check_per_head("device_offsets", problem.device_offsets);
   for (const Documents* documents : {&problem.query_documents, &problem.key_documents}) {
     api::check_memory("cu_seqlens", documents->cu_seqlens, Access::read);
     api::check_memory("seqlens", documents->seqlens, Access::read);

@@ -211,6 +211,10 @@ void check_dropout(const Problem& problem) {
   if (problem.device_seed.given()) {
     check_matches("device_seed", problem.device_seed, {}, DType::int64, problem.q.device);
   }
+  if (problem.device_offsets.given()) {
+    check_matches("device_offsets", problem.device_offsets, {1, {2}}, DType::int64,
+                  problem.q.device);
+  }
   if (problem.batch_offset < 0) {
     refuse("batch_offset is ", problem.batch_offset, "; expected 0 or more");
   }

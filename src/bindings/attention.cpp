@@ -88,6 +88,7 @@ void construct(Problem* self, nb::handle q, nb::handle k, nb::handle v, nb::hand
       .device_seed = tensor_from(device_seed),
       .batch_offset = batch_offset,
       .head_offset = head_offset,
+      .device_offsets = {},
       .deterministic = deterministic,
       .backend = backend_from(backend)};
   validate(problem);

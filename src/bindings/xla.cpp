@@ -3,6 +3,7 @@
 // Everything crosses by name. An option is an attribute, and each buffer has an attribute that
 // holds its position among the operands or the results. What was not given has no attribute.
 #include <algorithm>
+#include <bit>
 #include <optional>
 #include <stdexcept>
 #include <string_view>
@@ -69,6 +70,17 @@ struct Frame {
     return position ? tensor_of(*value_of(results.get<ffi::AnyBuffer>(*position))) : Tensor{};
   }
 
+  /// JAX has int64 only on request, so the seed and the two offsets come as pairs of uint32.
+  void set_counters(Problem& problem) const {
+    static_assert(std::endian::native == std::endian::little);
+    const auto position = if_given<std::int64_t>("counters");
+    if (!position) return;
+    auto* counters = static_cast<std::int64_t*>(
+        value_of(operands.get<ffi::AnyBuffer>(*position)).untyped_data());
+    problem.device_seed = {counters, DType::int64, device, 0};
+    problem.device_offsets = {counters + 1, DType::int64, device, 1, {2}, {1}};
+  }
+
   [[nodiscard]] Resources resources() const {
     auto workspace = value_of(results.get<ffi::AnyBuffer>(option<std::int64_t>("workspace")));
     return {workspace->untyped_data(), workspace->size_bytes(), stream};
@@ -108,7 +120,12 @@ Problem problem_of(const Frame& frame) {
       .keep_first = frame.option<std::int64_t>("keep_first"),
       .align = frame.option<std::string_view>("align") == "start" ? Align::start : Align::end};
   problem.scale = frame.if_given<double>("scale");
+  problem.softcap = frame.if_given<double>("softcap");
+  problem.bias = frame.operand("bias");
+  problem.alibi = frame.operand("alibi");
   problem.sink = frame.operand("sink");
+  problem.dropout = frame.option<double>("dropout");
+  frame.set_counters(problem);
   problem.deterministic = frame.option<bool>("deterministic");
   return problem;
 }

@@ -18,7 +18,7 @@ def to_jax(tree, device="cpu"):
     def convert(x):
         if not isinstance(x, torch.Tensor):
             return x
-        x = x.cpu()
+        x = x.cpu().contiguous()
         if x.dtype is torch.bfloat16:
             values = x.view(torch.int16).numpy().view(jnp.bfloat16)
         else:
@@ -48,6 +48,7 @@ def differentiate(case, arrays, function=attention):
     """Every result of one forward and one backward pass, by name."""
     seeds = {name: arrays[f"d{name}"] for name in ("out", "lse") if f"d{name}" in arrays}
     leaves = {name: arrays[name] for name in ("q", "k", "v", "sink") if name in arrays}
+    leaves |= {"bias": arrays["bias"]} if case.with_dbias else {}
     fixed = {n: x for n, x in arrays.items() if n not in (*leaves, "dout", "dlse")}
 
     def forward(leaves):

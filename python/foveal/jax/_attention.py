@@ -9,7 +9,8 @@ import numpy as np
 from jax import Array
 
 from foveal._arguments import DOCUMENT_ARRAYS, Reader, not_floating
-from foveal.jax._call import Call, statistics_dtype
+from foveal.jax import _counters
+from foveal.jax._call import Arrays, Call, statistics_dtype
 from foveal.jax._gradient import foveal_attention
 from foveal.jax._launch import problem
 
@@ -44,7 +45,14 @@ class _Options(TypedDict, total=False):
     keep_first: int
     align: Literal["end", "start"]
     scale: float | None
+    softcap: float | None
+    bias: _Array | None
+    alibi: _Array | None
     sink: _Array | None
+    dropout: float
+    seed: int | _Array | None
+    batch_offset: int | _Array
+    head_offset: int | _Array
     deterministic: bool
     backend: Literal["cpu", "hopper"] | None
 
@@ -75,7 +83,14 @@ def attention(
     keep_first: int = 0,
     align: Literal["end", "start"] = "end",
     scale: float | None = None,
+    softcap: float | None = None,
+    bias: _Array | None = None,
+    alibi: _Array | None = None,
     sink: _Array | None = None,
+    dropout: float = 0,
+    seed: int | _Array | None = None,
+    batch_offset: int | _Array = 0,
+    head_offset: int | _Array = 0,
     deterministic: bool = False,
     backend: Literal["cpu", "hopper"] | None = None,
     return_stats: bool = False,
@@ -83,7 +98,8 @@ def attention(
     """Exact softmax attention within documents, in memory linear in the tokens.
 
     The arguments and results are those of `foveal.torch.attention`, as docs/attention.md defines
-    them. Arrays, document boundaries among them, may be traced; the other arguments are static.
+    them. Arrays, document boundaries among them, may be traced, and so may `seed` and the two
+    offsets; the other arguments are static. Dropout needs a `seed`: an integer or a PRNG key.
 
     It works under `jit`, `grad`, `vmap`, `scan`, `checkpoint` and `shard_map`. Input sharded over
     the batch or the heads stays where it is. XLA's `--xla_gpu_deterministic_ops` and
@@ -98,6 +114,9 @@ def attention(
             only when the program runs: a CPU raises, and a GPU prints the cause and returns NaN.
     """
     read.check_operands(q, k, v)
+    if bias is not None:
+        read.check_bias(bias)
+    counters, traced = _read_counters(seed, batch_offset, head_offset)
     options = read.options(
         causal=causal,
         window=window,
@@ -105,28 +124,61 @@ def attention(
         keep_first=keep_first,
         align=align,
         scale=scale,
-        softcap=None,
-        dropout=0,
-        seed=None,
-        batch_offset=0,
-        head_offset=0,
+        softcap=softcap,
+        dropout=dropout,
+        **counters,
         backend=backend,
         deterministic=deterministic,
     )
     if _xla_is_deterministic():
         options = options._replace(deterministic=True)
     documents = zip(DOCUMENT_ARRAYS, read.documents(cu_seqlens, seqlens, segment_ids), strict=True)
-    given = {"q": q, "k": k, "v": v, **dict(documents)}
+    given = {"q": q, "k": k, "v": v, "bias": bias, **dict(documents)}
     operands = {name: jnp.asarray(x) for name, x in given.items() if x is not None}
-    if sink is not None:
-        operands["sink"] = _per_head("sink", sink, operands["q"])
+    for name, values in (("sink", sink), ("alibi", alibi)):
+        if values is not None:
+            operands[name] = _per_head(name, values, operands["q"])
     # A CPU takes all that a GPU does. Lowering, which knows the platform, checks the rest.
     problem(operands, options._replace(backend=None) if backend == "hopper" else options, "cpu")
 
+    if options.dropout:
+        if seed is None:
+            raise ValueError(
+                f"seed is None with dropout {dropout}; expected an integer or a PRNG key"
+            )
+        numbers = [traced.get(name, getattr(options, name)) for name in _counters.NAMES]
+        operands["counters"] = _counters.pack(numbers)
+    # They travel in an array, so that a new value compiles nothing.
+    options = options._replace(seed=0, batch_offset=0, head_offset=0)
+
     wanted = ("out", "lse", *(["max_logit"] if read.flag("return_stats", return_stats) else []))
-    results = foveal_attention(Call("forward", wanted, options, packed=q.ndim == 3), operands)
+    call = Call("forward", wanted, options, packed=q.ndim == 3)
+    if bias is not None:
+        operands["bias"], broadcast = _with_every_axis(call, operands)
+        call = call._replace(broadcast=broadcast)
+    results = foveal_attention(call, operands)
     out: Array = results["out"]
     return (out, Stats(results["lse"], results["max_logit"])) if return_stats else out
+
+
+def _read_counters(*given: object) -> tuple[dict[str, Any], Arrays]:
+    """The seed and the offsets as static values, and apart from them those that are arrays."""
+    static, traced = {}, {}
+    for name, value in zip(_counters.NAMES, given, strict=True):
+        if isinstance(value, np.ndarray) and value.ndim == 0:
+            value = value.item()  # JAX might narrow it.
+        if isinstance(value, (Array, np.ndarray)):
+            traced[name], value = jnp.asarray(value), 0
+            _counters.check(name, traced[name])
+        static[name] = value
+    return static, traced
+
+
+def _with_every_axis(call: Call, operands: Arrays) -> tuple[Array, tuple[str, ...]]:
+    """The bias with an axis for each of the scores', and the axes along which it is broadcast."""
+    axes, sizes = call.axes("bias"), call.sizes({name: operands[name] for name in "qk"})
+    bias = jnp.expand_dims(operands["bias"], tuple(range(len(axes) - operands["bias"].ndim)))
+    return bias, tuple(x for x, size in zip(axes, bias.shape, strict=True) if size != sizes[x])
 
 
 def _per_head(name: str, values: _Array, q: Array) -> Array:

@@ -18,6 +18,9 @@ AXES = {
     "k": ("batch", "keys", "kv_heads", "dim"),
     "v": ("batch", "keys", "kv_heads", "dim_v"),
     "sink": ("heads",),
+    "bias": ("batch", "heads", "queries", "keys"),
+    "alibi": ("heads",),
+    "counters": ("counters", "halves"),
     "cu_seqlens_q": ("offsets",),
     "cu_seqlens_k": ("offsets",),
     "seqlens_q": ("batch",),
@@ -28,7 +31,7 @@ AXES = {
     "lse": ("batch", "queries", "heads"),
     "max_logit": ("heads",),
 }
-DIFFERENTIABLE = ("q", "k", "v", "sink")
+DIFFERENTIABLE = ("q", "k", "v", "sink", "bias")
 PRIMAL_OF = {f"d{name}": name for name in (*DIFFERENTIABLE, "out", "lse")}
 AXES |= {gradient: AXES[name] for gradient, name in PRIMAL_OF.items()}
 
@@ -44,6 +47,7 @@ class Call(NamedTuple):
     results: tuple[str, ...]
     options: Options
     packed: bool
+    broadcast: tuple[str, ...] = ()  # The axes along which the bias has length 1, and q or k more.
     mapped: int = 0  # How many axes `vmap` has put in front of every array.
 
     def mapped_axes(self) -> tuple[str, ...]:
@@ -53,6 +57,8 @@ class Call(NamedTuple):
         own = AXES[name]
         if self.packed and own[:1] == ("batch",):
             own = own[1:] or ("documents",)
+        if name in ("bias", "dbias"):
+            own = tuple(f"all_{axis}" if axis in self.broadcast else axis for axis in own)
         return *self.mapped_axes(), *own
 
     def sizes(self, operands: Mapping[str, Any]) -> dict[str, int]:
@@ -68,6 +74,8 @@ class Call(NamedTuple):
         def describe(name: str) -> Any:
             axes = self.axes(name)
             dtype = q.dtype if axes[-1] in ("dim", "dim_v") else statistics_dtype(q)
+            if name == "dbias":
+                dtype = operands["bias"].dtype
             return jax.ShapeDtypeStruct([sizes[axis] for axis in axes], dtype)
 
         return {name: describe(name) for name in self.results}

@@ -8,14 +8,15 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from foveal.jax._attention import attention, read
+from foveal.jax._call import statistics_dtype
 
 
 def dot_product_attention(
     query: ArrayLike,
     key: ArrayLike,
     value: ArrayLike,
-    bias: None = None,
-    mask: None = None,
+    bias: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
     *,
     scale: float | None = None,
     is_causal: bool = False,
@@ -27,15 +28,10 @@ def dot_product_attention(
 ) -> Any:
     """`jax.nn.dot_product_attention` on Foveal's kernels.
 
-    `bias`, `mask` and `implementation` must be None, and `scale` a static number. A query that sees
-    no key gives 0 and a residual of `-inf`, where JAX's own function averages the hidden values.
+    `implementation` must be None, and `scale` a static number. A query that sees no key gives 0 and
+    a residual of `-inf`, where JAX's own function averages the hidden values. `mask` becomes part
+    of the bias, so unlike the other ways to hide keys, it saves no work.
     """
-    for name, given, reason in (
-        ("bias", bias, "Foveal takes no bias"),
-        ("mask", mask, "use is_causal, local_window_size, the lengths or foveal.jax.attention"),
-    ):
-        if given is not None:
-            raise ValueError(f"{name} is given; expected None: {reason}")
     if implementation is not None:
         raise ValueError(f"implementation is {implementation!r}; expected None, for Foveal's own")
     read.flag("return_residual", return_residual)
@@ -58,12 +54,25 @@ def dot_product_attention(
         "window": _window(local_window_size),
         "align": "start",
         "scale": scale,
+        "bias": _bias(bias, mask, q),
     }
     if not return_residual:
         return attention(q, k, v, **options).reshape(*shape[:-1], v.shape[-1])
     out, stats = attention(q, k, v, return_stats=True, **options)
     residual = jax.lax.stop_gradient(stats.lse).astype(q.dtype)
     return out.reshape(*shape[:-1], v.shape[-1]), residual.reshape(shape[:-1])
+
+
+def _bias(bias: ArrayLike | None, mask: ArrayLike | None, q: jax.Array) -> jax.Array | None:
+    added = None if bias is None else jnp.asarray(bias)
+    if added is not None and added.dtype != q.dtype:
+        added = added.astype(statistics_dtype(q))
+    if mask is None:
+        return added
+    shown = jnp.asarray(mask)
+    if shown.dtype != bool:
+        raise ValueError(f"mask has dtype {shown.dtype}; expected bool")
+    return jnp.where(shown, jnp.zeros((), q.dtype) if added is None else added, -jnp.inf)
 
 
 def _window(size: Any) -> tuple[int, int] | None:

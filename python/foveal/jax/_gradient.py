@@ -1,7 +1,7 @@
 """Joins the forward and the backward pass into one differentiable function."""
 
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +14,9 @@ from foveal.jax._sharding import launch_sharded, vary
 
 OUT_NAME = "foveal_out"
 LSE_NAME = "foveal_lse"
+
+# The saved arrays, and the gradients to compute: as keys, which JAX keeps static.
+_Residuals: TypeAlias = tuple[Arrays, dict[str, None]]
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
@@ -33,7 +36,7 @@ def _attend(call: Call, operands: Arrays) -> Arrays:
     return _run(call, operands)
 
 
-def _forward(call: Call, primals: dict[str, Any]) -> tuple[Arrays, Arrays]:
+def _forward(call: Call, primals: dict[str, Any]) -> tuple[Arrays, _Residuals]:
     operands = {name: primal.value for name, primal in primals.items()}
     results = _run(call, operands)
     # Named here, since a policy has to save the very values that the backward pass reads.
@@ -41,16 +44,20 @@ def _forward(call: Call, primals: dict[str, Any]) -> tuple[Arrays, Arrays]:
         "out": checkpoint_name(results["out"], OUT_NAME),
         "lse": checkpoint_name(results["lse"], LSE_NAME),
     }
-    return results | kept, operands | kept
+    perturbed = (name for name in DIFFERENTIABLE if name in primals and primals[name].perturbed)
+    wanted = dict.fromkeys(f"d{name}" for name in ("q", "k", "v", *perturbed))
+    return results | kept, (operands | kept, wanted)
 
 
-def _backward(call: Call, saved: Arrays, cotangents: dict[str, Any]) -> tuple[dict[str, Any]]:
+def _backward(
+    call: Call, residuals: _Residuals, cotangents: dict[str, Any]
+) -> tuple[dict[str, Any]]:
+    saved, wanted = residuals
     dout, dlse = cotangents["out"], cotangents["lse"]
     seeds = {"dout": jnp.zeros_like(saved["out"]) if isinstance(dout, SymbolicZero) else dout}
     if not isinstance(dlse, SymbolicZero):
         seeds["dlse"] = dlse
-    wanted = tuple(f"d{name}" for name in DIFFERENTIABLE if name in saved)
-    results = _run(call._replace(direction="backward", results=wanted), saved | seeds)
+    results = _run(call._replace(direction="backward", results=tuple(wanted)), saved | seeds)
     inputs = dict.fromkeys(name for name in saved if name not in call.results)
     return (inputs | {PRIMAL_OF[name]: gradient for name, gradient in results.items()},)
 

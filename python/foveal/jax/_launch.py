@@ -20,7 +20,7 @@ from foveal import _core
 from foveal._arguments import Options, unknown_dtype
 from foveal.jax._call import AXES, PRIMAL_OF, Arrays, Call
 
-_INPUTS = [name for name in AXES if name not in ("out", "lse", "max_logit", *PRIMAL_OF)]
+_INPUTS = [name for name in AXES if name not in ("out", "lse", "max_logit", "counters", *PRIMAL_OF)]
 _DEVICE = {"cpu": -1, "cuda": 0}
 _HEAD_MULTIPLE = {"cpu": 1, "cuda": 8}
 
@@ -38,7 +38,7 @@ def problem(operands: Arrays, options: Options, platform: str) -> _core.Problem:
         return 0, dtype, _DEVICE[platform], array.shape, (0,) * array.ndim
 
     arguments: dict[str, Any] = {name: describe(name) for name in _INPUTS} | options._asdict()
-    return _core.Problem(bias=None, alibi=None, device_seed=None, **arguments)
+    return _core.Problem(device_seed=None, **arguments)
 
 
 def launch(call: Call, operands: Arrays) -> Arrays:

@@ -37,7 +37,8 @@ def launch_mapped(call: Call, operands: Arrays) -> Arrays:
     """Mapped axes join the batch if every array has one, and are looped over otherwise."""
     if not call.mapped:
         return launch(call, operands)
-    if any(AXES[name][:1] != ("batch",) for name in (*operands, *call.results)):
+    shared = (AXES[name][:1] != ("batch",) for name in (*operands, *call.results))
+    if any(shared) or "batch" in call.broadcast:
         inner = call._replace(mapped=call.mapped - 1)
         looped: Arrays = jax.lax.map(lambda element: launch_mapped(inner, element), operands)
         return looped

@@ -19,6 +19,7 @@ from jax.sharding import (
     use_abstract_mesh,
 )
 
+from foveal.jax import _counters
 from foveal.jax._call import PRIMAL_OF, Arrays, Call
 from foveal.jax._mapping import launch_mapped
 
@@ -109,6 +110,13 @@ def _split(call: Call, mesh: Mesh | AbstractMesh, operands: dict[str, Any]) -> _
 
 
 def _on_device(call: Call, mesh: Mesh | AbstractMesh, split: _Split, operands: Arrays) -> Arrays:
+    if "counters" in operands:
+        sizes = call.sizes({"q": operands["q"]})
+        firsts = (
+            jax.lax.axis_index(split[axis]) * sizes[axis] if split.get(axis) else 0
+            for axis in ("batch", "heads")
+        )
+        operands = operands | {"counters": _counters.advance(operands["counters"], *firsts)}
     held = operands["k"].shape[-2]
     sharing = split["heads"][len(split["kv_heads"]) :]
     if sharing and held > 1:
