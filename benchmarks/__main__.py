@@ -106,8 +106,6 @@ def _environment(device: str) -> Record:
 
 
 def _measured(workload: Workload, device: str, method: Callable[[Problem], Record]) -> Record:
-    if workload.lacking:
-        return {"status": "not run", "reason": f"Foveal has no `{workload.lacking[0]}` option"}
     try:
         return method(Problem(workload, device))
     except Exception as error:
@@ -143,7 +141,7 @@ def _run(plan: dict[str, list[Workload]], arguments: argparse.Namespace) -> Reco
         for contenders in (CPU_CONTENDERS, GPU_CONTENDERS)
     )
     compared = plan.get("models", []) + plan.get("sweep", [])
-    flexed = [one for one in compared if not (one.lacking or one.dropout)]
+    flexed = [one for one in compared if not one.dropout]
     if flexed and "flex" in on_gpu:
         on_gpu["flex"] = _compile_ahead(flexed, on_gpu)
 

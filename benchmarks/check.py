@@ -57,6 +57,11 @@ def _reference(problem: Problem, kv_head: int, start: int, sink: bool) -> dict[s
     first_on_device, end_on_device = first.to(q.device), end.to(q.device)
     scale = workload.dim**-0.5
     bits = _dropout_bits(workload, kv_head).to(q.device) if workload.dropout else None
+    bias = (
+        None if problem.bias is None else problem.bias.detach()[kv_head * group :][:group].double()
+    )
+    dbias = None if bias is None else torch.zeros_like(bias)
+    length = workload.token_shape[-1]
 
     out, dq, dk, dv = (torch.zeros_like(x) for x in (dout, q, k, v))
     dsink, max_logit = q.new_zeros(group), q.new_full((group,), -torch.inf)
@@ -66,13 +71,17 @@ def _reference(problem: Problem, kv_head: int, start: int, sink: bool) -> dict[s
         keys = slice(int(first[top]), int(end[rows][-1]))
         index = torch.arange(keys.start, keys.stop, device=q.device)
         hidden = (index < first_on_device[rows, None]) | (index >= end_on_device[rows, None])
-        scores = (scale * q[:, rows] @ k[keys].T).masked_fill_(hidden, -torch.inf)
+        scores = scale * q[:, rows] @ k[keys].T
+        # Within the batch row.
+        query, key = torch.arange(top, top + len(hidden), device=q.device) % length, index % length
+        if bias is not None:
+            scores += bias[:, query[:, None], key]
+        scores.masked_fill_(hidden, -torch.inf)
         max_logit = torch.maximum(max_logit, scores.amax((1, 2)))
         lse = torch.logaddexp(scores.logsumexp(-1, keepdim=True), sinks)
         p = scores.sub_(lse).exp_()
         kept, dp = p, dout[:, rows] @ v[keys].T
         if bits is not None:
-            key = index % workload.token_shape[-1]
             keep = (bits[:, rows, key // _WORD] >> key % _WORD & 1).double() / (
                 1 - workload.dropout
             )
@@ -80,12 +89,18 @@ def _reference(problem: Problem, kv_head: int, start: int, sink: bool) -> dict[s
         out[:, rows] = kept @ v[keys]
         delta = (dout[:, rows] * out[:, rows]).sum(-1, keepdim=True)
         ds = dp.sub_(delta).mul_(p)
+        if dbias is not None:
+            dbias.index_add_(
+                1, query, ds.new_zeros(group, len(query), length).index_add_(2, key, ds)
+            )
         dq[:, rows] = scale * (ds @ k[keys])
         dk[keys] += scale * (ds.flatten(0, 1).T @ q[:, rows].flatten(0, 1))
         dv[keys] += kept.flatten(0, 1).T @ dout[:, rows].flatten(0, 1)
         dsink -= ((sinks - lse).exp() * delta).sum((1, 2))
 
     by_row = {"out": out, "dq": dq, "dk": dk[None], "dv": dv[None]}
+    if dbias is not None and start == 0:
+        by_row["dbias"] = dbias
     by_head = {"dsink": dsink, "max_logit": max_logit} if start == 0 else {}
     return {name: x[:, start:] for name, x in by_row.items()} | by_head
 
@@ -129,7 +144,8 @@ class Checker:
                 continue
             expected = torch.cat([reference[name] for reference in references])
             count = len(references[0][name])
-            actual = torch.cat([_heads(result, kv_head, count) for kv_head in self._kv_heads])
+            rows_first = result.transpose(0, 1) if name == "dbias" else result
+            actual = torch.cat([_heads(rows_first, kv_head, count) for kv_head in self._kv_heads])
             by_row = actual.dim() > 1
             actual = actual[:, self._start :] if by_row else actual
             if norms_only:

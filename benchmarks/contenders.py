@@ -27,6 +27,7 @@ def foveal_with(problem: Problem, *, sink: bool, stats: bool) -> Attention:
         "cu_seqlens": problem.cu_seqlens if workload.packed else None,
         "causal": workload.causal,
         "window": None if workload.window is None else (workload.window, 0),
+        "bias": problem.bias,
         "sink": problem.sink if sink else None,
         "deterministic": workload.deterministic,
     }
@@ -48,6 +49,8 @@ def foveal(problem: Problem) -> Attention:
 
 def _sdpa_with(problem: Problem, backend: SDPBackend, mask: Tensor | None = None) -> Attention:
     workload = problem.workload
+    if workload.bias:
+        raise RefusedError("is not run with a bias")
 
     def forward() -> dict[str, Tensor]:
         q, k, v = (
@@ -89,6 +92,8 @@ def sdpa(problem: Problem) -> Attention:
 
 def fa2(problem: Problem) -> Attention:
     workload = problem.workload
+    if workload.bias:
+        raise RefusedError("has no bias")
     if workload.dim != workload.dim_v:
         raise RefusedError("needs one head size for keys and values")
     if workload.deterministic:
@@ -119,6 +124,8 @@ def fa2(problem: Problem) -> Attention:
 def fa3(problem: Problem) -> Attention:
     if problem.workload.dropout:
         raise RefusedError("has no dropout")
+    if problem.workload.bias:
+        raise RefusedError("has no bias")
     module = importlib.import_module(_FA3_MODULE)
     workload = problem.workload
     function = module.flash_attn_func

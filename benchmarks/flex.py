@@ -76,7 +76,13 @@ def _compiled() -> Callable[..., dict[str, Tensor]]:
 
     # The transposes are compiled too: otherwise the backward would copy dout.
     def attend(
-        q: Tensor, k: Tensor, v: Tensor, mask: Any, sink: Tensor | None, max_logit: bool
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        mask: Any,
+        bias: Tensor | None,
+        sink: Tensor | None,
+        max_logit: bool,
     ) -> dict[str, Tensor]:
         packed = q.dim() == 3
         if packed:
@@ -85,6 +91,7 @@ def _compiled() -> Callable[..., dict[str, Tensor]]:
             q.transpose(1, 2),
             k.transpose(1, 2),
             v.transpose(1, 2),
+            score_mod=None if bias is None else lambda s, b, h, query, key: s + bias[h, query, key],
             block_mask=mask,
             enable_gqa=q.shape[2] != k.shape[2],
             return_aux=AuxRequest(lse=sink is not None, max_scores=max_logit),
@@ -107,7 +114,7 @@ def flex(problem: Problem) -> Attention:
         raise RefusedError("has no dropout")
     mask = block_mask(workload, problem.device) if workload.causal else None
     sink = problem.sink if workload.sink else None
-    arguments = (problem.q, problem.k, problem.v, mask, sink, workload.max_logit)
+    arguments = (problem.q, problem.k, problem.v, mask, problem.bias, sink, workload.max_logit)
     return Attention(problem, functools.partial(_compiled(), *arguments), workload.sink)
 
 

@@ -24,7 +24,7 @@ from foveal.jax import attention
 
 from .check import Checker
 from .contenders import foveal
-from .problem import Problem, RefusedError, describe
+from .problem import DROPOUT_SEED, Problem, RefusedError, describe
 from .report import markdown
 from .workloads import SUITES, Workload
 
@@ -34,7 +34,7 @@ _Run = Callable[[], dict[str, Any]]
 
 def _compiled(problem: Problem, forward: Callable[..., tuple[Any, dict[str, Any]]]) -> _Run:
     """`forward` takes the leaves and `cu_seqlens`, and gives `out` and any other results."""
-    names = ["q", "k", "v", *(["sink"] if problem.workload.sink else [])]
+    names = ["q", "k", "v", *(name for name in ("sink", "bias") if getattr(problem.workload, name))]
     leaves = {name: jax.numpy.from_dlpack(getattr(problem, name).detach()) for name in names}
     dout, cu_seqlens = map(jax.numpy.from_dlpack, (problem.dout, problem.cu_seqlens))
 
@@ -58,6 +58,8 @@ def _foveal_in_jax(problem: Problem) -> _Run:
             cu_seqlens=cu_seqlens if workload.packed else None,
             causal=workload.causal,
             window=None if workload.window is None else (workload.window, 0),
+            dropout=workload.dropout,
+            seed=DROPOUT_SEED,
             deterministic=workload.deterministic,
             return_stats=workload.max_logit,
         )
@@ -72,12 +74,17 @@ def _jax_own(problem: Problem) -> _Run:
     workload = problem.workload
     if workload.packed or workload.sink or workload.max_logit or workload.deterministic:
         raise RefusedError("JAX's call has no packs, sinks, max logits or deterministic option")
+    if workload.dropout:
+        raise RefusedError("JAX's call has no dropout")
 
-    def forward(q: Any, k: Any, v: Any, cu_seqlens: Any) -> tuple[Any, dict[str, Any]]:
+    def forward(
+        q: Any, k: Any, v: Any, cu_seqlens: Any, bias: Any = None
+    ) -> tuple[Any, dict[str, Any]]:
         out = jax.nn.dot_product_attention(
             q,
             k,
             v,
+            bias,
             is_causal=workload.causal,
             local_window_size=None if workload.window is None else (workload.window, 0),
             implementation="xla" if problem.device == "cpu" else "cudnn",
@@ -154,7 +161,7 @@ def main(argv: list[str] | None = None) -> int:
     if arguments.rounds < 1:
         parser.error(f"--rounds is {arguments.rounds}; it must be at least 1")
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    offered = [one for one in SUITES["cpu" if device == "cpu" else "models"]() if not one.lacking]
+    offered = SUITES["cpu" if device == "cpu" else "models"]()
     patterns = arguments.rows.split(",")
     for pattern in patterns:
         if not any(fnmatchcase(one.name, pattern) for one in offered):

@@ -32,6 +32,12 @@ class Problem:
         # Near the size of lse, where a dropped sink shows in bf16.
         sink = 4 + torch.randn(workload.heads, generator=generator, device=device)
         self.sink = sink.requires_grad_()
+        self.bias = None
+        if workload.bias:
+            shape = (workload.heads, *[workload.token_shape[-1]] * 2)
+            self.bias = torch.randn(
+                shape, generator=generator, device=device, dtype=dtype, requires_grad=True
+            )
         offsets = [0, *accumulate(workload.lengths)]
         self.cu_seqlens = torch.tensor(offsets, dtype=torch.int32, device=device)
 
@@ -60,6 +66,8 @@ class Attention:
         leaves = {"dq": problem.q, "dk": problem.k, "dv": problem.v}
         if self.sink:
             leaves["dsink"] = problem.sink
+        if problem.bias is not None:
+            leaves["dbias"] = problem.bias
         gradients = torch.autograd.grad(out, list(leaves.values()), problem.dout)
         return dict(zip(leaves, gradients, strict=True))
 

@@ -52,7 +52,7 @@ class Workload:
     max_logit: bool = False
     deterministic: bool = False
     dropout: float = 0.0
-    lacking: tuple[str, ...] = ()  # Options that it needs and Foveal does not have.
+    bias: bool = False  # One matrix per head, shared by the batch, with its gradient.
 
     @property
     def tokens(self) -> int:
@@ -111,7 +111,7 @@ def model_workloads() -> list[Workload]:
             max_logit=row.get("max_logit", False),
             deterministic=row.get("deterministic", False),
             dropout=row.get("dropout", 0.0),
-            lacking=("bias",) if row.get("bias") else (),
+            bias=row.get("bias", False),
         )
         for row in _DEFINITIONS["workloads"]
     ]

@@ -21,7 +21,8 @@ SMALL = {
     "batch-window": replace(PACK, lengths=(520, 520), packed=False, window=256),
 }
 FULL = replace(SMALL["batch"], causal=False)
-EVERYTHING = replace(PACK, window=37, dim_v=8, sink=True, max_logit=True)
+EVERYTHING = replace(PACK, window=37, dim_v=8, sink=True, max_logit=True, bias=True)
+BIASED = replace(SMALL["batch-window"], sink=True, bias=True)
 
 
 def visible(workload):
@@ -39,6 +40,8 @@ def unfused(problem):
         q, k, v = (x.flatten(0, -3) for x in (problem.q, problem.k, problem.v))
         k, v = (x.repeat_interleave(workload.heads // workload.kv_heads, 1) for x in (k, v))
         scores = torch.einsum("qhd,khd->hqk", q, k) * workload.dim**-0.5
+        if workload.bias:
+            scores = scores + problem.bias.tile(2 * [workload.tokens // problem.bias.shape[-1]])
         scores = scores.masked_fill(~visible(workload), -torch.inf)
         sink = problem.sink if workload.sink else torch.full((workload.heads,), -torch.inf)
         sinks = sink[:, None, None].expand(-1, workload.tokens, 1)
@@ -63,7 +66,7 @@ def raising(error):
 
 def test_the_deterministic_row_asks_for_it(monkeypatch):
     (row,) = (one for one in workloads.model_workloads() if one.deterministic)
-    assert (row.name, row.lacking) == ("llama-8k-deterministic", ())
+    assert row.name == "llama-8k-deterministic"
     problem = Problem(replace(FULL, deterministic=True), "cpu")
     monkeypatch.setattr("foveal.torch.attention", lambda *_, **options: options["deterministic"])
     assert contenders.foveal(problem).forward() == {"out": True}
@@ -87,9 +90,15 @@ def test_dropout_is_checked_against_foveals_mask_and_a_peer_by_its_norms(name):
     assert statuses == ["ok", "wrong", "wrong" if name == "pack" else "ok", "wrong", "refused"]
 
 
-def test_the_dropout_row_runs():
-    (row,) = (one for one in workloads.model_workloads() if one.dropout)
-    assert (row.name, row.dropout, row.lacking) == ("dropout-2k", 0.1, ())
+def test_the_dropout_and_bias_rows_ask_for_them():
+    rows = [(x.name, x.dropout, x.bias) for x in workloads.model_workloads() if x.dropout or x.bias]
+    assert rows == [("bias-window-sink", 0, True), ("dropout-2k", 0.1, False)]
+
+
+def test_a_bias_is_applied_or_refused():
+    peers = {name: contenders.GPU_CONTENDERS[name] for name in ("foveal", "fa3", "fa2")}
+    records = measure.compare(Problem(BIASED, "cpu"), peers | {"sdpa": contenders.sdpa}, 1)
+    assert [record["status"] for record in records.values()] == ["ok", *["refused"] * 3]
 
 
 def test_floors():
@@ -131,7 +140,7 @@ def test_flex_gets_the_block_mask_that_pytorch_would_build(workload):
         torch.testing.assert_close(mine, expected, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("workload", [EVERYTHING, FULL], ids=["everything", "full"])
+@pytest.mark.parametrize("workload", [EVERYTHING, FULL, BIASED], ids=["everything", "full", "bias"])
 def test_checker_accepts_right_results_and_notices_each_wrong_one(workload):
     problem = Problem(workload, "cpu")
     results = unfused(problem).run()
@@ -196,8 +205,8 @@ def test_peers_that_refuse_fail_or_err_are_reported_beside_the_rest():
     ids=["peer wrong", "wrong", "raises"],
 )
 def test_only_foveal_fails_the_command(monkeypatch, tmp_path, capsys, foveal, peer, status):
-    lacking = replace(PACK, name="later", lacking=("bias",))
-    monkeypatch.setitem(workloads.SUITES, "cpu", lambda: [PACK, lacking, replace(PACK, name="x")])
+    rows = [replace(PACK, name=name) for name in ("pack", "later", "x")]
+    monkeypatch.setitem(workloads.SUITES, "cpu", lambda: rows)
     monkeypatch.setattr(command, "CPU_CONTENDERS", {"foveal": foveal, "sdpa": peer})
     path = tmp_path / "results.json"
     arguments = ["cpu", "--rows", "p*,later", "--rounds", "1", "--json", str(path)]
@@ -206,7 +215,6 @@ def test_only_foveal_fails_the_command(monkeypatch, tmp_path, capsys, foveal, pe
     assert [row["name"] for row in results["cpu"]["rows"]] == ["pack", "later"]
     output = capsys.readouterr().out
     assert output == report.tables(results) + "\n"
-    assert "Not run: Foveal has no `bias` option (later)." in output
 
 
 @pytest.mark.parametrize("bad", [["nine"], ["--rows", "nine"], ["--contenders", "nine"]])

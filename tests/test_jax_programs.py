@@ -10,6 +10,7 @@ pytestmark = pytest.mark.jax
 
 DENSE = workloads.Workload("dense", (70, 70), False, 4, 2, dim=16, dim_v=16, window=20)
 PACK = replace(DENSE, name="pack", lengths=(90, 1, 37), packed=True, sink=True, max_logit=True)
+PACK = replace(PACK, bias=True, dropout=0.1)
 
 
 def test_the_example_learns_and_the_clip_holds_its_logits():
