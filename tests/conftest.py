@@ -10,6 +10,14 @@ os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
 os.environ["JAX_NUM_CPU_DEVICES"] = "4"
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--compile-first",
+        action="store_true",
+        help="compile the kernels of the selected GPU tests in parallel, before any runs",
+    )
+
+
 def pytest_configure():
     workers = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1"))
     torch.set_num_threads(max(2, torch.get_num_threads() // workers))
@@ -22,6 +30,16 @@ def pytest_collection_modifyitems(items):
     ):
         for item in needing_gpu:
             item.add_marker(pytest.mark.skip(reason="needs a Hopper GPU"))
+
+
+@pytest.hookimpl(tryfirst=True)  # pytest-xdist starts no test until every worker is past this.
+def pytest_collection_finish(session):
+    if session.config.getoption("--compile-first"):
+        from harness import kernels
+
+        on_gpu = [item for item in session.items if item.get_closest_marker("gpu")]
+        given = [item.callspec.params for item in on_gpu if hasattr(item, "callspec")]
+        kernels.compile_share([params["case"] for params in given if "case" in params])
 
 
 def pytest_runtest_call(item):

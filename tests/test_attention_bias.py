@@ -6,7 +6,7 @@ import torch
 from foveal.torch import attention
 from harness import bias_tables
 from harness.bias import Bias
-from harness.bias_tables import MEDIUM, SMALL, in_few_kernels, random_case
+from harness.bias_tables import DETERMINISTIC, MEDIUM, SMALL, in_few_kernels, random_case
 from harness.case import Case, dense, make_inputs, padded
 from harness.reference import solve
 from harness.score_tables import EVERY_SCORE
@@ -40,7 +40,11 @@ def test_on_a_cpu(case):
 
 
 @pytest.mark.gpu
-@each(in_few_kernels([*SMALL, *MEDIUM, *(random_case(seed, HALVES) for seed in SEEDS)]))
+@each(
+    in_few_kernels(
+        [*SMALL, *MEDIUM, *DETERMINISTIC, *(random_case(seed, HALVES) for seed in SEEDS)]
+    )
+)
 def test_on_a_gpu(case):
     check(case, "cuda")
 

@@ -7,7 +7,9 @@ import torch
 
 from foveal import _core
 from foveal.torch import attention
-from harness.case import make_inputs
+from harness import bias_tables
+from harness.bias import Bias
+from harness.case import Case, make_inputs, padded
 from harness.tables import DETERMINISTIC
 from harness.torch_front import differentiate
 
@@ -31,7 +33,15 @@ def changed_results(case, inputs, runs, disturb=lambda run: None):
         changes += [
             (x.view(torch.uint8) != first[n].view(torch.uint8)).any() for n, x in results.items()
         ]
-    assert list(first) == ["out", "lse", "max_logit", "dq", "dk", "dv", "dsink"]
+    assert list(first) == [
+        "out",
+        "lse",
+        "max_logit",
+        "dq",
+        "dk",
+        "dv",
+        "dsink",
+    ] + case.with_dbias * ["dbias"]
     changed = torch.stack(changes).view(-1, len(first)).any(0).tolist()
     return [name for name, flag in zip(first, changed, strict=True) if flag]
 
@@ -52,7 +62,9 @@ def competitor():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("case", DETERMINISTIC, ids=lambda case: case.name)
+@pytest.mark.parametrize(
+    "case", DETERMINISTIC + bias_tables.DETERMINISTIC, ids=lambda case: case.name
+)
 def test_200_runs_agree_beside_a_competing_stream(case, competitor):
     case = case.but(dlse=True)
     assert changed_results(case, make_inputs(case, "cuda"), 200, competitor) == []
@@ -70,6 +82,18 @@ def test_runs_agree_under_the_switch_alone():
 def test_runs_agree_on_a_cpu(case):
     case = case.but(dtype=torch.float32, dlse=True)
     assert changed_results(case, make_inputs(case, "cpu"), 4) == []
+
+
+@pytest.mark.parametrize("axes", ["1hqk", "qk", "b11k", "h11"])
+def test_200_runs_agree_for_any_number_of_cpu_threads(axes):
+    case = Case("threads", padded(200, [200, 140]), heads=(4, 2), dims=(4, 4), dtype=torch.float32)
+    case = case.but(window=(150, 20), sink=5, dlse=True, dropout=0.1, bias=Bias(axes))
+    inputs, before = make_inputs(case, "cpu"), torch.get_num_threads()
+    try:
+        changed = changed_results(case, inputs, 200, lambda n: torch.set_num_threads(1 + n // 50))
+    finally:
+        torch.set_num_threads(before)
+    assert changed == []
 
 
 @pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.heavy)])

@@ -10,6 +10,7 @@ import torch
 
 from foveal import _core
 from foveal.torch import attention
+from harness.bias import Bias
 from harness.case import Case, dense, make_inputs, packed
 from harness.torch_front import check, differentiate, poisoned
 
@@ -256,6 +257,7 @@ BAD_BOUNDARIES = {
     "second-row": ((2, 300), {"segment_ids": torch.stack([GOOD_IDS, runs(1, 2, 1)])}, REPEATED_ID),
 }
 SANITIZED = {"past-the-end", "overlapping-often", "too-many-keys", "alternating-ids"}
+BIASES = {"past-the-end": Bias("qk"), "too-many-keys": Bias("b11k"), "too-long": Bias("hq1")}
 bad_boundaries = pytest.mark.parametrize(
     ("shape", "documents", "cause"),
     [pytest.param(*row, id=name) for name, row in BAD_BOUNDARIES.items()],
@@ -296,7 +298,7 @@ def test_bad_boundaries_give_nan_and_one_line_on_a_gpu(name, capfd):
         return results
 
     shape, documents, cause = BAD_BOUNDARIES[name]
-    case = Case(name, dense(*shape), causal=True, sink=1)
+    case = Case(name, dense(*shape), causal=True, sink=1, bias=BIASES.get(name))
     inputs = make_inputs(case, "cuda")
     inputs.documents = {argument: on_gpu(array) for argument, array in documents.items()}
     printed()

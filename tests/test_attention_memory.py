@@ -10,7 +10,8 @@ import torch
 from foveal import _core
 from foveal.torch import _launch, attention
 from harness.accuracy import assert_accurate
-from harness.case import Case, Inputs, dense, make_inputs, packed, padded, segments
+from harness.bias import LAYOUTS, Bias
+from harness.case import Case, Inputs, Side, dense, make_inputs, packed, padded, segments
 from harness.layouts import ADDRESSABLE, UNADDRESSABLE, arrange
 from harness.tables import OTHER_DIMS, RAGGED
 from harness.torch_front import check, differentiate, poisoned, run
@@ -28,6 +29,7 @@ def launches(monkeypatch):
         def __init__(self, *arguments):
             super().__init__(*arguments)
             self.operands = dict(zip("qkv", arguments, strict=False))
+            self.bias = arguments[4]
 
         def addressable(self):
             return all(map(addressable, self.operands.values()))
@@ -43,7 +45,7 @@ def launches(monkeypatch):
             super().backward(*arguments)
 
         def record(self, names, arguments):
-            launch = self.operands | dict(zip(names, arguments, strict=False))
+            launch = self.operands | {"bias": self.bias} | dict(zip(names, arguments, strict=False))
             for name in launch.keys() & {"q", "k", "v", "out", "dout", "dq", "dk", "dv"}:
                 assert addressable(launch[name]), name
             recorded.append({name: x and x[0] for name, x in launch.items()})
@@ -64,6 +66,14 @@ def test_only_unaddressable_views_are_copied(device, layout, launches):
     for name, view in zip(("q", "k", "v", "dout"), views, strict=True):
         assert (backward[name] == view.data_ptr()) == (layout in ADDRESSABLE), name
         assert name == "dout" or (forward[name] == view.data_ptr()) == (layout in ADDRESSABLE)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_bias_is_never_copied(layout, launches):
+    case = Case(layout, dense(2, 9), dims=(5, 5), bias=Bias("1hqk", layout=layout))
+    inputs = make_inputs(case, "cpu")
+    run(case, inputs)
+    assert [launch["bias"] for launch in launches] == [inputs.bias.data_ptr()] * 2
 
 
 @pytest.mark.parametrize("dims", OTHER_DIMS, ids=str)
@@ -164,6 +174,51 @@ def test_gpu_memory_is_linear_in_the_tokens(dims):
         return (torch.cuda.max_memory_allocated() - before) / inputs.q.nbytes
 
     assert peak(65_536) < 12  # Four results, and float32 copies of three of them.
+
+
+@pytest.mark.gpu
+@pytest.mark.bias
+@pytest.mark.parametrize(
+    "bias",
+    [Bias("1hqk"), Bias("b11k"), Bias("k", layout="expanded", gradient=False)],
+    ids=lambda bias: bias.axes,
+)
+def test_a_gpu_holds_nothing_quadratic_but_dbias(bias):
+    case = Case("quadratic", dense(8, 4096), heads=(2, 2), causal=True, bias=bias)
+    inputs = make_inputs(case, "cuda")
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    differentiate(case, inputs)
+    peak = torch.cuda.max_memory_allocated() - before
+    assert peak < 12 * inputs.q.nbytes + (inputs.bias.nbytes if bias.gradient else 0)
+
+
+@pytest.mark.bias
+def test_a_bias_past_2_to_the_31_elements(device):
+    """Two documents at the ends of a long pack, against the same two side by side. A CPU maps only
+    the pages that it touches, so there the bias gets no gradient."""
+    rows, size = 46_500, 150
+    case = Case("huge-bias", packed([size, size]), heads=(1, 1), causal=True, sink=1)
+    case = case.but(bias=Bias("qk", gradient=device == "cuda"))
+    near = make_inputs(case, device)
+    real = torch.cat([torch.arange(size), torch.arange(rows - size, rows)]).to(device)
+
+    far_case = case.but(queries=Side((rows,), [0, rows - size, rows], [size, size]))
+    far = make_inputs(far_case.but(bias=None), device)
+    for name in ("q", "k", "v", "dout"):
+        getattr(far, name)[real] = getattr(near, name)
+    far.sink, far.bias = near.sink, near.bias.new_empty(rows, rows)
+    far.bias[real[:, None], real] = near.bias
+
+    results = run(far_case, far)
+    found = {name: x[real] if len(x) == rows else x for name, x in results.items()}
+    if case.with_dbias:
+        found["dbias"] = found["dbias"][:, real]
+        results["dbias"][real[:, None], real] = 0
+        assert [float(x) for x in results["dbias"].aminmax()] == [0, 0]
+    assert_accurate(case, near, found)
+    del far, results
+    torch.cuda.empty_cache()
 
 
 @pytest.mark.parametrize("axis", [0, 1, 2], ids=["batch", "row", "head"])

@@ -18,7 +18,13 @@ from harness.tables import RAGGED
 from harness.torch_front import check, differentiate, run
 
 CASE = Case("operator", RAGGED, causal=True, window=(70, 0), sink=2, dlse=True)
+BIASED = CASE.but(name="bias", bias=Bias("hqk"))
 LEAF_SHAPES = (5, 2, 3), (5, 1, 3), (5, 1, 2), (2,), (5, 5)
+
+
+with_and_without_bias = pytest.mark.parametrize(
+    "case", [CASE, pytest.param(BIASED, marks=pytest.mark.bias)], ids=["plain", "bias"]
+)
 
 
 def leaves(*shapes):
@@ -113,13 +119,14 @@ def test_meta_tensors_give_shapes():
         attention(q, v, v)
 
 
-def test_the_operator_gives_what_a_plain_call_does(device):
-    inputs = make_inputs(CASE, device)
+@with_and_without_bias
+def test_the_operator_gives_what_a_plain_call_does(device, case):
+    inputs = make_inputs(case, device)
     with Calls() as calls:
-        results = run(CASE, inputs)
+        results = run(case, inputs)
     assert len(calls.arguments) == 1
-    assert_accurate(CASE, inputs, results)
-    assert torch.equal(results["out"], run(CASE, inputs)["out"])
+    assert_accurate(case, inputs, results)
+    assert torch.equal(results["out"], run(case, inputs)["out"])
 
 
 @pytest.mark.parametrize("autocast", [False, True])
@@ -170,8 +177,8 @@ def test_selective_checkpointing_can_keep_the_results(keep, forwards, monkeypatc
     function = functools.partial(
         checkpoint.checkpoint, attention, use_reentrant=False, context_fn=contexts
     )
-    inputs = make_inputs(CASE, "cpu")
-    assert_accurate(CASE, inputs, differentiate(CASE, inputs, function))
+    inputs = make_inputs(BIASED, "cpu")
+    assert_accurate(BIASED, inputs, differentiate(BIASED, inputs, function))
     assert len(allocations) == forwards
 
 
@@ -277,14 +284,23 @@ def test_opcheck(device, return_stats, scores):
 
 @pytest.mark.heavy
 @pytest.mark.parametrize(
-    "side", [lambda n: dense(2, n), lambda n: packed([n - 50, 50], gap=1)], ids=["batch", "pack"]
+    ("side", "bias"),
+    [
+        pytest.param(
+            lambda n: dense(2, n),
+            Bias("1hqk", layout="transposed"),
+            id="batch-bias",
+            marks=pytest.mark.bias,
+        ),
+        pytest.param(lambda n: packed([n - 50, 50], gap=1), None, id="pack"),
+    ],
 )
-def test_one_compiled_graph_serves_every_length(device, side):
+def test_one_compiled_graph_serves_every_length(device, side, bias):
     torch._dynamo.reset()
     counter = CompileCounterWithBackend("aot_eager")
     compiled = torch.compile(attention, backend=counter, fullgraph=True, dynamic=True)
     for length in (196, 257):
-        case = CASE.but(queries=side(length), heads=(6, 3), layout="bhsd")
+        case = CASE.but(queries=side(length), heads=(6, 3), layout="bhsd", bias=bias)
         inputs = make_inputs(case, device)
         results = differentiate(case, inputs, compiled)
         assert_accurate(case, inputs, results)
@@ -293,8 +309,9 @@ def test_one_compiled_graph_serves_every_length(device, side):
     assert counter.frame_count == 1
 
 
-def test_threads_may_call_at_once(device):
-    cases = [CASE.but(name=f"thread{n}") for n in range(4)]
+@with_and_without_bias
+def test_threads_may_call_at_once(device, case):
+    cases = [case.but(name=f"thread{n}") for n in range(4)]
     inputs = [make_inputs(case, device) for case in cases]
     with concurrent.futures.ThreadPoolExecutor(len(cases)) as pool:
         results = list(pool.map(differentiate, cases, inputs))
@@ -319,16 +336,17 @@ def test_a_backend_can_be_named(device):
 
 
 @pytest.mark.gpu
-def test_work_goes_to_the_current_stream():
-    inputs, late = make_inputs(CASE, "cuda"), make_inputs(CASE.but(name="late"), "cuda")
-    run(CASE, inputs)
+@with_and_without_bias
+def test_work_goes_to_the_current_stream(case):
+    inputs, late = make_inputs(case, "cuda"), make_inputs(case.but(name="late"), "cuda")
+    run(case, inputs)
     torch.cuda.synchronize()
     with torch.cuda.stream(torch.cuda.Stream()):
         torch.cuda._sleep(50_000_000)
         inputs.q.copy_(late.q)
-        results = run(CASE, inputs)
+        results = run(case, inputs)
     torch.cuda.synchronize()
-    assert_accurate(CASE, inputs, results)
+    assert_accurate(case, inputs, results)
 
 
 @pytest.mark.gpu
@@ -356,9 +374,18 @@ REPLAYS = {
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("sides", REPLAYS.values(), ids=REPLAYS)
-def test_a_cuda_graph_follows_new_lengths(sides):
-    case = Case("captured", sides[0], causal=True, sink=3, dlse=True)
+@pytest.mark.parametrize(
+    ("sides", "bias"),
+    [
+        *(pytest.param(sides, None, id=name) for name, sides in REPLAYS.items()),
+        *(
+            pytest.param(REPLAYS["short"], Bias(axes), id=f"bias-{axes}", marks=pytest.mark.bias)
+            for axes in ("hqk", "h1k")
+        ),
+    ],
+)
+def test_a_cuda_graph_follows_new_lengths(sides, bias):
+    case = Case("captured", sides[0], causal=True, sink=3, dlse=True, bias=bias)
     static = make_inputs(case, "cuda")
     run(case, static)  # Loads the kernels.
     graph = torch.cuda.CUDAGraph()
@@ -367,7 +394,7 @@ def test_a_cuda_graph_follows_new_lengths(sides):
     for index, side in enumerate(sides):
         case = case.but(name=f"replay{index}", queries=side)
         inputs = make_inputs(case, "cuda")
-        for name in ("q", "k", "v", "dout", "sink", "dlse"):
+        for name in ("q", "k", "v", "dout", "sink", "dlse", *(["bias"] if bias else [])):
             getattr(static, name).copy_(getattr(inputs, name))
         for name, array in inputs.documents.items():
             static.documents[name].copy_(array)

@@ -5,8 +5,9 @@ import math
 import pytest
 import torch
 
-from harness import reference
+from harness import kernels, reference
 from harness.accuracy import assert_accurate, violations
+from harness.bias import Bias
 from harness.case import Case, dense, make_inputs, packed
 from harness.masks import visible
 from harness.reference import solve
@@ -66,6 +67,24 @@ def test_a_dropped_sink_is_noticed(case):
     results |= run(case, inputs)
     inputs.sink = sink
     assert violations(case, inputs, results).keys() == EVERY_RESULT - {"max_logit"}
+
+
+def test_a_gradient_of_the_bias_that_is_off_or_stray_is_noticed(case):
+    case = case.but(bias=Bias("hqk"))
+    inputs = make_inputs(case, "cpu")
+    results = run(case, inputs)
+    assert not violations(case, inputs, results)
+    dbias = results["dbias"]
+    for wrong in (dbias * 1.1, dbias.masked_fill(inputs.bias.isnan(), 1e-4)):
+        assert violations(case, inputs, results | {"dbias": wrong}).keys() == {"dbias"}
+
+
+def test_compiling_first_takes_the_kernels_of_the_cases_and_no_others():
+    cases = [CASE.but(dims=(72, 72), dtype=torch.float16), CASE.but(softcap=1, dropout=0.1)]
+    names = kernels.needed(cases)
+    assert {"plan", "rowwise-bf16"} <= set(names)
+    forward = {name.removesuffix("-narrow") for name in names if name.startswith("forward")}
+    assert forward == {"forward-128x128-fp16", "forward-64x64-bf16-softcap-dropout"}
 
 
 def test_a_scale_three_percent_off_is_noticed(case):

@@ -30,7 +30,10 @@ def test_large(case, on):
 
 def with_scores(on):
     dtypes = HALVES if on == "cuda" else [*HALVES, torch.float32, torch.float64]
-    scored = [*score_tables.EDGES[-16:], *(score_tables.random_case(n, dtypes) for n in range(10))]
+    scored = [
+        *score_tables.EDGES[len(tables.MASKS) :],
+        *(score_tables.random_case(n, dtypes) for n in range(10)),
+    ]
     biased = [*bias_tables.SMALL[::5], *(bias_tables.random_case(n, dtypes) for n in range(15))]
     biased += [case for case in bias_tables.SMALL if case.name == "bias-sink-and-window"]
     if on == "cuda":

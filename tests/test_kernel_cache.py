@@ -3,9 +3,12 @@
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from tools.check_kernels import complaints
+
+from foveal import _core
 
 WARM = "import sys; from foveal import _core; _core.warm(sys.argv[1]); print(_core.compilations())"
 
@@ -56,10 +59,11 @@ def test_a_folder_that_cannot_be_written_costs_only_a_compilation(tmp_path):
 
 
 def test_racing_processes_leave_one_whole_entry(tmp_path):
-    racers = [start(tmp_path) for _ in range(8)]
+    racers = [start(tmp_path / "shared") for _ in range(8)]
     assert sum(map(compilations, racers)) >= 1
-    assert len(list(tmp_path.iterdir())) == 1
-    assert compilations(start(tmp_path)) == 0
+    compilations(start(tmp_path / "alone"))
+    (shared,), (alone,) = ((tmp_path / name).iterdir() for name in ("shared", "alone"))
+    assert (shared.name, shared.read_bytes()) == (alone.name, alone.read_bytes())
 
 
 @pytest.mark.parametrize(
@@ -75,21 +79,30 @@ def test_the_kernel_check_reads_reports(report, count):
     assert len(complaints(report)) == count
 
 
-@pytest.mark.gpu
-def test_a_second_process_trains_without_compiling(tmp_path):
-    script = """
+TRAIN = """
 import torch
-from foveal import _core
 from foveal.torch import attention
 x = torch.ones(8, 1, 64, device="cuda", dtype=torch.bfloat16, requires_grad=True)
 attention(x, x, x).sum().backward()
 assert (x.grad == 1).all()
-print(_core.compilations())
 """
-    environment = {**os.environ, "FOVEAL_CACHE_DIR": str(tmp_path)}
-    counts = [
-        int(subprocess.check_output([sys.executable, "-c", script], env=environment))
-        for _ in range(2)
-    ]
-    assert counts[0] > 0
-    assert counts[1] == 0
+
+
+@pytest.mark.gpu
+def test_a_second_process_trains_and_compiles_only_what_is_damaged(tmp_path, monkeypatch):
+    exec(TRAIN, {})
+    sound = list(Path(_core.cache_folder()).glob("*.cubin"))
+    monkeypatch.setenv("FOVEAL_CACHE_DIR", str(tmp_path))
+    _core.warm("plan")
+    (unwritable,) = tmp_path.iterdir()
+    _core.warm("rowwise-bf16")
+    (truncated,) = set(tmp_path.iterdir()) - {unwritable}
+    for entry in sound:
+        if not (tmp_path / entry.name).exists():
+            (tmp_path / entry.name).symlink_to(entry.absolute())
+    truncated.write_bytes(truncated.read_bytes()[:999])
+    unwritable.unlink()
+    unwritable.mkdir()  # Permissions would not stop root; a folder in its place does.
+
+    script = TRAIN + "from foveal import _core; print(_core.compilations())"
+    assert int(subprocess.check_output([sys.executable, "-c", script])) == 2

@@ -57,28 +57,32 @@ def _locate(case, name, value, exact, wrong):
     )
 
 
-def _judge(case, name, value, reference):
-    """What is wrong with one result, or None."""
-    exact, dtype = reference.exact[name], _dtype(case, name)
-    if (value.shape, value.dtype) != (exact.shape, dtype):
-        return f"is {value.dtype} {list(value.shape)}, not {dtype} {list(exact.shape)}"
-    if value.numel() == 0:
-        return None
+def _stray(name, value, reference):
+    """The elements that should be exact zeros, and are not."""
+    if name not in reference.live:
+        return torch.zeros_like(value, dtype=torch.bool)
+    return (value != 0) & ~reference.live[name]
 
-    error, allowance = _error(value, exact), _allowance(case, name, reference)
-    stray = torch.zeros_like(error, dtype=torch.bool)
-    if name in reference.live:
-        stray = (value != 0) & ~reference.live[name]
-    figures = torch.cat([_norms(error), allowance, stray.sum(dtype=torch.float64)[None]])
-    largest, rms, largest_allowed, rms_allowed, strays = figures.tolist()
+
+def _figures(case, name, value, reference):
+    strays = _stray(name, value, reference).sum(dtype=torch.float64)
+    errors = _norms(_error(value, reference.exact[name]))
+    return torch.cat([errors, _allowance(case, name, reference), strays[None]])
+
+
+def _judge(case, name, value, reference, figures):
+    """What is wrong with one result, or None."""
+    largest, rms, largest_allowed, rms_allowed, strays = figures
     assert math.isfinite(largest_allowed), f"{case}: the baseline's {name} is not finite"
     if largest <= largest_allowed and rms <= rms_allowed and not strays:
         return None
 
-    wrong = stray | ~(error.abs() <= largest_allowed)
+    exact = reference.exact[name]
+    error = _error(value, exact)
+    wrong = _stray(name, value, reference) | ~(error.abs() <= largest_allowed)
     if not wrong.any():
         wrong = error.abs() > rms_allowed
-    ratios = _norms(error.nan_to_num(0, 0, 0)) / allowance
+    ratios = _norms(error.nan_to_num(0, 0, 0)) / _allowance(case, name, reference)
     return (
         f"error/allowance {float(ratios[0]):.3g} max, {float(ratios[1]):.3g} rms; "
         + (f"{int(strays)} non-zero where nothing is visible; " if strays else "")
@@ -89,7 +93,19 @@ def _judge(case, name, value, reference):
 def violations(case, inputs, results):
     """{result: what is wrong with it}. Every result of the reference must be there."""
     reference = solve(case, inputs)
-    verdicts = {name: _judge(case, name, results[name], reference) for name in reference.exact}
+    verdicts, figures = {}, {}
+    for name, exact in reference.exact.items():
+        value, dtype = results[name], _dtype(case, name)
+        if (value.shape, value.dtype) != (exact.shape, dtype):
+            verdicts[name] = (
+                f"is {value.dtype} {list(value.shape)}, not {dtype} {list(exact.shape)}"
+            )
+        elif value.numel():
+            figures[name] = _figures(case, name, value, reference)
+    # One read for all, since each waits for a turn on a GPU that other workers share.
+    rows = torch.stack(list(figures.values())).tolist() if figures else []
+    for name, row in zip(figures, rows, strict=True):
+        verdicts[name] = _judge(case, name, results[name], reference, row)
     return {name: verdict for name, verdict in verdicts.items() if verdict}
 
 

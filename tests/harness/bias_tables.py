@@ -33,7 +33,7 @@ _KERNELS = [
 
 def _kernel(case):
     """The index of the nearest kernel that has the case's head size and score options."""
-    dim = next(d[0] for d in KERNEL_DIMS if case.dims[0] <= d[0] and case.dims[1] <= d[1])
+    dim, _ = tables.kernel_dims(case)
     scored = any(getattr(case, name) for name in SCORES)
     fitting = [kernel for kernel in _KERNELS if kernel[0] == dim and kernel[3] >= scored]
     nearest = min(fitting, key=lambda k: (k[1] != case.dtype, k[2] != case.bias.float32, k[3]))
@@ -140,6 +140,19 @@ def _medium():
 
 
 MEDIUM = list(_medium())
+
+
+def _deterministic():
+    """Each way to sum dbias: over the batch, the heads, the queries and the keys."""
+    pack = packed([900, 1, 0, 333, 1100], gap=3, before=2, after=70)
+    window = MASKS["window"] | EVERY_SCORE
+    yield Case("bias-long", dense(3, 2100), bias=Bias("1hqk"), causal=True)
+    yield Case("bias-pack-window", pack, heads=(8, 1), bias=Bias("h1k"), **window)
+    yield Case("bias-pack-d256", pack, heads=(5, 1), dims=(256, 256), bias=Bias("qk"), causal=True)
+    yield Case("bias-per-head", padded(700, [700, 90, 513]), dims=(128, 128), bias=Bias("h11"))
+
+
+DETERMINISTIC = [case.but(sink=5, deterministic=True) for case in _deterministic()]
 
 SANITIZED = [
     case.but(name=f"{case.name}-bias", bias=bias, **scores)

@@ -158,7 +158,7 @@ def make_inputs(case, device):
     def per_row(padding, *tail, gain=1.0, shift=0.0, dtype=case.dtype):
         values = normal(*padding.shape, *tail) * gain + shift
         rows = padding.view(*padding.shape, *[1] * len(tail))
-        return values.masked_fill(rows, math.nan).to(dtype).to(device)
+        return values.masked_fill(rows, math.nan).to(dtype).to(device, non_blocking=True)
 
     q_padding, k_padding = (side.padding().to(source) for side in (case.queries, case.key_side))
     inputs = Inputs(

@@ -6,7 +6,7 @@ import random
 import torch
 
 from harness import tables
-from harness.case import Case, dense, packed, padded, segments
+from harness.case import Case, Side, dense, packed, padded, segments
 from harness.tables import KERNEL_DIMS, MASKS, RAGGED
 
 SCORES = {"softcap": {"softcap": 2.0}, "alibi": {"alibi": 0.25}, "dropout": {"dropout": 0.3}}
@@ -14,8 +14,11 @@ EVERY_SCORE = SCORES["softcap"] | SCORES["alibi"] | SCORES["dropout"]
 
 
 def _kernels(case):
-    dims = next(d for d in KERNEL_DIMS if case.dims[0] <= d[0] and case.dims[1] <= d[1])
-    return dims[0], str(case.dtype), [name for name in SCORES if getattr(case, name)]
+    return (
+        tables.kernel_dims(case)[0],
+        str(case.dtype),
+        [name for name in SCORES if getattr(case, name)],
+    )
 
 
 def in_few_kernels(cases):
@@ -95,6 +98,9 @@ def _edges():
     yield Case("negative-seed", dense(2, 70), dropout=0.5, seed=-3)
     yield Case("wide-seed", dense(2, 70), dropout=0.5, seed=2**64 - 2**40)
     yield Case("wide-offsets", dense(2, 70), dropout=0.5, batch_offset=2**40, head_offset=2**33)
+    # A count of the pairs before the last document would pass 2^32.
+    far = Side((2**16 + 200,), [0, 2**16 + 70, 2**16 + 200], [70, 130])
+    yield Case("dropout-in-far-rows", far, heads=(1, 1), dims=(8, 8), dropout=0.5)
     yield Case("scores-without-keys", dense(2, 5), dense(2, 0), **EVERY_SCORE)
     yield Case("scores-without-a-batch", dense(0, 5), **EVERY_SCORE)
 

@@ -37,6 +37,11 @@ MASKS = {
 RAGGED = packed([150, 1, 0, 67, 290], gap=3, before=2, after=5)
 
 
+def kernel_dims(case):
+    """The head sizes of the GPU kernels that run a case."""
+    return next(d for d in KERNEL_DIMS if case.dims[0] <= d[0] and case.dims[1] <= d[1])
+
+
 def _label(dims):
     return f"d{dims[0]}" if dims[0] == dims[1] else f"d{dims[0]}v{dims[1]}"
 

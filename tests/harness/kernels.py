@@ -1,0 +1,43 @@
+"""Compiles the GPU kernels of a list of cases. Left to the tests, every worker would compile the
+same ones at the same time."""
+
+import os
+import re
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+
+from foveal import _core
+from harness.score_tables import SCORES
+from harness.tables import kernel_dims
+
+
+def _family(case):
+    """What the names of a case's kernel variants end in."""
+    words = [
+        "x".join(map(str, kernel_dims(case))),
+        "fp16" if case.dtype == torch.float16 else "bf16",
+    ]
+    words += [name for name in SCORES if getattr(case, name)]
+    if case.bias:
+        words.append("bias32" if case.bias.float32 else "bias")
+    return "-".join(words)
+
+
+def needed(cases):
+    """Their variants, and those that serve every head size."""
+    families = set(map(_family, cases))
+    return [
+        name
+        for name in _core.variants()
+        if not re.search(r"\dx\d", name)
+        or name.removesuffix("-narrow").partition("-")[2] in families
+    ]
+
+
+def compile_share(cases):
+    """Under pytest-xdist, each worker takes its own share."""
+    workers = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1"))
+    worker = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+    with ThreadPoolExecutor(max(1, len(os.sched_getaffinity(0)) // workers)) as pool:
+        list(pool.map(_core.warm, needed(cases)[worker::workers]))
