@@ -26,7 +26,7 @@ class Stopwatch:
         self._device = device
         self._host_seconds_per_call = 1e-3
 
-    def time(self, call: Callable[[], None], calls: int) -> tuple[float, bool]:
+    def time(self, call: Callable[[], object], calls: int) -> tuple[float, bool]:
         """Milliseconds for each call, and whether the device may have waited for the host."""
         if self._device == "cpu":
             return 1e3 * _host_seconds(call, calls) / calls, False
@@ -41,7 +41,7 @@ class Stopwatch:
         return start.elapsed_time(stop) / calls, woke_early
 
 
-def _host_seconds(call: Callable[[], None], calls: int) -> float:
+def _host_seconds(call: Callable[[], object], calls: int) -> float:
     began = time.perf_counter()
     for _ in range(calls):
         call()

@@ -1,0 +1,188 @@
+"""The layers in one process, against their definition, and the errors of bad arguments."""
+
+import copy
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from benchmarks import layers, simulated_link
+from torch.testing import assert_close
+
+from foveal.torch import MLP, QKClip, SelfAttention, all_gather_matmul, matmul_reduce_scatter
+from layer_cases import (
+    FORMS,
+    HEADS,
+    KV_HEADS,
+    assert_same,
+    block_inputs,
+    differentiate,
+    make_block,
+    normal,
+    whole_state,
+)
+
+
+def by_definition(form, state, x):
+    """Saved checkpoints rely on these names, this order of rows and this pairing of channels."""
+
+    def linear(name, x):
+        return F.linear(x, state[f"{name}.weight"], state.get(f"{name}.bias"))
+
+    options, group, rows = form.options, HEADS // KV_HEADS, torch.arange(form.tokens[-1])
+    if form.fused:
+        qkv = linear("attention.qkv", x).unflatten(-1, (KV_HEADS, group + 2, -1))
+        q, k, v = qkv[..., :group, :].flatten(-3, -2), qkv[..., group, :], qkv[..., group + 1, :]
+    else:
+        q, k, v = (linear(f"attention.{n}", x).unflatten(-1, (-1, form.head_dim)) for n in "qkv")
+
+    offsets = options.get("cu_seqlens", torch.tensor([0]))
+    document = torch.searchsorted(offsets, rows, right=True) - 1
+    if form.rope_base:
+        half = form.head_dim // 2
+        speeds = form.rope_base ** (-torch.arange(half).double() / half)
+        positions = options.get("positions", rows - offsets[document])
+        turn = torch.exp(1j * positions[..., None, None] * speeds)
+        q, k = (torch.complex(y[..., :half], y[..., half:]) * turn for y in (q, k))
+        q, k = (torch.cat([y.real, y.imag], -1) for y in (q, k))
+    k, v = (y.repeat_interleave(group, -2) for y in (k, v))
+
+    seen, behind = document[:, None] == document, rows[:, None] - rows
+    if options.get("causal"):
+        seen &= (behind >= 0) & (behind <= options.get("window", [math.inf])[0])
+    scores = torch.einsum("...ihd,...jhd->...hij", q, k) * options.get("scale", form.head_dim**-0.5)
+    scores = scores.masked_fill(~seen, -math.inf)
+    total = scores.exp().sum(-1, keepdim=True)
+    if form.use_sink:
+        total = total + state["attention.sink"].exp()[:, None, None]
+    attended = torch.einsum("...hij,...jhd->...ihd", scores.exp() / total, v)
+
+    x = x + linear("attention.out", attended.flatten(-2))
+    if form.fused:
+        gate, up = (linear("mlp.gate_up", x)[..., first::2] for first in (0, 1))
+    else:
+        gate, up = linear("mlp.gate", x), linear("mlp.up", x)
+    return linear("mlp.down", F.silu(gate) * up), scores.movedim(-3, 0).flatten(1).amax(1)
+
+
+@pytest.mark.parametrize("matmul", [None, torch.matmul], ids=["plain", "hook"])
+@pytest.mark.parametrize("name", FORMS)
+def test_results_and_gradients_follow_the_definition(name, matmul):
+    form = FORMS[name]
+    x, dout = block_inputs(form)
+    actual = differentiate(make_block(form, matmul=matmul), x, dout, **form.options)
+
+    state = {name: value.requires_grad_() for name, value in whole_state(form).items()}
+    out, max_logit = by_definition(form, state, x.requires_grad_())
+    out.backward(dout)
+    gradients = {name: value.grad for name, value in state.items()}
+    assert_same(actual, {"out": out, "max_logit": max_logit, "dx": x.grad, **gradients})
+
+
+@pytest.mark.parametrize("name", ["pack", "no-rope"])
+def test_the_clip_sees_training_passes_alone(name):
+    form = FORMS[name]
+    block, clip, (x, _) = make_block(form), QKClip(1.0), block_inputs(form)
+    block.attention.add_to(clip, "layer")
+    _, before = block.eval()(x)
+    assert before.min() > 1
+    assert clip.step()["layer"].isneginf().all()
+
+    assert block.train().attention(x).shape == x.shape
+    assert_same(clip.step()["layer"], before)
+    assert_same(block(x)[1], torch.ones_like(before))
+
+
+def test_a_hook_runs_in_both_passes_on_what_autocast_made():
+    seen = []
+
+    def doubled(a, b):
+        seen.append((a.ndim, b.ndim, a.dtype, b.dtype))
+        return 2 * (a.float() @ b.float())
+
+    x, weight = (y.float().requires_grad_() for y in (normal(2, 4, 3), normal(3, 2, 5)))
+    with torch.autocast("cpu", torch.bfloat16):
+        (out,) = all_gather_matmul(x, [weight], group=None, matmul=doubled)
+    out.sum().backward()
+    assert seen == [(2, 2, torch.bfloat16, torch.bfloat16)] * 3
+    assert_close(out, 2 * torch.tensordot(x, weight, 1).bfloat16())
+    assert_close(x.grad, 2 * weight.sum((1, 2)).bfloat16().float().expand_as(x))
+
+
+def test_a_seed_gives_one_layer_fused_or_not():
+    def result(fused):
+        torch.manual_seed(0)
+        attention, mlp = SelfAttention(8, 4, kv_heads=2, fused=fused), MLP(8, 6, fused=fused)
+        return mlp(attention(normal(5, 8).float()))
+
+    assert_close(result(True), result(False))
+
+
+def test_built_without_storage_and_copied():
+    layer = SelfAttention(8, 2, use_sink=True, device="meta").to_empty(device="cpu")
+    layer.sink.data.fill_(math.nan)
+    layer.apply(lambda module: module.reset_parameters())
+    x = normal(5, 8).float()
+    assert layer.sink.tolist() == [0, 0]
+    assert torch.equal(copy.deepcopy(layer)(x), layer(x))
+
+
+def test_the_simulated_link_benchmark_labels_its_figures(device, monkeypatch, capsys):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: device == "cuda")
+    monkeypatch.setitem(layers.SIZES, device, layers.Sizes(64, 64, 8, 8, 64, torch.float32))
+    simulated_link.main(["--rounds", "1"])
+    title, *lines = capsys.readouterr().out.splitlines()
+    assert title.startswith("Simulated link: one of 8 ranks")
+    assert [line.split()[1] for line in lines if "%" in line] == ["qkv", "out", "gate_up", "down"]
+
+
+X, W = torch.zeros(4, 8), torch.zeros(8, 2)
+
+
+def gather(x=X, weights=(W,), group=None, **options):
+    return all_gather_matmul(x, weights, group=group, **options)
+
+
+def wrapped():
+    layer = MLP(8, 8, matmul=torch.mm)
+    layer.up = torch.nn.Sequential(layer.up)
+    return layer
+
+
+MISTAKES = {
+    'overlap must be "disabled", "mlp" or "full", got \'on\'': lambda: MLP(8, 8, overlap="on"),
+    'overlap must be "disabled", .* got True': lambda: SelfAttention(8, 2, overlap=True),
+    "heads must divide width=8 if head_dim is None, got 3": lambda: SelfAttention(8, 3),
+    "kv_heads must divide heads=4, got 3": lambda: SelfAttention(8, 4, kv_heads=3),
+    "head_dim must be even .* got 3": lambda: SelfAttention(6, 2),
+    "rope_base must be positive .* got 0": lambda: SelfAttention(8, 2, rope_base=0),
+    "rope_base must be a number or None, got True": lambda: SelfAttention(8, 2, rope_base=True),
+    "use_sink must be True or False, got 'no'": lambda: SelfAttention(8, 2, use_sink="no"),
+    "hidden must be an integer, got 21.5": lambda: MLP(8, 21.5),
+    "activation must be a function, got 'gelu'": lambda: MLP(8, 8, activation="gelu"),
+    "group must be None, a ProcessGroup .* got 2": lambda: MLP(8, 8, group=2),
+    r"x must be \[tokens, 6\] or .* got shape \(4, 8\)": lambda: MLP(6, 8)(X),
+    "up must stay an nn.Linear.* got a Sequential": lambda: wrapped()(X),
+    r"positions must have shape \(4,\).* got \(1,\)": lambda: SelfAttention(8, 2)(X, X[0, :1]),
+    "positions must be None": lambda: SelfAttention(8, 2, rope_base=None)(X, X[:, 0]),
+    "sink must be None": lambda: SelfAttention(8, 2, use_sink=True)(X, sink=W[0]),
+    "unexpected keyword argument 'casual'": lambda: SelfAttention(8, 2)(X, casual=True),
+    "weights must be a list of one or more weights, got Tensor": lambda: gather(weights=W),
+    "weights must be a list .* got an empty one": lambda: gather(weights=[]),
+    r"end in \(2,\), to meet weights\[1\] .* got shape \(4, 8\)": lambda: gather(weights=[W, W.T]),
+    r"weights\[0\] must have at least 2 axes": lambda: gather(weights=[W[:, 0]]),
+    r"weights\[0\] must be torch.float32 .* got torch.float16": lambda: gather(weights=[W.half()]),
+    "x must have a floating-point dtype, got torch.int64": lambda: gather(X.long()),
+    "dim must be one of the first 1 axes .* got -1": lambda: gather(dim=-1),
+    "group must be None or a ProcessGroup .* got 'tp'": lambda: gather(group="tp"),
+    r"matmul must return shape \(4, 2\) .* got \(2,\)": lambda: gather(matmul=lambda a, b: b[0]),
+    r"end in \(4, 2\), to meet weight": lambda: matmul_reduce_scatter(
+        X, W.view(4, 2, 2), group=None
+    ),
+}
+
+
+@pytest.mark.parametrize("message", MISTAKES)
+def test_mistakes(message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        MISTAKES[message]()
