@@ -12,25 +12,34 @@ import numpy as np
 import optax
 from flax import nnx
 
-from foveal.jax import ClipLayer, attention, qk_clip
+from foveal.jax import qk_clip
+from foveal.jax.nnx import MLP, SelfAttention
 
-VOCABULARY, WIDTH, LAYERS, HEADS, HEAD_DIM = 64, 64, 2, 4, 16
+VOCABULARY, WIDTH, LAYERS, HEADS = 64, 64, 2, 4
 TOKENS, PHRASE = 512, 4
 
 
 class Block(nnx.Module):
     def __init__(self, rngs: nnx.Rngs) -> None:
-        self.norm = nnx.RMSNorm(WIDTH, rngs=rngs)
-        self.qkv = nnx.Linear(WIDTH, 3 * HEADS * HEAD_DIM, dtype=jnp.bfloat16, rngs=rngs)
-        self.out = nnx.Linear(HEADS * HEAD_DIM, WIDTH, rngs=rngs)
-        self.sink = nnx.Param(jnp.zeros(HEADS))
+        self.attention_norm = nnx.RMSNorm(WIDTH, rngs=rngs)
+        self.attention = SelfAttention(
+            WIDTH,
+            HEADS,
+            use_bias=True,
+            use_sink=True,
+            rope_base=None,
+            dtype=jnp.bfloat16,
+            rngs=rngs,
+        )
+        self.mlp_norm = nnx.RMSNorm(WIDTH, rngs=rngs)
+        self.mlp = MLP(WIDTH, WIDTH, rngs=rngs)
 
     def __call__(self, x: jax.Array, ids: jax.Array) -> tuple[jax.Array, jax.Array]:
-        q, k, v = jnp.unstack(self.qkv(self.norm(x)).reshape(-1, 3, HEADS, HEAD_DIM), axis=1)
-        out, stats = attention(
-            q, k, v, segment_ids=ids, causal=True, sink=self.sink[...], return_stats=True
+        attended, stats = self.attention(
+            self.attention_norm(x), segment_ids=ids, causal=True, return_stats=True
         )
-        return x + self.out(out.reshape(len(x), -1)), stats.max_logit
+        x = x + attended
+        return x + self.mlp(self.mlp_norm(x)), stats.max_logit
 
 
 class Model(nnx.Module):
@@ -75,10 +84,8 @@ def train(steps: int, threshold: float) -> list[tuple[float, float]]:
     """Returns each step's loss and max logit."""
     model = Model(nnx.Rngs(0))
     layers = {
-        f"block{n}": ClipLayer(
-            qkv=f"blocks/{n}/qkv", layout="stacked", heads=HEADS, head_dim=HEAD_DIM
-        )
-        for n in range(LAYERS)
+        f"block{n}": block.attention.clip_layer(f"blocks/{n}/attention")
+        for n, block in enumerate(model.blocks)
     }
     muon = optax.contrib.muon(0.01, weight_decay=0.1, consistent_rms=0.2)
     optimizer = nnx.Optimizer(model, optax.chain(muon, qk_clip(layers, threshold)), wrt=nnx.Param)

@@ -3,6 +3,7 @@
 from foveal.jax._attention import Stats, attention
 from foveal.jax._dot_product import dot_product_attention
 from foveal.jax._gradient import LSE_NAME, OUT_NAME
+from foveal.jax._matmul import all_gather_matmul, matmul_reduce_scatter
 from foveal.jax._qk_clip import ClipLayer, clip_factors, qk_clip
 
 __all__ = [
@@ -10,8 +11,10 @@ __all__ = [
     "OUT_NAME",
     "ClipLayer",
     "Stats",
+    "all_gather_matmul",
     "attention",
     "clip_factors",
     "dot_product_attention",
+    "matmul_reduce_scatter",
     "qk_clip",
 ]

@@ -1,0 +1,172 @@
+"""`SelfAttention` and `MLP` for Flax NNX, on one device or under tensor parallelism."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+from jax.typing import DTypeLike
+
+from foveal import _tensor_parallel as rules
+from foveal._tensor_parallel import Overlap
+from foveal.jax._attention import attention
+from foveal.jax._matmul import Matmul
+from foveal.jax._projections import ParallelLayer
+from foveal.jax._qk_clip import ClipLayer
+
+__all__ = ["MLP", "SelfAttention"]
+
+
+class SelfAttention(ParallelLayer):
+    """Query, key and value projections, RoPE, `attention` and an output projection.
+
+    The arguments are those of `foveal.torch.SelfAttention`, except for these.
+
+    Args:
+        axis_name: The tensor-parallel axis of the mesh of `jax.set_mesh`, which splits the heads.
+        dtype: Of the computation. By default that of the input and the parameters, promoted.
+        param_dtype: Of the parameters.
+    """
+
+    def __init__(
+        self,
+        width: int,
+        heads: int,
+        *,
+        kv_heads: int | None = None,
+        head_dim: int | None = None,
+        fused: bool = True,
+        use_bias: bool = False,
+        use_sink: bool = False,
+        rope_base: float | None = 10_000.0,
+        axis_name: str | None = None,
+        overlap: Overlap = "disabled",
+        matmul: Matmul | None = None,
+        dtype: DTypeLike | None = None,
+        param_dtype: DTypeLike = jnp.float32,
+        rngs: nnx.Rngs,
+    ) -> None:
+        super().__init__(axis_name, rules.overlaps(overlap, "attention"), matmul, dtype)
+        self._sizes = sizes = rules.Heads.of(width, heads, kv_heads, head_dim)
+        sizes.check_rope(rope_base)
+        rules.check_flags(fused=fused, use_bias=use_bias, use_sink=use_sink)
+        rules.check_split("kv_heads", sizes.kv_heads, self._ranks())
+        self._fused, self._rope_base = fused, rope_base
+
+        linear = {"use_bias": use_bias, "param_dtype": param_dtype, "rngs": rngs}
+        out = "out", heads * sizes.head_dim
+        self._add_projections(width, sizes.projections(fused), out, **linear)
+        zeros = self._split(jnp.zeros, (axis_name,))
+        self.sink = nnx.Param(zeros(heads, param_dtype)) if use_sink else None
+
+    def clip_layer(self, path: str) -> ClipLayer:
+        """The layer as `qk_clip` takes it, given its path in the model, such as `blocks/0/attn`."""
+        if not isinstance(path, str):
+            raise TypeError(f"path must be a string such as 'blocks/0/attn', got {path!r:.80}")
+        prefix = path and f"{path}/"
+        projections: dict[str, Any] = (
+            {"qkv": f"{prefix}qkv", "layout": "interleaved"}
+            if self._fused
+            else {"q": f"{prefix}q", "k": f"{prefix}k"}
+        )
+        return ClipLayer(**projections, **vars(self._sizes))
+
+    def __call__(self, x: Array, positions: Array | None = None, **options: Any) -> Any:
+        """Returns an array like `x`, or with `return_stats=True` that and `Stats`.
+
+        Args:
+            x: `[T, width]` or `[B, S, width]`; inside `shard_map`, this device's run of the tokens.
+            positions: For RoPE: `[T]`, `[S]` or `[B, S]`. The row numbers by default.
+            options: Those of `attention`. They describe the tokens of all tensor-parallel devices,
+                and inside `shard_map` this device's heads.
+        """
+        rules.check_layer_call(
+            self.sink is not None, options.get("sink"), self._rope_base, positions
+        )
+        q, k, v = self._project(x)
+        if self._rope_base is not None:
+            cos, sin = _rotation(q, positions, self._rope_base)
+            q, k = _rotate(q, cos, sin), _rotate(k, cos, sin)
+
+        if self.sink is not None:
+            options["sink"] = self.sink[...]
+        if self._in_shard_map() and options.get("dropout"):
+            first_head = jax.lax.axis_index(self._axis_name) * q.shape[-2]
+            options["head_offset"] = options.get("head_offset", 0) + first_head
+        results = attention(q, k, v, **options)
+        attended, *stats = results if isinstance(results, tuple) else [results]
+        out = self._narrow(jax.lax.collapse(attended, attended.ndim - 2))
+        return (out, *stats) if stats else out
+
+    def _project(self, x: Array) -> list[Array]:
+        """q, k and v, each `[..., tokens, heads, head_dim]`."""
+        sizes, outs = self._sizes, self._widen(x)
+        if not self._fused:
+            return [_unflatten(out, sizes.head_dim) for out in outs]
+        group = sizes.heads // sizes.kv_heads
+        by_key_head = _unflatten(outs[0], (group + 2) * sizes.head_dim)
+        parts = jnp.split(_unflatten(by_key_head, sizes.head_dim), [group, group + 1], axis=-2)
+        return [jax.lax.collapse(part, x.ndim - 1, x.ndim + 1) for part in parts]
+
+
+class MLP(ParallelLayer):
+    """`down(activation(gate(x)) * up(x))`.
+
+    The arguments are those of `foveal.torch.MLP`, with `axis_name`, `dtype` and `param_dtype` as in
+    `SelfAttention`.
+    """
+
+    def __init__(
+        self,
+        width: int,
+        hidden: int,
+        *,
+        activation: Callable[[Array], Array] = jax.nn.silu,
+        fused: bool = False,
+        use_bias: bool = False,
+        axis_name: str | None = None,
+        overlap: Overlap = "disabled",
+        matmul: Matmul | None = None,
+        dtype: DTypeLike | None = None,
+        param_dtype: DTypeLike = jnp.float32,
+        rngs: nnx.Rngs,
+    ) -> None:
+        super().__init__(axis_name, rules.overlaps(overlap, "mlp"), matmul, dtype)
+        rules.check_flags(fused=fused, use_bias=use_bias)
+        rules.check_function("activation", activation)
+        widening = rules.mlp_projections(width, hidden, fused)
+        rules.check_split("hidden", hidden, self._ranks())
+        self._fused, self._activation = fused, activation
+        linear = {"use_bias": use_bias, "param_dtype": param_dtype, "rngs": rngs}
+        self._add_projections(width, widening, ("down", hidden), **linear)
+
+    def __call__(self, x: Array) -> Array:
+        """Takes `[T, width]` or `[B, S, width]`; inside `shard_map`, a run of the tokens."""
+        outs = self._widen(x)
+        gate, up = jnp.unstack(_unflatten(outs[0], 2), axis=-1) if self._fused else outs
+        return self._narrow(self._activation(gate) * up)
+
+
+def _unflatten(x: Array, last: int) -> Array:
+    return x.reshape(*x.shape[:-1], x.shape[-1] // last, last)
+
+
+def _rotation(q: Array, positions: Array | None, base: float) -> tuple[Array, Array]:
+    if positions is None:
+        # Scores depend only on distances, so positions need not restart in each document.
+        positions = jnp.arange(q.shape[-3])
+    if not hasattr(positions, "shape"):
+        raise TypeError(f"positions must be an array or None, got a {type(positions).__name__}")
+    rules.check_positions(positions.shape, q.shape[:-2])
+    dtype, size = jnp.promote_types(q.dtype, jnp.float32), q.shape[-1]
+    exponents = jnp.arange(0, size, 2, dtype=dtype) / size
+    angles = jnp.asarray(positions, dtype)[..., None, None] * base**-exponents
+    return jnp.cos(angles), jnp.sin(angles)
+
+
+def _rotate(x: Array, cos: Array, sin: Array) -> Array:
+    first, second = jnp.split(x, 2, axis=-1)
+    turned = jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
+    return turned.astype(x.dtype)
