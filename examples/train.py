@@ -37,7 +37,7 @@ def train(args: argparse.Namespace, documents: list[bytes]) -> Iterator[Record]:
     for step in range(1, args.steps + 1):
         batch = Batch(*(tensor.to(args.device) for tensor in next(batches)))
         with torch.autocast(args.device, torch.bfloat16, enabled=args.device == "cuda"):
-            scores = model(batch.tokens, batch.positions, batch.cu_seqlens, clip)
+            scores = model(batch.tokens, positions=batch.positions, cu_seqlens=batch.cu_seqlens)
         loss = F.cross_entropy(scores.float(), batch.labels)
         loss.backward()
         optimizer.step()

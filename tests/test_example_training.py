@@ -12,7 +12,6 @@ from torch.testing import assert_close
 import plot
 import train
 from corpus import pack
-from foveal.torch import QKClip
 from model import Model
 from optimizer import KeepFloat32
 
@@ -59,12 +58,12 @@ def test_clip_holds_the_max_logit_while_the_model_learns(tmp_path, capsys):
 
 def test_documents_in_a_pack_do_not_see_each_other_or_the_future():
     torch.manual_seed(0)
-    model, clip = Model(64, 2), QKClip()
-    model.add_to(clip)
+    model = Model(64, 2)
     batch = next(pack([b"first document", b"the second one"], 26, seed=0))
     changed = batch.tokens.clone()
     changed[5] += 1
-    before, after = (model(t, batch.positions, batch.cu_seqlens, clip) for t in (batch[0], changed))
+    documents = {"positions": batch.positions, "cu_seqlens": batch.cu_seqlens}
+    before, after = (model(tokens, **documents) for tokens in (batch.tokens, changed))
     assert (before != after).any(1).nonzero().flatten().tolist() == list(range(5, 13))
 
 
