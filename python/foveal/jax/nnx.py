@@ -78,7 +78,8 @@ class SelfAttention(ParallelLayer):
 
         Args:
             x: `[T, width]` or `[B, S, width]`; inside `shard_map`, this device's run of the tokens.
-            positions: For RoPE: `[T]`, `[S]` or `[B, S]`. The row numbers by default.
+            positions: For RoPE: `[T]`, `[S]` or `[B, S]`. The row numbers by default, which a `cp`
+                reorders: pass `cp.shard(positions)` with one.
             options: Those of `attention`. They describe the tokens of all tensor-parallel devices,
                 and inside `shard_map` this device's heads.
         """
@@ -87,6 +88,8 @@ class SelfAttention(ParallelLayer):
         )
         q, k, v = self._project(x)
         if self._rope_base is not None:
+            if positions is None and options.get("cp") is not None:
+                raise ValueError("positions must be given with cp, such as cp.shard(positions)")
             cos, sin = _rotation(q, positions, self._rope_base)
             q, k = _rotate(q, cos, sin), _rotate(k, cos, sin)
 
