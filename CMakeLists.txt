@@ -23,6 +23,7 @@ target_compile_options(foveal PRIVATE -Wall -Wextra)
 add_subdirectory(src/api)
 add_subdirectory(src/cpu)
 add_subdirectory(src/gpu)
+add_subdirectory(src/parallel)
 
 if(FOVEAL_PYTHON)
   add_subdirectory(src/bindings)

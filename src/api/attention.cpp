@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "api/checks.h"
+#include "api/stage.h"
 #include "core/call.h"
 #include "cpu/backend.h"
 #include "gpu/backend.h"
@@ -13,6 +14,7 @@ namespace {
 
 using api::Access;
 using api::refuse;
+using api::StageRows;
 
 constexpr std::uintptr_t kWorkspaceAlignment = 16;
 
@@ -50,18 +52,6 @@ Boundaries boundaries_of(const Documents& documents, int batch, int rows) {
           .slots = offsets.given() ? static_cast<int>(offsets.shape[0] - 1) : batch};
 }
 
-MaskRule mask_of(const Visibility& visibility) {
-  const auto limit = [](i64 value) {
-    return value < 0 ? MaskRule::kUnbounded : lesser(value, MaskRule::kUnbounded);
-  };
-  return {.left = limit(visibility.window_left),
-          .right = limit(visibility.window_right),
-          .chunk = limit(visibility.chunk.value_or(0)),
-          .keep_first = limit(visibility.keep_first),
-          .causal = visibility.causal,
-          .align_end = visibility.align == Align::end};
-}
-
 /// The length of a bias along its last axis for 1, the one before it for 2, and so on.
 int bias_length(const Tensor& bias, int from_end) {
   return from_end <= bias.rank ? static_cast<int>(bias.shape[bias.rank - from_end]) : 1;
@@ -88,8 +78,19 @@ const void* data_of(const Tensor& tensor) { return tensor.given() ? tensor.data 
 
 bool is_packed(const Problem& problem) { return problem.q.rank == 3; }
 
-Call lower(const Problem& problem) {
-  validate(problem);
+RowMap row_map_of(const Tensor& pieces, i64 step) {
+  return {static_cast<const Piece*>(pieces.data), static_cast<int>(pieces.shape[0]),
+          static_cast<int>(step)};
+}
+
+Stage stage_of(const StageRows* stage) {
+  if (stage == nullptr) return {};
+  return {row_map_of(stage->query_pieces, stage->step), row_map_of(stage->key_pieces, stage->step)};
+}
+
+Call lower(const Problem& problem, const StageRows* stage) {
+  api::validate(problem, stage);
+  const auto global = [&](int rows) { return stage ? static_cast<int>(stage->total) : rows; };
   const bool packed = is_packed(problem);
   const auto from_end = [](const Tensor& tensor, int axis) {
     return static_cast<int>(tensor.shape[tensor.rank - axis]);
@@ -108,9 +109,10 @@ Call lower(const Problem& problem) {
       .q = view_of(problem.q, packed),
       .k = view_of(problem.k, packed),
       .v = view_of(problem.v, packed),
-      .queries = boundaries_of(problem.query_documents, shape.batch, shape.q_rows),
-      .keys = boundaries_of(problem.key_documents, shape.batch, shape.k_rows),
-      .mask = mask_of(problem.visibility),
+      .queries = boundaries_of(problem.query_documents, shape.batch, global(shape.q_rows)),
+      .keys = boundaries_of(problem.key_documents, shape.batch, global(shape.k_rows)),
+      .stage = stage_of(stage),
+      .mask = api::mask_of(problem.visibility),
       .scale = problem.scale.value_or(1 / std::sqrt(shape.dim)),
       .scores = {.softcap = problem.softcap.value_or(0),
                  .alibi = data_of(problem.alibi),
@@ -124,7 +126,18 @@ Call lower(const Problem& problem) {
 }
 
 const Kernels& kernels_for(const Call& call) {
-  return call.device.kind == DeviceKind::cpu ? cpu::kernels() : gpu::hopper_kernels();
+  const Kernels& kernels =
+      call.device.kind == DeviceKind::cpu ? cpu::kernels() : gpu::hopper_kernels();
+  if (call.stage.given() && !kernels.stages) {
+    refuse("cp's strategy exchanges keys, which the GPU kernels cannot attend to in stages; on a ",
+           R"(GPU, expected strategy="a2a")");
+  }
+  return kernels;
+}
+
+/// A stage adds to its results, so they are never narrow.
+DType result_dtype(const Call& call, DType plain) {
+  return call.stage.given() ? api::statistics_dtype(call.dtype) : plain;
 }
 
 void check_input_memory(const Problem& problem) {
@@ -157,17 +170,18 @@ void check_resources(const Resources& resources, std::size_t needed) {
 
 // Each of the next five checks one of the caller's buffers, and returns it as kernels take it.
 
-View gradient_buffer(const char* name, const Tensor& tensor, const Tensor& operand) {
-  api::check_matches(name, tensor, api::shape_of(operand), operand.dtype, operand.device);
+View gradient_buffer(const char* name, const Tensor& tensor, const Tensor& operand, DType dtype) {
+  api::check_matches(name, tensor, api::shape_of(operand), dtype, operand.device);
   api::check_operand(name, tensor, Access::write);
   return view_of(tensor, operand.rank == 3);
 }
 
-View output_buffer(const char* name, const Tensor& tensor, const Problem& problem, Access access) {
+View output_buffer(const char* name, const Tensor& tensor, const Problem& problem, DType dtype,
+                   Access access) {
   const Tensor& q = problem.q;
   api::Axes shape = api::shape_of(q);
   shape.values[q.rank - 1] = problem.v.shape[q.rank - 1];
-  api::check_matches(name, tensor, shape, q.dtype, q.device);
+  api::check_matches(name, tensor, shape, dtype, q.device);
   api::check_operand(name, tensor, access);
   return view_of(tensor, is_packed(problem));
 }
@@ -189,58 +203,91 @@ void* per_head_buffer(const char* name, const Tensor& tensor, const Call& call) 
   return tensor.data;
 }
 
-BiasView dbias_buffer(const Tensor& dbias, const Tensor& bias) {
+BiasView dbias_buffer(const Tensor& dbias, const Tensor& bias, DType dtype) {
   if (!dbias.given()) return {};
   if (!bias.given()) refuse("dbias is given alone; expected a bias beside it");
-  api::check_matches("dbias", dbias, api::shape_of(bias), bias.dtype, bias.device);
+  api::check_matches("dbias", dbias, api::shape_of(bias), dtype, bias.device);
   api::check_memory("dbias", dbias, Access::write);
   return bias_view_of(dbias);
 }
 
 }  // namespace
 
-std::size_t forward_workspace_bytes(const Problem& problem) {
-  const Call call = lower(problem);
+MaskRule api::mask_of(const Visibility& visibility) {
+  const auto limit = [](i64 value) {
+    return value < 0 ? MaskRule::kUnbounded : lesser(value, MaskRule::kUnbounded);
+  };
+  return {.left = limit(visibility.window_left),
+          .right = limit(visibility.window_right),
+          .chunk = limit(visibility.chunk.value_or(0)),
+          .keep_first = limit(visibility.keep_first),
+          .causal = visibility.causal,
+          .align_end = visibility.align == Align::end};
+}
+
+std::size_t api::forward_workspace_bytes(const Problem& problem, const StageRows* stage) {
+  const Call call = lower(problem, stage);
   return kernels_for(call).forward_workspace_bytes(call);
 }
 
-std::size_t backward_workspace_bytes(const Problem& problem) {
-  const Call call = lower(problem);
+std::size_t api::backward_workspace_bytes(const Problem& problem, const StageRows* stage) {
+  const Call call = lower(problem, stage);
   return kernels_for(call).backward_workspace_bytes(call);
 }
 
-void forward(const Problem& problem, const Results& results, const Resources& resources) {
-  const Call call = lower(problem);
+void api::forward(const Problem& problem, const StageRows* stage, const Results& results,
+                  const Resources& resources) {
+  const Call call = lower(problem, stage);
   check_input_memory(problem);
-  const ForwardBuffers buffers{.out = output_buffer("out", results.out, problem, Access::write),
-                               .lse = per_row_buffer("lse", results.lse, problem, Access::write),
-                               .max_logit = per_head_buffer("max_logit", results.max_logit, call)};
+  const DType dtype = result_dtype(call, call.dtype);
+  const ForwardBuffers buffers{
+      .out = output_buffer("out", results.out, problem, dtype, Access::write),
+      .lse = per_row_buffer("lse", results.lse, problem, Access::write),
+      .max_logit = per_head_buffer("max_logit", results.max_logit, call)};
   const Kernels& kernels = kernels_for(call);
   check_resources(resources, kernels.forward_workspace_bytes(call));
   kernels.forward(call, buffers, resources);
 }
 
-void backward(const Problem& problem, const Results& results, const Gradients& gradients,
-              const Resources& resources) {
-  const Call call = lower(problem);
+void api::backward(const Problem& problem, const StageRows* stage, const Results& results,
+                   const Gradients& gradients, const Resources& resources) {
+  const Call call = lower(problem, stage);
   check_input_memory(problem);
   if (gradients.dsink.given() && !problem.sink.given()) {
     refuse("dsink is given alone; expected a sink beside it");
   }
+  const DType dtype = result_dtype(call, call.dtype);
   const BackwardBuffers buffers{
-      .out = output_buffer("out", results.out, problem, Access::read),
+      .out = output_buffer("out", results.out, problem, call.dtype, Access::read),
       .lse = per_row_buffer("lse", results.lse, problem, Access::read),
-      .dout = output_buffer("dout", gradients.dout, problem, Access::read),
+      .dout = output_buffer("dout", gradients.dout, problem, call.dtype, Access::read),
       .dlse = gradients.dlse.given() ? per_row_buffer("dlse", gradients.dlse, problem, Access::read)
                                      : View{},
-      .dq = gradient_buffer("dq", gradients.dq, problem.q),
-      .dk = gradient_buffer("dk", gradients.dk, problem.k),
-      .dv = gradient_buffer("dv", gradients.dv, problem.v),
+      .dq = gradient_buffer("dq", gradients.dq, problem.q, dtype),
+      .dk = gradient_buffer("dk", gradients.dk, problem.k, dtype),
+      .dv = gradient_buffer("dv", gradients.dv, problem.v, dtype),
       .dsink = per_head_buffer("dsink", gradients.dsink, call),
-      .dbias = dbias_buffer(gradients.dbias, problem.bias)};
+      .dbias = dbias_buffer(gradients.dbias, problem.bias, result_dtype(call, problem.bias.dtype))};
   const Kernels& kernels = kernels_for(call);
   check_resources(resources, kernels.backward_workspace_bytes(call));
   kernels.backward(call, buffers, resources);
+}
+
+std::size_t forward_workspace_bytes(const Problem& problem) {
+  return api::forward_workspace_bytes(problem, nullptr);
+}
+
+std::size_t backward_workspace_bytes(const Problem& problem) {
+  return api::backward_workspace_bytes(problem, nullptr);
+}
+
+void forward(const Problem& problem, const Results& results, const Resources& resources) {
+  api::forward(problem, nullptr, results, resources);
+}
+
+void backward(const Problem& problem, const Results& results, const Gradients& gradients,
+              const Resources& resources) {
+  api::backward(problem, nullptr, results, gradients, resources);
 }
 
 }  // namespace foveal

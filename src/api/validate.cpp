@@ -2,6 +2,7 @@
 #include <limits>
 
 #include "api/checks.h"
+#include "api/stage.h"
 #include "core/view.h"
 #include "foveal/attention.h"
 
@@ -141,13 +142,13 @@ void check_both_sides(const char* name, const Tensor& of_queries, const Tensor& 
   }
 }
 
-void check_documents(const Problem& problem) {
+void check_documents(const Problem& problem, const Tensor& q, const Tensor& k) {
   const Documents& queries = problem.query_documents;
   const Documents& keys = problem.key_documents;
   check_both_sides("segment_ids", queries.segment_ids, keys.segment_ids);
   check_both_sides("cu_seqlens", queries.cu_seqlens, keys.cu_seqlens);
-  check_side("queries", queries, problem.q);
-  check_side("keys", keys, problem.k);
+  check_side("queries", queries, q);
+  check_side("keys", keys, k);
   if (queries.cu_seqlens.given() && queries.cu_seqlens.shape[0] != keys.cu_seqlens.shape[0]) {
     refuse("cu_seqlens has ", queries.cu_seqlens.shape[0], " offsets for the queries and ",
            keys.cu_seqlens.shape[0], " for the keys; expected the same number");
@@ -237,23 +238,41 @@ void check_backend(Backend backend, const Device& device) {
   }
 }
 
-void check_problem(const Problem& problem) {
+void check_pieces(const char* name, const Tensor& pieces, const Device& device) {
+  check_matches(name, pieces, {2, {greater<i64>(pieces.shape[0], 1), 2}}, DType::int32, device);
+}
+
+/// The shape that an operand has before sharding.
+Tensor unsharded(Tensor operand, const StageRows& stage) {
+  operand.shape[operand.rank - 3] = stage.total;
+  check_limits("the unsharded input", operand);
+  return operand;
+}
+
+}  // namespace
+
+void validate(const Problem& problem, const StageRows* stage) {
   const Tensor& q = problem.q;
   check_operands(q, problem.k, problem.v);
-  check_documents(problem);
+  const Tensor& all_queries = stage ? unsharded(q, *stage) : q;
+  const Tensor& all_keys = stage ? unsharded(problem.k, *stage) : problem.k;
+  check_documents(problem, all_queries, all_keys);
   check_visibility(problem.visibility);
   if (problem.scale) check_scale(*problem.scale);
   if (problem.softcap) check_softcap(*problem.softcap);
-  if (problem.bias.given()) check_bias(problem.bias, q, problem.k);
+  if (problem.bias.given()) check_bias(problem.bias, q, all_keys);
   check_one_per_head("alibi", problem.alibi, q);
   check_one_per_head("sink", problem.sink, q);
   check_dropout(problem);
   check_backend(problem.backend, q.device);
+  if (stage != nullptr) {
+    check_pieces("query_pieces", stage->query_pieces, q.device);
+    check_pieces("key_pieces", stage->key_pieces, q.device);
+  }
 }
 
-}  // namespace
 }  // namespace api
 
-void validate(const Problem& problem) { api::check_problem(problem); }
+void validate(const Problem& problem) { api::validate(problem, nullptr); }
 
 }  // namespace foveal

@@ -11,6 +11,7 @@
 #include <stdexcept>
 #include <string>
 
+#include "api/stage.h"
 #include "bindings/module.h"
 
 namespace nb = nanobind;
@@ -60,7 +61,24 @@ Backend backend_from(std::optional<std::string_view> name) {
                               R"("; expected None, "cpu" or "hopper")");
 }
 
-void construct(Problem* self, nb::handle q, nb::handle k, nb::handle v, nb::handle sink,
+/// What Python knows as a Problem: a whole one, or a stage.
+struct Checked : Problem {
+  std::optional<api::StageRows> rows;
+
+  [[nodiscard]] const api::StageRows* stage() const { return rows ? &*rows : nullptr; }
+};
+
+std::optional<api::StageRows> stage_from(nb::handle description) {
+  if (description.is_none()) return {};
+  const auto fields = nb::cast<nb::tuple>(description);
+  if (fields.size() != 4) {
+    throw nb::type_error("expected a tuple (query pieces, key pieces, step, total)");
+  }
+  return api::StageRows{tensor_from(fields[0]), tensor_from(fields[1]),
+                        nb::cast<std::int64_t>(fields[2]), nb::cast<std::int64_t>(fields[3])};
+}
+
+void construct(Checked* self, nb::handle q, nb::handle k, nb::handle v, nb::handle sink,
                nb::handle bias, nb::handle cu_seqlens_q, nb::handle cu_seqlens_k,
                nb::handle seqlens_q, nb::handle seqlens_k, nb::handle segment_ids_q,
                nb::handle segment_ids_k, nb::handle alibi, nb::handle device_seed, bool causal,
@@ -68,7 +86,7 @@ void construct(Problem* self, nb::handle q, nb::handle k, nb::handle v, nb::hand
                std::optional<std::int64_t> chunk, std::int64_t keep_first, std::string_view align,
                std::optional<double> scale, std::optional<double> softcap, double dropout,
                std::int64_t seed, std::int64_t batch_offset, std::int64_t head_offset,
-               std::optional<std::string_view> backend, bool deterministic) {
+               std::optional<std::string_view> backend, bool deterministic, nb::handle stage) {
   const Problem problem{
       .q = tensor_from(q),
       .k = tensor_from(k),
@@ -91,8 +109,8 @@ void construct(Problem* self, nb::handle q, nb::handle k, nb::handle v, nb::hand
       .device_offsets = {},
       .deterministic = deterministic,
       .backend = backend_from(backend)};
-  validate(problem);
-  new (self) Problem(problem);
+  new (self) Checked{problem, stage_from(stage)};
+  api::validate(*self, self->stage());
 }
 
 Resources resources_from(const nb::tuple& fields) {
@@ -105,15 +123,15 @@ Resources resources_from(const nb::tuple& fields) {
           .threads = nb::cast<int>(fields[3])};
 }
 
-void run_forward(const Problem& problem, nb::handle out, nb::handle lse, nb::handle max_logit,
+void run_forward(const Checked& problem, nb::handle out, nb::handle lse, nb::handle max_logit,
                  const nb::tuple& resource_fields) {
   const Results results{tensor_from(out), tensor_from(lse), tensor_from(max_logit)};
   const Resources resources = resources_from(resource_fields);
   const nb::gil_scoped_release unlocked;
-  forward(problem, results, resources);
+  api::forward(problem, problem.stage(), results, resources);
 }
 
-void run_backward(const Problem& problem, nb::handle out, nb::handle lse, nb::handle dout,
+void run_backward(const Checked& problem, nb::handle out, nb::handle lse, nb::handle dout,
                   nb::handle dlse, nb::handle dq, nb::handle dk, nb::handle dv, nb::handle dsink,
                   nb::handle dbias, const nb::tuple& resource_fields) {
   const Results results{tensor_from(out), tensor_from(lse), {}};
@@ -122,7 +140,7 @@ void run_backward(const Problem& problem, nb::handle out, nb::handle lse, nb::ha
                             tensor_from(dbias)};
   const Resources resources = resources_from(resource_fields);
   const nb::gil_scoped_release unlocked;
-  backward(problem, results, gradients, resources);
+  api::backward(problem, problem.stage(), results, gradients, resources);
 }
 
 }  // namespace
@@ -140,7 +158,7 @@ void bind_attention(nb::module_& module) {
 
   module.def("addressable", [](nb::handle tensor) { return addressable(tensor_from(tensor)); });
 
-  nb::class_<Problem>(module, "Problem")
+  nb::class_<Checked>(module, "Problem")
       .def("__init__", construct, arg("q"), arg("k"), arg("v"), arg("sink").none(),
            arg("bias").none(), arg("cu_seqlens_q").none(), arg("cu_seqlens_k").none(),
            arg("seqlens_q").none(), arg("seqlens_k").none(), arg("segment_ids_q").none(),
@@ -148,13 +166,15 @@ void bind_attention(nb::module_& module) {
            arg("causal"), arg("window_left"), arg("window_right"), arg("chunk").none(),
            arg("keep_first"), arg("align"), arg("scale").none(), arg("softcap").none(),
            arg("dropout"), arg("seed"), arg("batch_offset"), arg("head_offset"),
-           arg("backend").none(), arg("deterministic"))
+           arg("backend").none(), arg("deterministic"), arg("stage") = nb::none())
       .def("addressable",
-           [](const Problem& self) {
+           [](const Checked& self) {
              return addressable(self.q) && addressable(self.k) && addressable(self.v);
            })
-      .def("forward_workspace_bytes", forward_workspace_bytes)
-      .def("backward_workspace_bytes", backward_workspace_bytes)
+      .def("forward_workspace_bytes",
+           [](const Checked& self) { return api::forward_workspace_bytes(self, self.stage()); })
+      .def("backward_workspace_bytes",
+           [](const Checked& self) { return api::backward_workspace_bytes(self, self.stage()); })
       .def("forward", run_forward, arg("out"), arg("lse"), arg("max_logit").none(),
            arg("resources"))
       .def("backward", run_backward, arg("out"), arg("lse"), arg("dout"), arg("dlse").none(),

@@ -7,6 +7,7 @@ namespace foveal::bindings {
 
 void bind_attention(nanobind::module_& module);
 void bind_kernels(nanobind::module_& module);
+void bind_parallel(nanobind::module_& module);
 void bind_xla(nanobind::module_& module);
 
 }  // namespace foveal::bindings

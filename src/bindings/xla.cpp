@@ -8,6 +8,7 @@
 #include <stdexcept>
 #include <string_view>
 
+#include "api/stage.h"
 #include "bindings/module.h"
 #include "foveal/attention.h"
 #include "xla/ffi/api/ffi.h"
@@ -130,9 +131,18 @@ Problem problem_of(const Frame& frame) {
   return problem;
 }
 
+/// The results of a stage share their memory with operands, which hold the sums so far.
+std::optional<api::StageRows> stage_of(const Frame& frame) {
+  const auto total = frame.if_given<std::int64_t>("total");
+  if (!total) return {};
+  return api::StageRows{frame.operand("query_pieces"), frame.operand("key_pieces"),
+                        frame.option<std::int64_t>("step"), *total};
+}
+
 void run_forward(const Frame& frame) {
   const Results results{frame.result("out"), frame.result("lse"), frame.result("max_logit")};
-  forward(problem_of(frame), results, frame.resources());
+  const auto stage = stage_of(frame);
+  api::forward(problem_of(frame), stage ? &*stage : nullptr, results, frame.resources());
 }
 
 void run_backward(const Frame& frame) {
@@ -140,7 +150,9 @@ void run_backward(const Frame& frame) {
   const Gradients gradients{frame.operand("dout"), frame.operand("dlse"), frame.result("dq"),
                             frame.result("dk"),    frame.result("dv"),    frame.result("dsink"),
                             frame.result("dbias")};
-  backward(problem_of(frame), results, gradients, frame.resources());
+  const auto stage = stage_of(frame);
+  api::backward(problem_of(frame), stage ? &*stage : nullptr, results, gradients,
+                frame.resources());
 }
 
 using Pass = void (*)(const Frame&);

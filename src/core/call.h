@@ -7,6 +7,7 @@
 #include "core/boundaries.h"
 #include "core/mask.h"
 #include "core/scores.h"
+#include "core/stage.h"
 #include "core/view.h"
 #include "foveal/attention.h"
 
@@ -19,6 +20,7 @@ struct Call {
   Shape shape;
   View q, k, v;
   Boundaries queries, keys;  ///< Both have segment_ids, or else both have the same slot count.
+  Stage stage;
   MaskRule mask;
   double scale = 1;
   ScoreRule scores;
@@ -47,6 +49,7 @@ struct Kernels {
   std::size_t (*backward_workspace_bytes)(const Call&);
   void (*forward)(const Call&, const ForwardBuffers&, const Resources&);
   void (*backward)(const Call&, const BackwardBuffers&, const Resources&);
+  bool stages = false;  ///< Whether it takes calls with a Stage.
 };
 
 }  // namespace foveal

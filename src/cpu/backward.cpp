@@ -16,7 +16,7 @@ namespace {
 
 /// Whether dk and dv are too narrow to be summed in place.
 bool sums_in_workspace(const Call& call) {
-  return call.dtype == DType::float16 || call.dtype == DType::bfloat16;
+  return !call.stage.given() && (call.dtype == DType::float16 || call.dtype == DType::bfloat16);
 }
 
 template <class Real>
@@ -27,6 +27,7 @@ struct Shared {
         dq(buffers.dq, in.shape.dim, in.steps.codec),
         lse(buffers.lse),
         dlse(buffers.dlse),
+        dq_sums(buffers.dq),
         dk_sums(buffers.dk),
         dv_sums(buffers.dv),
         turns(in.items()),
@@ -35,6 +36,7 @@ struct Shared {
 
   TensorRows<Real> out, dout, dq;
   View lse, dlse;
+  View dq_sums;           ///< Of Real; for a stage alone.
   View dk_sums, dv_sums;  ///< Of Real.
   Turns turns;            ///< For those two.
   BiasSums<Real> dbias;
@@ -165,12 +167,20 @@ class BackwardWorker {
     dv_.clear_rows(0, tile.size());
   }
 
+  void add_to_dq(Place place, Real* row) {
+    for (int i = 0; i < in_.shape.dim; ++i) row[i] *= in_.scale;
+    in_.steps.add_row(row, in_.shape.dim, &element<Real>(shared_.dq_sums, place),
+                      shared_.dq_sums.column_stride);
+  }
+
   void store(Panel panel) {
     // The queries are no longer needed, so their rows carry dq out.
     in_.steps.transpose(dq_.panel(panel.first), in_.shape.dim, panel.lanes,
                         q_rows_.from_row(panel.first));
     for (int lane = panel.first; lane < panel.end(); ++lane) {
-      if (lse_[lane] == kBlind) {
+      if (in_.stage.given()) {
+        if (lse_[lane] != kBlind) add_to_dq(walk_.query_place(lane), q_rows_.row(lane));
+      } else if (lse_[lane] == kBlind) {
         shared_.dq.clear(walk_.query_place(lane));
       } else {
         shared_.dq.store(walk_.query_place(lane), q_rows_.row(lane), in_.scale);
@@ -216,10 +226,12 @@ void run_backward(const Arithmetic<Real>& steps, const Call& call, const Backwar
 
   const TensorRows<Real> dk_sums(shared.dk_sums, shape.dim, steps.native);
   const TensorRows<Real> dv_sums(shared.dv_sums, shape.dim_v, steps.native);
-  for_each_key(threads, shape, [&](Place place) {
-    dk_sums.clear(place);
-    dv_sums.clear(place);
-  });
+  if (!call.stage.given()) {
+    for_each_key(threads, shape, [&](Place place) {
+      dk_sums.clear(place);
+      dv_sums.clear(place);
+    });
+  }
   in.for_each_blind_query(threads, [&](Place place) { shared.dq.clear(place); });
 
   for_each_item(threads, in.items(), [&] { return BackwardWorker<Real>(in, shared); });
@@ -235,6 +247,7 @@ void run_backward(const Arithmetic<Real>& steps, const Call& call, const Backwar
   shared.dbias.store(threads);
   if (auto* dsink = static_cast<Real*>(buffers.dsink)) {
     std::vector<double> totals(shape.heads);
+    if (call.stage.given()) std::copy_n(dsink, shape.heads, totals.begin());
     for (std::size_t i = 0; i < shared.block_dsink.size(); ++i) {
       totals[i % shape.heads] += shared.block_dsink[i];
     }

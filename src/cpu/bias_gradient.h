@@ -39,10 +39,10 @@ class BiasSums {
   }
 
   template <class Value>
-  void add(Place place, Interval keys, const Value* values) {
+  void add(Place place, GlobalRows keys, const Value* values) {
     const i64 row = row_of(place) * shape_.k_rows;
     const auto add_to = [&](auto* sums) {
-      for (int i = 0; i < keys.size(); ++i) sums[row + keys.begin + i] += values[i];
+      for (int i = 0; i < keys.count; ++i) sums[row + keys.first + i * keys.step] += values[i];
     };
     if (long_sums_.empty()) {
       add_to(short_sums_.data());
@@ -58,7 +58,13 @@ class BiasSums {
     for_each_row(threads, shape_.batch, shape_.q_rows, [&](int batch, int row) {
       for (int head = 0; head < shape_.heads; ++head) {
         const Place place{batch, row, head};
-        dbias.store(place, {0, shape_.k_rows}, &short_sums_[row_of(place) * shape_.k_rows]);
+        const Real* sums = &short_sums_[row_of(place) * shape_.k_rows];
+        if (in_.stage.given()) {
+          Real* total = static_cast<Real*>(dbias_.data) + dbias_.offset(batch, head, row, 0);
+          in_.steps.add_row(sums, shape_.k_rows, total, dbias_.key_stride);
+        } else {
+          dbias.store(place, {0, shape_.k_rows}, sums);
+        }
       }
     });
   }
@@ -105,7 +111,8 @@ class BiasShare {
     if (sums_.per_key()) {
       sums_.in_turn(item, tile.end, [&] {
         for_each_lane(tile, [&](int lane, Interval keys, const Real* values) {
-          sums_.add(walk_.query_place(lane), keys, values);
+          if (!keys.empty())
+            sums_.add(walk_.query_place(lane), in_.stage.keys.global(keys), values);
         });
       });
     } else {
@@ -120,7 +127,7 @@ class BiasShare {
     sums_.in_turn(item, std::numeric_limits<int>::max(), [&] {
       if (sums_.per_key()) return;
       for (int lane = 0; lane < walk_.block().lanes; ++lane) {
-        sums_.add(walk_.query_place(lane), {0, 1}, &lane_totals_[lane]);
+        sums_.add(walk_.query_place(lane), {.count = 1}, &lane_totals_[lane]);
         lane_totals_[lane] = 0;
       }
     });

@@ -42,7 +42,8 @@ class ForwardWorker {
         rows_(Scratch<Real>::rows(kLanes, std::max(in_.shape.dim, in_.shape.dim_v))),
         out_(Scratch<Real>::panels(in_.plan.most_lanes, in_.shape.dim_v)),
         max_(in_.plan.most_lanes + kLanes),
-        sum_(in_.plan.most_lanes + kLanes) {}
+        sum_(in_.plan.most_lanes + kLanes),
+        merged_(in_.stage.given() ? in_.shape.dim_v : 0) {}
 
   void operator()(i64 item) {
     walk_.start(item);
@@ -80,26 +81,39 @@ class ForwardWorker {
     const Place place = walk_.query_place(lane);
     Real max = max_[lane];
     Real sum = sum_[lane];
-    if (sum == 0) return outputs_.write_blind(place);
+    if (sum == 0) return in_.stage.given() ? void() : outputs_.write_blind(place);
 
     // The running maximum passes over NaN scores, but the sum does not.
     const bool poisoned = std::isnan(sum) && max != -kNothing<Real>;
     raise_to(outputs_.block_max[walk_.block_index() * in_.shape.heads + place.head],
              poisoned ? sum : max);
 
+    Real& lse = element<Real>(outputs_.lse, place);
+    const bool merges = in_.stage.given() && lse != kNothing<Real>;
     Real decay = 1;
-    if (in_.sink != nullptr) {
-      const Real sink = in_.sink[place.head];
+    Real sink_weight = 1;
+    if (merges || in_.sink != nullptr) {
+      const Real sink = merges ? lse : in_.sink[place.head];
       if (sink > max) {
         decay = std::exp(max - sink);
-        sum = sum * decay + 1;
         max = sink;
       } else {
-        sum += std::exp(sink - max);
+        sink_weight = std::exp(sink - max);
       }
+      sum = sum * decay + sink_weight;
     }
-    outputs_.out.store(place, row, decay / sum);
-    element<Real>(outputs_.lse, place) = max + std::log(sum);
+    if (merges) {
+      merge(place, row, decay / sum, sink_weight / sum);
+    } else {
+      outputs_.out.store(place, row, decay / sum);
+    }
+    lse = max + std::log(sum);
+  }
+
+  void merge(Place place, const Real* row, Real share, Real earlier_share) {
+    outputs_.out.load(place, merged_.data(), earlier_share);
+    for (int i = 0; i < in_.shape.dim_v; ++i) merged_[i] += row[i] * share;
+    outputs_.out.store(place, merged_.data());
   }
 
   const Inputs<Real>& in_;
@@ -108,6 +122,7 @@ class ForwardWorker {
   Scratch<Real> rows_;  ///< One panel's rows on their way in or out.
   Scratch<Real> out_;   ///< Not yet divided by sum_.
   std::vector<Real> max_, sum_;
+  std::vector<Real> merged_;  ///< One row of a stage's out.
   std::array<Real, kLanes> decay_{};
 };
 
@@ -116,7 +131,7 @@ void run_forward(const Arithmetic<Real>& steps, const Call& call, const ForwardB
                  int threads) {
   const Inputs<Real> in(call, steps);
   const Shape& shape = call.shape;
-  Outputs<Real> outputs{{buffers.out, shape.dim_v, steps.codec},
+  Outputs<Real> outputs{{buffers.out, shape.dim_v, call.stage.given() ? steps.native : steps.codec},
                         buffers.lse,
                         std::vector<Real>(in.plan.blocks.size() * shape.heads, kNothing<Real>)};
 
@@ -124,7 +139,7 @@ void run_forward(const Arithmetic<Real>& steps, const Call& call, const ForwardB
   for_each_item(threads, in.items(), [&] { return ForwardWorker<Real>(in, outputs); });
 
   if (auto* max_logit = static_cast<Real*>(buffers.max_logit)) {
-    std::fill_n(max_logit, shape.heads, kNothing<Real>);
+    if (!call.stage.given()) std::fill_n(max_logit, shape.heads, kNothing<Real>);
     for (std::size_t i = 0; i < outputs.block_max.size(); ++i) {
       raise_to(max_logit[i % shape.heads], outputs.block_max[i]);
     }

@@ -96,25 +96,46 @@ Plan::Plan(const Call& call) : q_rows(call.shape.q_rows) {
 
   visible.resize(static_cast<i64>(call.shape.batch) * q_rows);
   blind_rows = std::ssize(visible);
-  const i64 group = call.shape.group();
-  const i64 limit = lanes_per_block(call.shape);
+  const auto& [query_map, key_map] = call.stage;
   for (const auto& [batch, queries, keys] : documents) {
-    for (int row = queries.begin; row < queries.end; ++row) {
-      const VisibleKeys seen = call.mask.keys_seen_by(row, queries, keys);
+    const Interval rows = query_map.local(queries);
+    const int key_count = key_map.local(keys).size();
+    if (rows.empty() || key_count == 0) continue;
+    for (int row = rows.begin; row < rows.end; ++row) {
+      const VisibleKeys seen =
+          key_map.local(call.mask.keys_seen_by(query_map.global(row), queries, keys));
       visible[static_cast<i64>(batch) * q_rows + row] = seen;
       if (!seen.empty()) --blind_rows;
     }
+    most_keys = std::max(most_keys, key_count);
 
-    // Blocks of about equal size, in whole panels.
-    const i64 total = queries.size() * group;
-    const i64 size = ceil_div<i64>(total, ceil_div(total, limit) * kLanes) * kLanes;
-    for (i64 offset = (total - 1) / size * size; offset >= 0; offset -= size) {
-      const int lanes = static_cast<int>(std::min(size, total - offset));
-      blocks.push_back({batch, lanes, queries.begin * group + offset,
-                        call.mask.diagonal(queries, keys), offset + lanes < total});
-      most_lanes = std::max(most_lanes, lanes);
+    Block block{.batch = batch, .diagonal = call.mask.diagonal(queries, keys)};
+    if (!call.stage.given()) {
+      add_blocks(call.shape, rows, block);
+      continue;
     }
-    most_keys = std::max(most_keys, keys.size());
+    // Most queries of a stage may see none of its keys.
+    for (int end = rows.end; end > rows.begin;) {
+      int begin = end;
+      while (begin > rows.begin && !keys_of(batch, begin - 1).empty()) --begin;
+      if (begin < end) add_blocks(call.shape, {begin, end}, block);
+      end = begin - 1;
+    }
+  }
+}
+
+void Plan::add_blocks(const Shape& shape, Interval rows, Block& block) {
+  // Of about equal size, in whole panels.
+  const i64 group = shape.group();
+  const i64 total = rows.size() * group;
+  const i64 size =
+      ceil_div<i64>(total, ceil_div<i64>(total, lanes_per_block(shape)) * kLanes) * kLanes;
+  for (i64 offset = (total - 1) / size * size; offset >= 0; offset -= size) {
+    block.lanes = static_cast<int>(std::min(size, total - offset));
+    block.first_lane = rows.begin * group + offset;
+    blocks.push_back(block);
+    block.follows = true;
+    most_lanes = std::max(most_lanes, block.lanes);
   }
 }
 

@@ -36,6 +36,10 @@ struct Plan {
   std::vector<Block> blocks;
   int most_lanes = 0;  ///< Of any block.
   int most_keys = 0;   ///< Of any document.
+
+ private:
+  /// Cuts rows of one document into blocks, the last first. `block` is the document's latest.
+  void add_blocks(const Shape& shape, Interval rows, Block& block);
 };
 
 }  // namespace foveal::cpu

@@ -82,8 +82,8 @@ class BiasRows {
   BiasRows(const BiasView& view, const Bias& bias, const Arithmetic<Real>& arithmetic)
       : view_(view), codec_(bias.float32 ? arithmetic.single : arithmetic.codec) {}
 
-  void load(Place place, Interval keys, Real* to) const {
-    codec_.load(address(place, keys.begin), view_.key_stride, keys.size(), 1, to);
+  void load(Place place, GlobalRows keys, Real* to) const {
+    codec_.load(address(place, keys.first), view_.key_stride * keys.step, keys.count, 1, to);
   }
 
   void store(Place place, Interval keys, const Real* from) const {

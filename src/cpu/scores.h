@@ -45,11 +45,11 @@ class AddedBias {
         panel_(Scratch<Real>::panels(given_ ? kLanes : 0, tile_keys)) {}
 
   /// `places` are those of the panel's lanes.
-  void apply(const Place* places, int lanes, Interval keys, Real* scores) {
+  void apply(const Place* places, int lanes, GlobalRows keys, Real* scores) {
     if (!given_) return;
     for (int lane = 0; lane < lanes; ++lane) bias_.load(places[lane], keys, rows_.row(lane));
-    steps_.transpose(rows_.from_row(0), lanes, keys.size(), panel_.panel());
-    steps_.add_row(panel_.row(0), keys.size() * kLanes, scores, 1);
+    steps_.transpose(rows_.from_row(0), lanes, keys.count, panel_.panel());
+    steps_.add_row(panel_.row(0), keys.count * kLanes, scores, 1);
   }
 
  private:
@@ -68,24 +68,25 @@ class Alibi {
         slopes_(rule.has_alibi ? most_lanes + kLanes : 0),
         own_keys_(slopes_.size()) {}
 
-  void start(const Block& block, const Place* places) {
+  void start(const Block& block, const Place* places, const RowMap& queries) {
     if (head_slopes_ == nullptr) return;
     for (int lane = 0; lane < block.lanes; ++lane) {
       slopes_[lane] = head_slopes_[places[lane].head];
-      own_keys_[lane] = places[lane].row + block.diagonal;
+      own_keys_[lane] = queries.global(places[lane].row) + block.diagonal;
     }
   }
 
-  void apply(int first_lane, Interval keys, Real* scores) const {
+  void apply(int first_lane, GlobalRows keys, Real* scores) const {
     if (head_slopes_ == nullptr) return;
-    steps_.penalise(scores, keys.begin, keys.end, &own_keys_[first_lane], &slopes_[first_lane]);
+    steps_.penalise(scores, keys.count, keys.first, keys.step, &own_keys_[first_lane],
+                    &slopes_[first_lane]);
   }
 
  private:
   const Steps<Real>& steps_;
   const Real* head_slopes_;
   std::vector<Real> slopes_;
-  std::vector<int> own_keys_;  ///< The key row at each lane's position.
+  std::vector<int> own_keys_;  ///< The global key row at each lane's position.
 };
 
 template <class Real>
@@ -98,19 +99,20 @@ class DropoutMask {
         query_words_(rule.on() ? most_lanes + kLanes : 0),
         key_words_(rule.on() ? tile_keys : 0) {}
 
-  void start(const Block& block, const Place* places) {
+  void start(const Block& block, const Place* places, const RowMap& queries) {
     if (!rule_.on()) return;
     for (int lane = 0; lane < block.lanes; ++lane) {
       const auto [batch, row, head] = places[lane];
-      query_words_[lane] = Dropout::word(rule_.query_stream(key_stream_, batch, head), row);
+      query_words_[lane] =
+          Dropout::word(rule_.query_stream(key_stream_, batch, head), queries.global(row));
     }
   }
 
-  void load(Interval tile) {
+  void load(Interval tile, const RowMap& keys) {
     if (!rule_.on()) return;
     first_key_ = tile.begin;
-    for (int i = 0; i < tile.size(); ++i)
-      key_words_[i] = Dropout::word(key_stream_, tile.begin + i);
+    const auto [first, step, count] = keys.global(tile);
+    for (int i = 0; i < count; ++i) key_words_[i] = Dropout::word(key_stream_, first + i * step);
   }
 
   /// For weights, and for their gradients.

@@ -68,7 +68,7 @@ struct Steps {
   void (*scale_by)(Real* values, int keys, const Real* factors);
 
   /// Subtracts each lane's slope times the key's distance from that lane's own key.
-  void (*penalise)(Real* scores, int first_key, int end_key, const int* own_keys,
+  void (*penalise)(Real* scores, int keys, int first_key, int key_step, const int* own_keys,
                    const Real* slopes);
 
   /// Zeroes the values that `rule` drops, and multiplies the others by its gain.

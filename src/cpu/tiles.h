@@ -19,6 +19,7 @@ struct Inputs {
   Inputs(const Call& call, const Arithmetic<Real>& arithmetic)
       : steps(arithmetic),
         shape(call.shape),
+        stage(call.stage),
         plan(call),
         q(call.q, shape.dim, steps.codec),
         k(call.k, shape.dim, steps.codec),
@@ -33,10 +34,18 @@ struct Inputs {
   [[nodiscard]] i64 items() const { return static_cast<i64>(plan.blocks.size()) * shape.kv_heads; }
   [[nodiscard]] int tile_keys() const { return std::min(kTileKeys, plan.most_keys); }
 
-  /// Calls `visit` with the place of every query that sees no key. Padding is in no item.
+  /// Where the tile that starts at key `first` must end. Options that read global rows find them
+  /// from the tile's first, so their tiles stay within a piece.
+  [[nodiscard]] int tile_limit(int first) const {
+    const bool reads_rows = bias.given || scores.has_alibi || dropout.on();
+    return std::min(first + kTileKeys, reads_rows ? stage.keys.piece_end(first) : Piece::kEnd);
+  }
+
+  /// Calls `visit` with the place of every query that sees no key. Padding is in no item. A stage
+  /// leaves those alone.
   template <class Visit>
   void for_each_blind_query(int threads, const Visit& visit) const {
-    if (plan.blind_rows == 0) return;
+    if (plan.blind_rows == 0 || stage.given()) return;
     for_each_row(threads, shape.batch, shape.q_rows, [&](int batch, int row) {
       if (!plan.keys_of(batch, row).empty()) return;
       for (int head = 0; head < shape.heads; ++head) visit(Place{batch, row, head});
@@ -45,6 +54,7 @@ struct Inputs {
 
   Arithmetic<Real> steps;
   Shape shape;
+  Stage stage;
   Plan plan;
   TensorRows<Real> q, k, v;
   Real scale;
@@ -101,8 +111,8 @@ class TileWalk {
         ++row;
       }
     }
-    alibi_.start(block(), places_.data());
-    dropout_.start(block(), places_.data());
+    alibi_.start(block(), places_.data(), in_.stage.queries);
+    dropout_.start(block(), places_.data(), in_.stage.queries);
   }
 
   [[nodiscard]] i64 block_index() const { return block_index_; }
@@ -145,8 +155,9 @@ class TileWalk {
         begin_[lane] = (visible(lane).*part).begin;
         end_[lane] = (visible(lane).*part).end;
       }
-      for (int first = all.begin; first < all.end; first += kTileKeys) {
-        const Interval tile{first, std::min(first + kTileKeys, all.end)};
+      for (int first = all.begin; first < all.end;) {
+        const Interval tile{first, std::min(in_.tile_limit(first), all.end)};
+        first = tile.end;
         load(tile);
         for_each_panel([&](Panel panel) {
           const int begin = std::max(tile.begin, begin_[panel.first]);
@@ -201,7 +212,7 @@ class TileWalk {
 
  private:
   void load(Interval tile) {
-    dropout_.load(tile);
+    dropout_.load(tile, in_.stage.keys);
     for (int row = tile.begin; row < tile.end; ++row) {
       in_.k.load(key_place(row), keys_.row(row - tile.begin));
       in_.v.load(key_place(row), values_.row(row - tile.begin));
@@ -213,8 +224,9 @@ class TileWalk {
     const auto [panel, keys, tile_row] = patch;
     dot_keys(patch, keys_, in_.shape.dim, queries_.panel(panel.first), scores_.panel());
     softcap_.apply(keys, scores_.row(0));
-    bias_.apply(&places_[panel.first], panel.lanes, keys, scores_.row(0));
-    alibi_.apply(panel.first, keys, scores_.row(0));
+    const GlobalRows global = in_.stage.keys.global(keys);
+    bias_.apply(&places_[panel.first], panel.lanes, global, scores_.row(0));
+    alibi_.apply(panel.first, global, scores_.row(0));
 
     // Interval ends never decrease, so every lane sees from the last one's begin to the first one's
     // end.

@@ -25,9 +25,10 @@ void scale_by(Real* values, int keys, const Real* factors) {
 }
 
 template <class Real>
-void penalise(Real* __restrict scores, int first_key, int end_key, const int* own_keys,
+void penalise(Real* __restrict scores, int keys, int first_key, int key_step, const int* own_keys,
               const Real* slopes) {
-  for (int key = first_key; key < end_key; ++key, scores += kLanes) {
+  for (int row = 0; row < keys; ++row, scores += kLanes) {
+    const int key = first_key + row * key_step;
     for (int lane = 0; lane < kLanes; ++lane) {
       // Unsigned, since a stale lane's difference may overflow.
       const auto ahead = static_cast<int>(static_cast<u32>(key) - static_cast<u32>(own_keys[lane]));

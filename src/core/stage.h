@@ -1,0 +1,106 @@
+// A stage of context parallelism: some of a problem's queries against some of its keys.
+//
+// Documents, masks, dropout, ALiBi and the bias's key axis count global rows, those of the
+// unsharded problem. Tensors hold local rows. Local rows are in global order, so an interval of
+// global rows is an interval of local ones, and interval ends that never decrease still never do.
+#pragma once
+
+#include "core/mask.h"
+#include "core/portable.h"
+
+namespace foveal {
+
+/// The local rows from `local` up to the next piece's, which stand for `global`, `global + step`...
+struct alignas(8) Piece {
+  /// The `global` of a piece that only ends the one before it. Any number of those close a list.
+  static constexpr int kEnd = 0x7fffffff;
+
+  int local = 0;
+  int global = 0;
+};
+
+/// The global rows of consecutive local rows of one piece.
+struct GlobalRows {
+  int first = 0;
+  int step = 1;
+  int count = 0;
+};
+
+/// Between one side's local and global rows. Without pieces the two are the same. Local rows before
+/// the first piece and after the last take no part.
+struct RowMap {
+  const Piece* pieces = nullptr;  ///< On the call's device; both fields ascend.
+  int count = 0;
+  int step = 1;  ///< Above 1 only for striped rows.
+
+  [[nodiscard]] FOVEAL_SHARED int global(int row) const {
+    if (count == 0) return row;
+    const Piece piece = pieces[holding(row)];
+    return piece.global + (row - piece.local) * step;
+  }
+
+  /// For rows that lie in one piece.
+  [[nodiscard]] FOVEAL_SHARED GlobalRows global(Interval rows) const {
+    return {global(rows.begin), step, rows.size()};
+  }
+
+  /// Where the piece that holds a local row ends.
+  [[nodiscard]] FOVEAL_SHARED int piece_end(int row) const {
+    return count == 0 ? Piece::kEnd : pieces[holding(row) + 1].local;
+  }
+
+  /// The local rows among these global ones.
+  [[nodiscard]] FOVEAL_SHARED Interval local(Interval rows) const {
+    return count == 0 ? rows : Interval{first_from(rows.begin), first_from(rows.end)};
+  }
+
+  [[nodiscard]] FOVEAL_SHARED VisibleKeys local(VisibleKeys keys) const {
+    return {local(keys.kept), local(keys.band)};
+  }
+
+ private:
+  /// How many pieces have `field` below `limit`.
+  [[nodiscard]] FOVEAL_SHARED int below(int Piece::*field, int limit) const {
+    int low = 0;
+    for (int high = count; low < high;) {
+      const int middle = low + (high - low) / 2;
+      if (pieces[middle].*field < limit) {
+        low = middle + 1;
+      } else {
+        high = middle;
+      }
+    }
+    return low;
+  }
+
+  [[nodiscard]] FOVEAL_SHARED int holding(int row) const {
+    return below(&Piece::local, row + 1) - 1;
+  }
+
+  /// The first local row whose global row is at least `row`.
+  [[nodiscard]] FOVEAL_SHARED int first_from(int row) const {
+    const int next = below(&Piece::global, row);
+    if (next == 0) return pieces[0].local;
+    const Piece piece = pieces[next - 1];
+    return piece.local +
+           lesser(ceil_div(row - piece.global, step), pieces[next].local - piece.local);
+  }
+};
+
+/// If given, a pass adds to its results, which all have the statistics dtype, and touches only rows
+/// with a visible pair.
+///
+/// The forward merges into out and lse, which start as 0 and -inf, and raises max_logit. A row's
+/// earlier lse enters the softmax as a sink does, with its earlier out as that sink's value; while
+/// it is -inf the real sink enters instead, and so exactly once.
+///
+/// The backward reads the final out, in q's dtype, and the final lse. dsink gets the share of every
+/// query that the stage touches, so it is to be asked of stages that touch each query once.
+struct Stage {
+  RowMap queries;
+  RowMap keys;
+
+  [[nodiscard]] FOVEAL_SHARED bool given() const { return queries.count > 0; }
+};
+
+}  // namespace foveal

@@ -1,0 +1,1 @@
+target_sources(foveal PRIVATE balance.cpp batch.cpp placement.cpp traffic.cpp)
