@@ -126,6 +126,11 @@ def _first_tokens(lengths: list[int], tokens: int) -> tuple[int, ...]:
     return tuple(kept)
 
 
+def web_pack(tokens: int) -> tuple[int, ...]:
+    """The `web` pack, repeated or cut to this size."""
+    return _first_tokens(_DEFINITIONS["packs"]["web"] * math.ceil(tokens / _PACK_TOKENS), tokens)
+
+
 def _log_normal_pack(seed: int, median: int, sigma: float) -> tuple[int, ...]:
     draw = random.Random(seed).lognormvariate
     lengths = [math.ceil(draw(math.log(median), sigma)) for _ in range(2000)]

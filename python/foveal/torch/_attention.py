@@ -1,5 +1,6 @@
 """`attention`: turns Python arguments into the operator's. The rules on values live in C++."""
 
+from functools import partial
 from typing import Literal, NamedTuple, TypeAlias, TypedDict, Unpack, overload
 
 import torch
@@ -8,6 +9,8 @@ from torch import Tensor
 from foveal._arguments import INT64_MAX, Reader, not_floating
 from foveal.torch import _operator
 from foveal.torch._launch import statistics_dtype
+from foveal.torch._parallel.attend import attend_across_ranks
+from foveal.torch._parallel.context import ContextParallel
 
 _Sides: TypeAlias = Tensor | tuple[Tensor, Tensor] | None
 _Lengths: TypeAlias = Tensor | tuple[Tensor | None, Tensor | None] | None
@@ -45,6 +48,7 @@ class _Options(TypedDict, total=False):
     head_offset: int
     deterministic: bool
     backend: Literal["cpu", "hopper"] | None
+    cp: ContextParallel | None
 
 
 @overload
@@ -83,6 +87,7 @@ def attention(
     head_offset: int = 0,
     deterministic: bool = False,
     backend: Literal["cpu", "hopper"] | None = None,
+    cp: ContextParallel | None = None,
     return_stats: bool = False,
 ) -> Tensor | tuple[Tensor, Stats]:
     """Exact softmax attention within documents, in memory linear in the tokens.
@@ -126,6 +131,8 @@ def attention(
         deterministic: Make gradients bitwise repeatable, as the forward pass always is.
             `torch.use_deterministic_algorithms(True)` does the same.
         backend: Forces a back end; `None` picks it from q's device.
+        cp: Attend across ranks, in place of the three document arguments. q, k, v and the query
+            axis of `bias` hold this rank's rows.
         return_stats: Return `(out, Stats(lse, max_logit))`.
 
     Returns:
@@ -158,8 +165,9 @@ def attention(
     draws = seed is None and options.dropout > 0
     drawn = torch.randint(INT64_MAX, (), device=q.device) if draws else None
 
+    run = _operator.attention if cp is None else partial(attend_across_ranks, cp)
     out: Tensor
-    out, lse, max_logit = _operator.attention(
+    out, lse, max_logit = run(
         _read.flag("return_stats", return_stats),
         q,
         k,

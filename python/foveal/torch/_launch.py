@@ -22,6 +22,8 @@ _SCALE = -8  # Its place in `inputs`, which end with `deterministic`.
 _CPU = -1
 _GPU_HEAD_MULTIPLE = 8
 _Gradients: TypeAlias = tuple[Tensor, Tensor, Tensor, Tensor, Tensor]
+# The pieces of the queries and of the keys, their step, and the rows of the unsharded problem.
+Stage: TypeAlias = tuple[Tensor, Tensor, int, int]
 _DTYPES = {getattr(torch, name): dtype for name, dtype in _core.DType.__members__.items()}
 
 
@@ -40,10 +42,12 @@ def _describe_traced(tensor: Tensor) -> _core._Tensor:
 
 
 def _problem(
-    inputs: Sequence[Any], describe: Callable[[Tensor], _core._Tensor] = _describe
+    inputs: Sequence[Any],
+    describe: Callable[[Tensor], _core._Tensor] = _describe,
+    stage: _core._Stage | None = None,
 ) -> _core.Problem:
     """Validates `inputs`. Only what C++ has no name for is refused here."""
-    arguments = list(inputs)
+    arguments: list[Any] = [*inputs, stage]
     for index, tensor in enumerate(inputs[:TENSOR_COUNT]):
         if tensor is None:
             continue
@@ -164,6 +168,34 @@ def backward(
         _resources(workspace),
     )
     return dq, dk, dv, dsink, dbias
+
+
+def check_stage(inputs: Sequence[Any], total: int, *, runs: bool) -> None:
+    """Validates one rank's part of a problem of `total` rows, and if it `runs`, its back end."""
+    pieces = 0, _core.DType.int32, inputs[0].get_device(), (1, 2), (2, 1)
+    problem = _problem(inputs, stage=(pieces, pieces, 1, total))
+    if runs:
+        problem.forward_workspace_bytes()
+
+
+def forward_stage(inputs: Sequence[Any], stage: Stage, *results: Tensor | None) -> None:
+    """Merges a stage of context parallelism into out, lse and max_logit."""
+    _run_stage("forward", inputs, stage, results)
+
+
+def backward_stage(inputs: Sequence[Any], stage: Stage, *tensors: Tensor | None) -> None:
+    """From out, lse, dout and dlse, adds a stage's share to dq, dk, dv, dsink and dbias."""
+    _run_stage("backward", inputs, stage, tensors)
+
+
+def _run_stage(
+    direction: str, inputs: Sequence[Any], stage: Stage, tensors: Sequence[Tensor | None]
+) -> None:
+    problem = _problem(inputs, stage=(_describe(stage[0]), _describe(stage[1]), *stage[2:]))
+    size = getattr(problem, f"{direction}_workspace_bytes")()
+    workspace = torch.empty(size, dtype=torch.uint8, device=inputs[0].device)
+    described = (None if x is None else _describe(x) for x in tensors)
+    getattr(problem, direction)(*described, _resources(workspace))
 
 
 def traced_forward(with_max_logit: bool, *inputs: Any) -> tuple[Tensor, Tensor, Tensor]:

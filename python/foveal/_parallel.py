@@ -1,0 +1,151 @@
+"""Context parallelism for every front end: its arguments, and the planner's runs as stages.
+
+A run is `(local row, global row, rows)`, and src/core/stage.h says what pieces are.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import pairwise
+from math import gcd
+from typing import Any, Literal, TypeAlias, get_args
+
+from foveal import _core
+from foveal._arguments import Options, Reader
+
+Strategy: TypeAlias = Literal["p2p", "all_gather", "a2a", "a2a+p2p"]
+Layout: TypeAlias = Literal["balanced", "contiguous", "zigzag", "document_zigzag", "striped"]
+Run: TypeAlias = tuple[int, int, int]
+
+END = 2**31 - 1  # Piece::kEnd.
+
+_read = Reader()
+
+
+def _plain(values: Any) -> Any:
+    return values.tolist() if hasattr(values, "tolist") else values
+
+
+def read_lengths(name: str, value: Any) -> tuple[list[list[int]], bool]:
+    """One list per batch row, and whether they were given so."""
+
+    def listed(values: Any) -> Sequence[Any]:
+        values = _plain(values)
+        if not isinstance(values, (list, tuple)):
+            raise _read.wrong_type(name, value, "a list of integers, or one list per batch row")
+        return values
+
+    rows = listed(value)
+    nested = len(rows) > 0 and isinstance(_plain(rows[0]), (list, tuple))
+    entry = f"an entry of {name}"
+    lists = [[_read.integer(entry, n) for n in listed(row)] for row in (rows if nested else [rows])]
+    return lists, nested
+
+
+def place(batch: _core.Batch, layout: object, ranks: int, multiple_of: object) -> _core.Placement:
+    if not isinstance(layout, str):
+        raise _read.wrong_type("layout", layout, "the name of one")
+    return batch.place(layout, ranks, _read.integer("multiple_of", multiple_of))
+
+
+def check_strategy(strategy: object, name: str, ranks: object) -> None:
+    """`ranks` is the argument `name`, which says who takes part."""
+    if strategy not in get_args(Strategy):
+        raise ValueError(
+            f'strategy is {strategy!r}; expected "p2p", "all_gather", "a2a" or "a2a+p2p"'
+        )
+    is_pair = isinstance(ranks, (tuple, list))
+    if strategy == "a2a+p2p" and not (isinstance(ranks, (tuple, list)) and len(ranks) == 2):
+        raise ValueError(f'{name} is {ranks!r}; "a2a+p2p" expects a pair: (for a2a, for p2p)')
+    if strategy != "a2a+p2p" and is_pair:
+        raise ValueError(f'{name} is {ranks!r}; "{strategy}" expects a single one')
+
+
+def check_rows(rows: int, **shapes: Sequence[int]) -> None:
+    for name, shape in shapes.items():
+        if shape[-3] != rows:
+            raise ValueError(
+                f"{name} has {shape[-3]} tokens (shape {list(shape)}); with cp, expected this "
+                f"rank's {rows}, as cp.shard gives them"
+            )
+
+
+def check_heads(heads: int, ranks: int) -> None:
+    if heads % ranks:
+        raise ValueError(
+            f"q has {heads} heads; a2a expects a multiple of its {ranks} ranks. "
+            '"p2p" and "all_gather" take any number'
+        )
+
+
+def head_parts(
+    heads: int, kv_heads: int, ranks: int, overlap: bool
+) -> tuple[int, list[tuple[slice, slice]]]:
+    """How often a2a repeats each key head so that every rank gets whole ones, and the parts in
+    which a rank takes its query and key heads: with `overlap`, two if it has two key heads."""
+    check_heads(heads, ranks)
+    copies = ranks // gcd(kv_heads, ranks)
+    own = kv_heads * copies // ranks
+    group = heads // ranks // own
+    cuts = (0, own // 2, own) if overlap and own > 1 else (0, own)
+    return copies, [(slice(a * group, b * group), slice(a, b)) for a, b in pairwise(cuts)]
+
+
+def traffic(
+    placement: _core.Placement, batch: _core.Batch, options: Options, *, known: bool = True
+) -> _core.Traffic:
+    return _core.Traffic(placement, batch, known, *mask_of(options))
+
+
+def mask_of(options: Options) -> tuple[bool, int, int, int | None, int]:
+    """The options that decide which keys travel."""
+    left, right = options.window_left, options.window_right
+    return options.causal, left, right, options.chunk, options.keep_first
+
+
+def rounds(strategy: Strategy, traffic: _core.Traffic) -> list[list[int]]:
+    """The ring distances that each exchange covers. This is all that the strategies differ in."""
+    distances = traffic.distances()
+    return [distances] if strategy == "all_gather" and distances else [[d] for d in distances]
+
+
+def count(runs: Sequence[Run]) -> int:
+    return sum(rows for _, _, rows in runs)
+
+
+def end_to_end(runs: Sequence[Run], start: int = 0) -> list[Run]:
+    """The same rows, packed into a buffer from its row `start` on."""
+    packed = []
+    for _, first, rows in runs:
+        packed.append((start, first, rows))
+        start += rows
+    return packed
+
+
+def pieces(runs: Sequence[Run]) -> list[tuple[int, int]]:
+    """Of runs that lie end to end, in global order."""
+    end = runs[-1][0] + runs[-1][2] if runs else 0
+    return [*((local, first) for local, first, _ in runs), (end, END)]
+
+
+def halves(runs: Sequence[Run], step: int) -> tuple[list[Run], list[Run]]:
+    """A rank's own runs, cut in two."""
+    middle = count(runs) // 2
+    front, back = [], []
+    for local, first, rows in runs:
+        cut = max(0, min(rows, middle - local))
+        front.append((local, first, cut))
+        back.append((local + cut, first + cut * step, rows - cut))
+    return [run for run in front if run[2]], [run for run in back if run[2]]
+
+
+def stages(arrivals: Sequence[list[Run]], step: int) -> tuple[list[Run] | None, list[list[Run]]]:
+    """From each peer's runs in a buffer: the order to put its rows in, if any, and the stages then.
+
+    Keys of several peers make one stage once they are in global order. Stripes stay apart, since
+    together they would have no even step.
+    """
+    if len(arrivals) == 1 or step > 1:
+        return None, list(arrivals)
+    order = sorted((run for runs in arrivals for run in runs), key=lambda run: run[1])
+    return order, [end_to_end(order)]

@@ -1,0 +1,1 @@
+"""Context parallelism on `torch.distributed`."""

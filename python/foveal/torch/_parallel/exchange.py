@@ -1,0 +1,111 @@
+"""The transport: all-to-all exchanges that run while their caller computes."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+
+class Flight:
+    """Tensors on their way. Each is cut along axis 0: evenly, or into the given rows by rank."""
+
+    def __init__(
+        self,
+        group: dist.ProcessGroup,
+        tensors: Sequence[Tensor],
+        sent_rows: list[int] | None = None,
+        received_rows: list[int] | None = None,
+    ) -> None:
+        self._sent = [x.contiguous() for x in tensors]
+        self._received = [
+            x.new_empty(len(x) if received_rows is None else sum(received_rows), *x.shape[1:])
+            for x in tensors
+        ]
+        self._works = [
+            dist.all_to_all_single(
+                _bytes(received), _bytes(sent), received_rows, sent_rows, group, async_op=True
+            )
+            for sent, received in zip(self._sent, self._received, strict=True)
+        ]
+
+    def wait(self) -> list[Tensor]:
+        """What arrived. On a GPU the stream waits, not the host. The flight keeps nothing."""
+        for work in self._works:
+            work.wait()
+        received, self._sent, self._received, self._works = self._received, [], [], []
+        return received
+
+
+def _bytes(x: Tensor) -> Tensor:
+    """Back ends differ in the dtypes that they take."""
+    row = x.shape[1:].numel()
+    return x.as_strided((x.numel(),), (1,)).view(torch.uint8).view(len(x), row * x.itemsize)
+
+
+def refuse_double_backward() -> None:
+    if torch.is_grad_enabled():
+        raise NotImplementedError(
+            "create_graph is True; with cp, Foveal has no double backward, and expects False"
+        )
+
+
+class Trade:
+    """A differentiable even exchange. Autograd replays calls in reverse, so whatever runs between
+    its start and its `wait` in the forward pass also hides its gradients' way back."""
+
+    def __init__(self, group: dist.ProcessGroup, *tensors: Tensor) -> None:
+        self._route = _Route(group, [x.requires_grad for x in tensors])
+        self._ticket = _Depart.apply(self._route, *tensors)  # type: ignore[no-untyped-call, unused-ignore]
+
+    def wait(self) -> tuple[Tensor, ...]:
+        arrived: tuple[Tensor, ...] = _Arrive.apply(self._route, self._ticket)  # type: ignore[no-untyped-call, unused-ignore]
+        return arrived
+
+
+class _Route:
+    flight: Flight
+
+    def __init__(self, group: dist.ProcessGroup, differentiable: list[bool]) -> None:
+        self.group, self.differentiable = group, differentiable
+
+
+class _Depart(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, route: _Route, *tensors: Tensor) -> Tensor:
+        ctx.route, route.flight = route, Flight(route.group, tensors)
+        return tensors[0].new_empty(0, dtype=torch.float32)
+
+    @staticmethod
+    def backward(ctx: Any, _: Tensor) -> Any:
+        arrived = iter(ctx.route.flight.wait())
+        return None, *(next(arrived) if wanted else None for wanted in ctx.route.differentiable)
+
+
+class _Arrive(torch.autograd.Function):
+    """Gradients that are missing count as zeros, since another rank may have them."""
+
+    @staticmethod
+    def forward(ctx: Any, route: _Route, _: Tensor) -> tuple[Tensor, ...]:
+        ctx.route, arrived = route, route.flight.wait()
+        ctx.shapes = [(x.shape, x.dtype) for x in arrived]
+        ctx.device = arrived[0].device
+        ctx.set_materialize_grads(False)
+        pairs = zip(arrived, route.differentiable, strict=True)
+        ctx.mark_non_differentiable(*(x for x, wanted in pairs if not wanted))
+        return tuple(arrived)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor | None) -> Any:
+        refuse_double_backward()
+        route = ctx.route
+        sent = [
+            torch.zeros(shape, dtype=dtype, device=ctx.device) if x is None else x
+            for x, (shape, dtype), wanted in zip(
+                gradients, ctx.shapes, route.differentiable, strict=True
+            )
+            if wanted
+        ]
+        route.flight = Flight(route.group, sent)
+        return None, sent[0].new_empty(0, dtype=torch.float32)

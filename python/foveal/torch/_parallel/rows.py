@@ -1,0 +1,74 @@
+"""The planner's runs, and a batch's documents, as index tensors."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from foveal._parallel import Run, count, pieces
+
+_HOST = torch.device("cpu")
+
+
+def _integers(values: Sequence[object], dtype: torch.dtype = torch.int64) -> Tensor:
+    return torch.tensor(values, dtype=dtype, device=_HOST)
+
+
+def _spelled_out(runs: Sequence[Run], column: int, step: int, device: torch.device) -> Tensor:
+    table, total = _integers(runs).view(len(runs), 3).to(device, non_blocking=True), count(runs)
+    firsts = table[:, column] - (table[:, 2].cumsum(0) - table[:, 2]) * step
+    spread = firsts.repeat_interleave(table[:, 2], output_size=total)
+    return spread.add_(torch.arange(total, device=device), alpha=step)
+
+
+def local_rows(lists: Sequence[Sequence[Run]], device: torch.device) -> Iterator[Tensor]:
+    """An index for each list. They reach the device in one small copy."""
+    index = _spelled_out([*itertools.chain(*lists)], 0, 1, device)
+    return iter(index.split_with_sizes([*map(count, lists)]))
+
+
+def global_rows(runs: Sequence[Run], step: int, device: torch.device = _HOST) -> Tensor:
+    return _spelled_out(runs, 1, step, device)
+
+
+def piece_tables(lists: Sequence[Sequence[Run]], device: torch.device) -> Iterator[Tensor]:
+    tables = [*map(pieces, lists)]
+    joined = _integers([*itertools.chain(*tables)], torch.int32).to(device, non_blocking=True)
+    return iter(joined.split_with_sizes([*map(len, tables)]))
+
+
+class Documents:
+    """Of the unsharded batch. All tensors are on the host."""
+
+    def __init__(self, lengths: list[list[int]], seqlens: list[list[int]], total: int) -> None:
+        self._lengths, self._seqlens, self._total = lengths, seqlens, total
+
+    def locate(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        """`[batch, rows]` twice: each global row's document, counted from 1, and its position in
+        that. Both are 0 on padding."""
+        batch, total = len(self._lengths), self._total
+        begins = [
+            begin
+            for row, slots in enumerate(self._lengths)
+            for begin in itertools.islice(
+                itertools.accumulate(slots, initial=row * total), len(slots)
+            )
+        ]
+        # A last document, past all rows, is there to be found by the padding at the end.
+        begin = _integers([*begins, 2**62])
+        end = begin + _integers([*itertools.chain(*self._seqlens), 0])
+        flat = rows + total * torch.arange(batch, device=_HOST)[:, None]
+        document = torch.searchsorted(end, flat, right=True)
+        position = flat - begin[document]
+        real = (position >= 0) & (rows < total)
+        return (document + 1) * real, position * real
+
+    def arrays(self, packed: bool) -> dict[str, Tensor]:
+        """As `attention` takes them, in the form that tells the kernels most."""
+        if packed:
+            offsets = list(itertools.accumulate(self._lengths[0], initial=0))
+            return {"cu_seqlens": _integers(offsets), "seqlens": _integers(self._seqlens[0])}
+        if all(len(row) <= 1 for row in self._seqlens):
+            return {"seqlens": _integers([sum(row) for row in self._seqlens])}
+        return {"segment_ids": self.locate(torch.arange(self._total, device=_HOST))[0].int()}

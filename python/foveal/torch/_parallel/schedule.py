@@ -1,0 +1,89 @@
+"""One rank's exchanges and stages under one mask, with their indices on the device."""
+
+from __future__ import annotations
+
+from itertools import islice
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from foveal import _core, _parallel
+from foveal._parallel import Run, Strategy
+from foveal.torch._parallel.rows import local_rows, piece_tables
+
+
+class Round(NamedTuple):
+    """One exchange of keys, and the stages that attend to them."""
+
+    sent: Tensor  # This rank's rows, by receiver.
+    sent_rows: list[int]
+    received_rows: list[int]
+    order: Tensor | None  # Of the received rows, if they need one.
+    stages: list[Tensor]  # The pieces of their keys.
+
+
+class Schedule(NamedTuple):
+    own: Tensor  # The pieces of this rank's rows.
+    halves: list[Tensor]  # Of those.
+    rounds: list[Round]
+    step: int
+    total: int
+
+
+class _Planned(NamedTuple):
+    """A `Round` in runs."""
+
+    sent: list[Run]
+    sent_rows: list[int]
+    received_rows: list[int]
+    order: list[Run] | None
+    stages: list[list[Run]]
+
+
+def _plan_round(
+    placement: _core.Placement, traffic: _core.Traffic, rank: int, distances: list[int]
+) -> _Planned:
+    ranks = placement.ranks
+    sent: list[Run] = []
+    arrivals = []
+    sent_rows, received_rows = [0] * ranks, [0] * ranks
+    for peer in sorted((rank + distance) % ranks for distance in distances):
+        runs = traffic.needed(peer, rank)
+        sent += runs
+        sent_rows[peer] = _parallel.count(runs)
+    for peer in sorted((rank - distance) % ranks for distance in distances):
+        if runs := traffic.needed(rank, peer):
+            arrivals.append(_parallel.end_to_end(runs, sum(received_rows)))
+            received_rows[peer] = _parallel.count(runs)
+    order, stages = _parallel.stages(arrivals, placement.step) if arrivals else (None, [])
+    return _Planned(sent, sent_rows, received_rows, order, stages)
+
+
+def make_schedule(
+    placement: _core.Placement,
+    traffic: _core.Traffic,
+    total: int,
+    strategy: Strategy,
+    rank: int,
+    device: torch.device,
+) -> Schedule:
+    plans = [_plan_round(placement, traffic, rank, d) for d in _parallel.rounds(strategy, traffic)]
+    held = placement.held(rank)
+    stages = (stage for plan in plans for stage in plan.stages)
+    pieces = piece_tables([held, *_parallel.halves(held, placement.step), *stages], device)
+    indices = local_rows(
+        [x for plan in plans for x in (plan.sent, plan.order) if x is not None], device
+    )
+    own, *halves = islice(pieces, 3)
+    rounds = [
+        Round(
+            next(indices),
+            plan.sent_rows,
+            plan.received_rows,
+            None if plan.order is None else next(indices),
+            [*islice(pieces, len(plan.stages))],
+        )
+        for plan in plans
+    ]
+    return Schedule(own, halves, rounds, placement.step, total)

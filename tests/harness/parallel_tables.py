@@ -1,0 +1,88 @@
+"""The cases of context parallelism, for both front ends."""
+
+import itertools
+
+import torch
+
+from harness.bias import Bias
+from harness.case import Case, dense, packed, padded, segments
+
+STRATEGIES = ("p2p", "all_gather", "a2a")
+LAYOUTS = ("balanced", "contiguous", "zigzag", "document_zigzag", "striped")
+
+_UNEVEN = packed([9, 8, 8, 12, 8, 12])
+_GAPS = packed([30, 0, 1, 62, 17], gap=3, before=2, after=5)
+_ROWS = segments([(1, 40), (0, 3), (2, 58)], [(5, 7), (3, 80)], [(0, 101)])
+_PADDED = padded(47, [47, 1, 30])
+_SCORES = {"softcap": 3.0, "alibi": 0.3, "dropout": 0.3, "sink": 3, "dlse": True}
+
+
+def _case(name, side, **options):
+    """Twelve heads divide by 2, 3 and 4 ranks."""
+    return Case(name, side, **{"heads": (12, 4), "dims": (16, 16)} | options)
+
+
+EVERYTHING = _case(
+    "everything", _GAPS, causal=True, window=(25, 0), keep_first=2, bias=Bias("hqk"), **_SCORES
+)
+EVERYTHING_BATCHED = _case(
+    "everything-batched",
+    _PADDED,
+    window=(20, 9),
+    bias=Bias("1hqk", float32=True, holes=0.3),
+    batch_offset=2,
+    head_offset=5,
+    dtype=torch.float32,
+    **_SCORES,
+)
+CASES = [
+    EVERYTHING,
+    EVERYTHING_BATCHED,
+    _case("uneven", _UNEVEN, causal=True),
+    _case("full", _GAPS, dtype=torch.float16, layout="fused_qkv", heads=(12, 12)),
+    _case("sink-20", dense(131), causal=True, sink=20, gain=2.0, dlse=True),
+    _case("chunks", _ROWS, chunk=16, keep_first=3, bias=Bias("b1qk"), layout="sbhd", sink=2),
+    _case("narrow-window", dense(2, 50), window=(1, 0), alibi=0.5, dtype=torch.float64),
+    _case("own-key-only", _UNEVEN, window=(0, 0), sink=0),
+    _case("one-key-head", _ROWS, causal=True, heads=(12, 1), dropout=0.5, deterministic=True),
+    _case("192-128", _UNEVEN, causal=True, heads=(12, 3), dims=(192, 128), scale=0.05),
+    _case("fewer-tokens-than-ranks", packed([1]), sink=0, bias=Bias("hqk")),
+    _case("no-tokens", packed([0, 0]), causal=True, sink=0),
+    # Many rows lose every key of their own rank, and meet the sink in a later stage.
+    _case("hidden-keys", _UNEVEN, sink=0, bias=Bias("hqk", holes=0.8, hidden_rows=True)),
+    _case("bias-by-key", _PADDED, causal=True, bias=Bias("bh1k", float32=True)),
+    _case("bias-by-query", _UNEVEN, sink=2, bias=Bias("q1", float32=True)),
+    _case("fixed-bias", _UNEVEN, bias=Bias("qk", gradient=False, layout="transposed")),
+    _case("very-negative", dense(90), causal=True, shift=5.5),
+]
+SEVEN_KEY_HEADS = _case("28-7", _UNEVEN, causal=True, heads=(28, 7), dropout=0.1)
+LONG = _case(
+    "2999", packed([1000, *[250] * 4, 999]), causal=True, heads=(4, 1), dims=(8, 8), alibi=0.02
+)
+
+
+def lengths_of(side):
+    """`lengths` and `seqlens`: one list each for a pack, and else one per batch row."""
+    batch, rows = (1, *side.shape)[-2:]
+    lengths, seqlens = [], []
+    for row in range(batch):
+        own = [
+            (start - row * rows, length)
+            for start, length in side.documents().values()
+            if batch == 1 or start // rows == row
+        ]
+        if not own or own[0][0] > 0:
+            own.insert(0, (0, 0))
+        starts = [start for start, _ in own]
+        lengths.append([end - start for start, end in itertools.pairwise([*starts, rows])])
+        seqlens.append([length for _, length in own])
+    return (lengths, seqlens) if len(side.shape) == 2 else (lengths[0], seqlens[0])
+
+
+def layouts_of(case):
+    """A zigzag by document needs the same slots in every batch row."""
+    return [x for x in LAYOUTS if x != "document_zigzag" or case.queries.segment_ids is None]
+
+
+def has_query_axis(case):
+    return case.bias is not None and case.bias.axes[-2:-1] == "q"

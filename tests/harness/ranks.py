@@ -1,0 +1,82 @@
+"""Runs scenarios on processes that meet over loopback, and cases through `cp=` on those."""
+
+import dataclasses
+import math
+import os
+import sys
+from datetime import timedelta
+from functools import partial
+
+import torch
+import torch.distributed as dist
+
+from foveal.torch import ContextParallel, attention
+from harness.case import make_inputs
+from harness.parallel_tables import has_query_axis, lengths_of
+from harness.torch_front import differentiate, poisoned
+
+LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+
+
+def _share_one_gpu(rank):
+    """NCCL takes ranks with different host ids for different machines."""
+    os.environ["NCCL_HOSTID"] = f"rank-{rank}"
+    os.environ["NCCL_SOCKET_IFNAME"] = LOOPBACK
+    for transport in ("P2P", "SHM", "IB"):
+        os.environ[f"NCCL_{transport}_DISABLE"] = "1"
+
+
+def _run_rank(rank, ranks, backend, folder, scenarios):
+    os.environ["GLOO_SOCKET_IFNAME"] = LOOPBACK
+    if backend == "nccl":
+        _share_one_gpu(rank)
+    else:
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    torch.set_num_threads(1)
+    store = dist.FileStore(str(folder / "store"), ranks)
+    timeout = timedelta(seconds=120)
+    dist.init_process_group(backend, store=store, rank=rank, world_size=ranks, timeout=timeout)
+    for scenario in scenarios:
+        try:
+            scenario()
+        except BaseException as error:  # pytest's failures are no Exception.
+            raise AssertionError(f"{scenario.__name__} failed on rank {rank}") from error
+    (folder / f"passed.{rank}").touch()
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+def run_ranks(ranks, backend, folder, scenarios):
+    """Starting the processes costs more than most scenarios, so one start serves them all."""
+    torch.multiprocessing.spawn(_run_rank, (ranks, backend, folder, scenarios), nprocs=ranks)
+    assert len(list(folder.glob("passed.*"))) == ranks
+
+
+def context_for(case, **settings):
+    lengths, seqlens = lengths_of(case.queries)
+    return ContextParallel(lengths, seqlens=seqlens, **settings)
+
+
+def differentiate_across(case, group, device="cpu", function=attention, **settings):
+    """The case's inputs, and every result as if from one device."""
+    cp, inputs = context_for(case, group=group, **settings), make_inputs(case, device)
+    axis = len(case.queries.shape) - 1
+    names = [name for name in ("q", "k", "v", "dout", "dlse") if getattr(inputs, name) is not None]
+    shards = {name: cp.shard(getattr(inputs, name), axis, fill=math.nan) for name in names}
+    if has_query_axis(case):
+        shards["bias"] = cp.shard(inputs.bias, -2, fill=math.nan)
+    own = dataclasses.replace(inputs, documents={}, **shards)
+    with poisoned():
+        results = differentiate(case, own, partial(function, cp=cp))
+
+    for name in ("out", "lse", "dq", "dk", "dv"):
+        padding = results[name][~cp.valid]
+        assert (padding == (-math.inf if name == "lse" else 0)).all(), f"padding of {name}: {case}"
+        results[name] = cp.unshard(results[name], axis)
+    for name in results.keys() & {"dbias"} if has_query_axis(case) else ():
+        results[name] = cp.unshard(results[name], -2)
+    for name in ("dsink", *(() if has_query_axis(case) else ["dbias"])):
+        for member in group if isinstance(group, tuple) else [group]:
+            if name in results:
+                dist.all_reduce(results[name], group=member)
+    return inputs, results

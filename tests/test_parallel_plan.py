@@ -1,0 +1,88 @@
+"""Context parallelism without communication: the plan's figures, and stages on their own."""
+
+import math
+
+import pytest
+import torch
+from benchmarks import context_parallel, workloads
+
+from foveal import _parallel
+from foveal.torch import _launch, attention
+from harness.accuracy import assert_accurate
+from harness.case import Case, dense, make_inputs
+from harness.reference import solve
+from harness.torch_front import run
+
+
+def test_the_web_pack_is_balanced_and_moves_few_keys():
+    counted = context_parallel.counts([*workloads.web_pack(65536)], "balanced", 8)
+    assert counted["busiest"] <= 1.05
+    assert counted["causal"] <= 0.2
+    assert counted["window"] <= 0.05
+
+
+def test_the_counts_of_a_plain_case():
+    counted = context_parallel.counts([1024], "contiguous", 2)
+    busiest = 2 * sum(range(513, 1025)) / sum(range(1, 1025))
+    assert counted == {"busiest": busiest, "causal": 0.5, "window": 127 / 1024, "most": 512}
+
+
+def test_the_benchmark_plans_every_layout(capsys):
+    assert context_parallel.main(["plan", "--tokens", "2000", "--rounds", "1"]) == 0
+    assert sum(" ms " in line for line in capsys.readouterr().out.splitlines()) == 10
+
+
+def piece_table(runs):
+    return torch.tensor(_parallel.pieces(runs), dtype=torch.int32)
+
+
+def in_stages(case, inputs, count):
+    """All queries against `count` stages of keys."""
+    tokens = len(inputs.q)
+    queries = piece_table([(0, 0, tokens)])
+    options = context_parallel.CAUSAL._replace(causal=case.causal)
+
+    def stages():
+        for first in range(count):
+            rows = slice(first, None, count)
+            keys = inputs.k[rows], inputs.v[rows]
+            # Both sides have one step, so here each key is a piece.
+            runs = _parallel.end_to_end([(0, row, 1) for row in range(tokens)[rows]])
+            given = inputs.q, *keys, inputs.sink, *[None] * 9, *options
+            yield rows, (given, (queries, piece_table(runs), 1, tokens))
+
+    out, dq, dk, dv = (torch.zeros(x.shape) for x in (inputs.dout, inputs.q, inputs.k, inputs.v))
+    lse, max_logit = torch.full(out.shape[:-1], -math.inf), torch.full(out.shape[1:2], -math.inf)
+    for _, stage in stages():
+        _launch.forward_stage(*stage, out, lse, max_logit)
+    out, dsink = out.to(case.dtype), torch.zeros(case.heads[0])
+    for rows, stage in stages():
+        sums = dq, dk[rows], dv[rows], dsink if rows.start == 0 else None, None
+        _launch.backward_stage(*stage, out, lse, inputs.dout, None, *sums)
+    gradients = {"dq": dq, "dk": dk, "dv": dv}
+    results = {"out": out, "lse": lse, "max_logit": max_logit, "dsink": dsink}
+    return results | {name: x.to(case.dtype) for name, x in gradients.items()}
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_error_does_not_grow_with_the_stages(dtype):
+    case = Case("stages", dense(256), dims=(16, 16), dtype=dtype, causal=True, sink=5)
+    inputs = make_inputs(case, "cpu")
+    staged = in_stages(case, inputs, 64)
+    assert_accurate(case, inputs, staged)
+    if dtype is torch.bfloat16:
+        exact, whole = solve(case, inputs).exact, run(case, inputs)
+        for name in ("out", "dq", "dk", "dv"):
+            assert (staged[name] - exact[name]).norm() <= 1.01 * (whole[name] - exact[name]).norm()
+
+
+def test_a_stage_leaves_rows_without_work_alone():
+    q = torch.randn(8, 1, 4, generator=torch.Generator().manual_seed(0))
+    options = context_parallel.CAUSAL._replace(window_left=2)
+    out, lse = torch.full((8, 1, 4), 7.0), torch.full((8, 1), -math.inf)
+    stage = piece_table([(0, 0, 8)]), piece_table([(0, 3, 1)]), 1, 8
+    _launch.forward_stage((q, q[3:4], q[3:4], *[None] * 10, *options), stage, out, lse, None)
+    assert lse.isfinite().flatten().tolist() == [row in (3, 4, 5) for row in range(8)]
+    assert (out[:3] == 7).all()
+    assert (out[6:] == 7).all()
+    assert torch.equal(out[3:6], attention(q[3:6], q[3:4], q[3:4]))
