@@ -4,12 +4,14 @@ from foveal.jax._attention import Stats, attention
 from foveal.jax._dot_product import dot_product_attention
 from foveal.jax._gradient import LSE_NAME, OUT_NAME
 from foveal.jax._matmul import all_gather_matmul, matmul_reduce_scatter
+from foveal.jax._parallel.context import ContextParallel
 from foveal.jax._qk_clip import ClipLayer, clip_factors, qk_clip
 
 __all__ = [
     "LSE_NAME",
     "OUT_NAME",
     "ClipLayer",
+    "ContextParallel",
     "Stats",
     "all_gather_matmul",
     "attention",

@@ -13,6 +13,8 @@ from foveal.jax import _counters
 from foveal.jax._call import Arrays, Call, statistics_dtype
 from foveal.jax._gradient import foveal_attention
 from foveal.jax._launch import problem
+from foveal.jax._parallel.attend import attend_across_devices, check_across_devices
+from foveal.jax._parallel.context import ContextParallel
 
 _Array: TypeAlias = Array | np.ndarray[Any, Any]
 _Sides: TypeAlias = _Array | tuple[_Array, _Array] | None
@@ -55,6 +57,7 @@ class _Options(TypedDict, total=False):
     head_offset: int | _Array
     deterministic: bool
     backend: Literal["cpu", "hopper"] | None
+    cp: ContextParallel | None
 
 
 @overload
@@ -93,6 +96,7 @@ def attention(
     head_offset: int | _Array = 0,
     deterministic: bool = False,
     backend: Literal["cpu", "hopper"] | None = None,
+    cp: ContextParallel | None = None,
     return_stats: bool = False,
 ) -> Array | tuple[Array, Stats]:
     """Exact softmax attention within documents, in memory linear in the tokens.
@@ -104,6 +108,9 @@ def attention(
     It works under `jit`, `grad`, `vmap`, `scan`, `checkpoint` and `shard_map`. Input sharded over
     the batch or the heads stays where it is. XLA's `--xla_gpu_deterministic_ops` and
     `--xla_gpu_exclude_nondeterministic_ops` in `XLA_FLAGS` act as `deterministic=True`.
+
+    With `cp`, inside `shard_map`, it attends across devices. q, k, v, `segment_ids` and the query
+    axis of `bias` then hold the device's rows.
 
     Returns:
         `out`, or with `return_stats`, `(out, Stats(lse, max_logit))`.
@@ -139,7 +146,11 @@ def attention(
         if values is not None:
             operands[name] = _per_head(name, values, operands["q"])
     # A CPU takes all that a GPU does. Lowering, which knows the platform, checks the rest.
-    problem(operands, options._replace(backend=None) if backend == "hopper" else options, "cpu")
+    on_any_platform = options._replace(backend=None) if backend == "hopper" else options
+    if cp is None:
+        problem(operands, on_any_platform, "cpu")
+    else:
+        check_across_devices(cp, operands, on_any_platform, segment_ids)
 
     if options.dropout:
         if seed is None:
@@ -153,12 +164,19 @@ def attention(
 
     wanted = ("out", "lse", *(["max_logit"] if read.flag("return_stats", return_stats) else []))
     call = Call("forward", wanted, options, packed=q.ndim == 3)
-    if bias is not None:
-        operands["bias"], broadcast = _with_every_axis(call, operands)
-        call = call._replace(broadcast=broadcast)
-    results = foveal_attention(call, operands)
+    results = (
+        _run(call, operands) if cp is None else attend_across_devices(cp, _run, call, operands)
+    )
     out: Array = results["out"]
     return (out, Stats(results["lse"], results["max_logit"])) if return_stats else out
+
+
+def _run(call: Call, operands: Arrays) -> Arrays:
+    if "bias" in operands:
+        bias, broadcast = _with_every_axis(call, operands)
+        call, operands = call._replace(broadcast=broadcast), operands | {"bias": bias}
+    results: Arrays = foveal_attention(call, operands)
+    return results
 
 
 def _read_counters(*given: object) -> tuple[dict[str, Any], Arrays]:

@@ -3,7 +3,7 @@
 Result shapes, `vmap` and sharding all follow from `AXES`.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import jax
@@ -27,6 +27,8 @@ AXES = {
     "seqlens_k": ("batch",),
     "segment_ids_q": ("batch", "queries"),
     "segment_ids_k": ("batch", "keys"),
+    "query_pieces": ("query_pieces", "fields"),
+    "key_pieces": ("key_pieces", "fields"),
     "out": ("batch", "queries", "heads", "dim_v"),
     "lse": ("batch", "queries", "heads"),
     "max_logit": ("heads",),
@@ -34,6 +36,14 @@ AXES = {
 DIFFERENTIABLE = ("q", "k", "v", "sink", "bias")
 PRIMAL_OF = {f"d{name}": name for name in (*DIFFERENTIABLE, "out", "lse")}
 AXES |= {gradient: AXES[name] for gradient, name in PRIMAL_OF.items()}
+
+
+def so_far(result: str) -> str:
+    """The operand that a stage of context parallelism adds to, to give this result."""
+    return f"{result}_so_far"
+
+
+AXES |= {so_far(name): AXES[name] for name in ("out", "lse", "max_logit", *PRIMAL_OF)}
 
 
 def statistics_dtype(q: jax.Array) -> np.dtype[Any]:
@@ -49,6 +59,10 @@ class Call(NamedTuple):
     packed: bool
     broadcast: tuple[str, ...] = ()  # The axes along which the bias has length 1, and q or k more.
     mapped: int = 0  # How many axes `vmap` has put in front of every array.
+    ring: Callable[["Call", Arrays], Arrays] | None = (
+        None  # Runs the pass across devices, in stages.
+    )
+    stage: tuple[int, int] | None = None  # Of one of those: the pieces' step, and the global rows.
 
     def mapped_axes(self) -> tuple[str, ...]:
         return tuple(f"mapped{level}" for level in range(self.mapped))
@@ -69,6 +83,9 @@ class Call(NamedTuple):
         }
 
     def result_types(self, operands: Mapping[str, Any]) -> dict[str, Any]:
+        if self.stage:
+            sums = {name: operands[so_far(name)] for name in self.results}
+            return {name: jax.ShapeDtypeStruct(x.shape, x.dtype) for name, x in sums.items()}
         sizes, q = self.sizes(operands), operands["q"]
 
         def describe(name: str) -> Any:

@@ -21,6 +21,8 @@ _Residuals: TypeAlias = tuple[Arrays, dict[str, None]]
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _run(call: Call, operands: Arrays) -> Arrays:
+    if call.ring is not None:
+        return call.ring(call, operands)
     return mappable(launch_sharded, call)(operands)
 
 

@@ -17,15 +17,17 @@ from jax.interpreters import mlir
 from jax.sharding import PartitionSpec
 
 from foveal import _core
-from foveal._arguments import Options, unknown_dtype
-from foveal.jax._call import AXES, PRIMAL_OF, Arrays, Call
+from foveal._arguments import DOCUMENT_ARRAYS, Options, unknown_dtype
+from foveal.jax._call import AXES, DIFFERENTIABLE, Arrays, Call, so_far
 
-_INPUTS = [name for name in AXES if name not in ("out", "lse", "max_logit", "counters", *PRIMAL_OF)]
+_INPUTS = (*DIFFERENTIABLE, "alibi", *DOCUMENT_ARRAYS)
 _DEVICE = {"cpu": -1, "cuda": 0}
 _HEAD_MULTIPLE = {"cpu": 1, "cuda": 8}
 
 
-def problem(operands: Arrays, options: Options, platform: str) -> _core.Problem:
+def problem(
+    operands: Arrays, options: Options, platform: str, stage: tuple[int, int] | None = None
+) -> _core.Problem:
     """Validates a call from its shapes and dtypes."""
 
     def describe(name: str) -> _core._Tensor | None:
@@ -38,6 +40,9 @@ def problem(operands: Arrays, options: Options, platform: str) -> _core.Problem:
         return 0, dtype, _DEVICE[platform], array.shape, (0,) * array.ndim
 
     arguments: dict[str, Any] = {name: describe(name) for name in _INPUTS} | options._asdict()
+    if stage:
+        pieces = 0, _core.DType.int32, _DEVICE[platform], (1, 2), (2, 1)
+        arguments["stage"] = pieces, pieces, *stage
     return _core.Problem(device_seed=None, **arguments)
 
 
@@ -76,14 +81,20 @@ def _lower(platform: str, *arrays: jax.Array, call: Call, names: tuple[str, ...]
 
 
 def _custom_call(platform: str, call: Call, operands: Arrays) -> Arrays:
-    checked = problem(operands, call.options, platform)
+    checked = problem(operands, call.options, platform, call.stage)
     size = getattr(checked, f"{call.direction}_workspace_bytes")()
     results = call.result_types(operands) | {"workspace": jax.ShapeDtypeStruct([size], jnp.uint8)}
     # src/bindings/xla.cpp finds options and buffers by these names.
     attributes = call.options._asdict()
     for buffers in (operands, results):
         attributes |= {name: position for position, name in enumerate(buffers)}
-    arrays = jax.ffi.ffi_call(f"foveal_{call.direction}", list(results.values()))(
+    aliases = {}
+    if call.stage:
+        attributes["step"], attributes["total"] = call.stage
+        aliases = {attributes[so_far(name)]: attributes[name] for name in call.results}
+    arrays = jax.ffi.ffi_call(
+        f"foveal_{call.direction}", list(results.values()), input_output_aliases=aliases
+    )(
         *operands.values(),
         **{name: _attribute(value) for name, value in attributes.items() if value is not None},
     )

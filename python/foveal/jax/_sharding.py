@@ -133,15 +133,15 @@ def _on_device(call: Call, mesh: Mesh | AbstractMesh, split: _Split, operands: A
         kept = {mesh_axis for axis in call.axes(name) for mesh_axis in split.get(axis, ())}
         across = [m for axis in call.axes("q") for m in split.get(axis, ()) if m not in kept]
         if across:
-            reduce = _largest if name == "max_logit" else jax.lax.psum
+            reduce = largest if name == "max_logit" else jax.lax.psum
             results[name] = reduce(results[name], tuple(across))
     return results
 
 
-def _largest(values: jax.Array, mesh_axes: tuple[str, ...]) -> jax.Array:
+def largest(values: jax.Array, mesh_axes: tuple[str, ...]) -> jax.Array:
     """`pmax`, but a NaN always wins, as it does on one device."""
-    largest, invalid = jax.lax.pmax(jnp.stack([values, jnp.isnan(values)]), mesh_axes)
-    return jnp.where(invalid, jnp.nan, largest)
+    most, invalid = jax.lax.pmax(jnp.stack([values, jnp.isnan(values)]), mesh_axes)
+    return jnp.where(invalid, jnp.nan, most)
 
 
 def _partition(call: Call, mesh: Mesh, arguments: tuple[dict[str, Any]], _: Any) -> Any:

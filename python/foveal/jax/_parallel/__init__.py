@@ -1,0 +1,1 @@
+"""Context parallelism on XLA's collectives, inside `shard_map`."""
