@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import io
 import json
 import math
 import os
@@ -11,11 +12,14 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
+from torch import Tensor
 from tqdm import tqdm
 
+import ranks
 from corpus import Batch, CorpusError, pack, read_documents
-from foveal.torch import QKClip
+from foveal.torch import ContextParallel, QKClip
 from model import HEAD_DIM, Model
 from optimizer import Optimizer
 from plot import Record, draw, final_loss, last_tenth, plot_path
@@ -26,20 +30,35 @@ SIZES = {
 }
 
 
+def loss_of(model: Model, batch: Batch, args: argparse.Namespace) -> Tensor:
+    """The mean over the batch's tokens; with --cp, this rank's share of it."""
+    tokens, labels = batch.tokens.to(args.device), batch.labels.to(args.device)
+    documents: dict[str, object]
+    if args.cp == 1:
+        positions, offsets = batch.positions.to(args.device), batch.cu_seqlens.to(args.device)
+        documents = {"positions": positions, "cu_seqlens": offsets}
+    else:
+        on_gpu = args.device == "cuda"
+        cp = ContextParallel(batch.cu_seqlens.diff(), strategy="a2a" if on_gpu else "p2p")
+        tokens, labels, documents = cp.shard(tokens), cp.shard(labels, fill=-100), {"cp": cp}
+    with torch.autocast(args.device, torch.bfloat16, enabled=args.device == "cuda"):
+        scores = model(tokens, **documents)
+    return F.cross_entropy(scores.float(), labels, reduction="sum") / len(batch.labels)
+
+
 def train(args: argparse.Namespace, documents: list[bytes]) -> Iterator[Record]:
     torch.manual_seed(args.seed)
     model = Model(args.width, args.layers).to(args.device)
     optimizer = Optimizer(model, args.lr, args.weight_decay, args.steps)
-    clip = QKClip(math.inf if args.no_clip else args.threshold)
+    clip = QKClip(math.inf if args.no_clip else args.threshold, group=dist.group.WORLD)
     model.add_to(clip)
 
     batches = pack(documents, args.tokens, args.seed)
     for step in range(1, args.steps + 1):
-        batch = Batch(*(tensor.to(args.device) for tensor in next(batches)))
-        with torch.autocast(args.device, torch.bfloat16, enabled=args.device == "cuda"):
-            scores = model(batch.tokens, positions=batch.positions, cu_seqlens=batch.cu_seqlens)
-        loss = F.cross_entropy(scores.float(), batch.labels)
+        loss = loss_of(model, next(batches), args)
         loss.backward()
+        if args.cp > 1:
+            ranks.add_up([loss.detach(), *(parameter.grad for parameter in model.parameters())])
         optimizer.step()
         max_logits = clip.step()
         yield Record(
@@ -57,7 +76,8 @@ def follow(steps: Iterator[Record], args: argparse.Namespace) -> list[Record]:
     with contextlib.ExitStack() as stack:
         log = stack.enter_context(args.log.open("w", buffering=1)) if args.log else None
         layout = "{n_fmt}/{total_fmt} |{bar}| {elapsed}<{remaining}{postfix}"
-        bar = stack.enter_context(tqdm(total=args.steps, mininterval=1, bar_format=layout))
+        bar = tqdm(total=args.steps, mininterval=1, bar_format=layout, disable=not ranks.is_first())
+        stack.enter_context(bar)
         stack.enter_context(contextlib.suppress(KeyboardInterrupt))
         for record in steps:
             if not math.isfinite(record["loss"] + record["max_logit"]):
@@ -145,6 +165,7 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--no-clip", action="store_true", help="measure the max logit, but never clip")
     add("--seed", type=seed, default=0, help="of the weights and the data order (%(default)s)")
     add("--device", choices=list(SIZES), help="(cuda if there is a Hopper GPU)")
+    add("--cp", type=count, default=1, help="processes that share the tokens, under torchrun (1)")
     add("--log", type=Path, metavar="FILE", help="write one line of JSON per step")
     add("--plot", type=plot_path, default="train.png", metavar="FILE", help="(%(default)s)")
     return parser.parse_args(argv)
@@ -162,8 +183,7 @@ def check_writable(flag: str, path: Path) -> None:
         raise SystemExit(f"error: cannot write {flag} {path}: {error.strerror}") from None
 
 
-def main(argv: Sequence[str] | None = None) -> None:
-    args = parse_arguments(argv)
+def run_and_report(args: argparse.Namespace) -> None:
     args.device = choose_device(args.device)
     for name, default in SIZES[args.device].items():
         if getattr(args, name) is None:
@@ -172,16 +192,31 @@ def main(argv: Sequence[str] | None = None) -> None:
         documents = read_documents(args.data, args.encoding)
     except CorpusError as error:
         raise SystemExit(f"error: {error}") from None
-    if args.log:
-        check_writable("--log", args.log)
-    check_writable("--plot", args.plot)
+    if args.device == "cuda" and 2 * args.width // HEAD_DIM % args.cp:
+        heads = 2 * args.width // HEAD_DIM
+        raise SystemExit(f"error: on a GPU, --cp must divide the {heads} heads, got {args.cp}")
+    for flag, path in (("--log", args.log), ("--plot", args.plot)):
+        if path:
+            check_writable(flag, path)
 
-    run = follow(train(args, documents), args)
-    if run:
+    with ranks.joined(args.cp, args.device):
+        run = follow(train(args, documents), args)
+    if run and args.plot:
         draw([run], args.plot)
         print(f"Saved {args.plot}.")
     if len(run) < args.steps:
         raise SystemExit(f"Stopped after {len(run)} of {args.steps} steps.")
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    args = parse_arguments(argv)
+    ranks.check_count(f"--cp {args.cp}", args.cp)
+    if ranks.is_first():
+        run_and_report(args)
+    else:
+        args.log = args.plot = None
+        with contextlib.redirect_stdout(io.StringIO()):
+            run_and_report(args)
 
 
 if __name__ == "__main__":

@@ -1,17 +1,22 @@
 """The training example, for a few steps of a tiny model."""
 
+import contextlib
 import json
+import os
 import re
+import socket
 import subprocess
 import sys
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch.testing import assert_close
 
 import plot
 import train
 from corpus import pack
+from harness.ranks import LOOPBACK
 from model import Model
 from optimizer import KeepFloat32
 
@@ -56,6 +61,48 @@ def test_clip_holds_the_max_logit_while_the_model_learns(tmp_path, capsys):
     assert both.read_bytes().startswith(PNG)
 
 
+def launch(processes, *flags):
+    """As torchrun does, but with a store that listens on loopback alone."""
+    listener = socket.create_server(("127.0.0.1", 0))
+    address, port = listener.getsockname()
+    store = dist.TCPStore(address, port, is_master=True, master_listen_fd=listener.detach())
+    settings = os.environ | {
+        "MASTER_ADDR": address,
+        "MASTER_PORT": str(store.port),
+        "TORCHELASTIC_USE_AGENT_STORE": "True",
+        "WORLD_SIZE": str(processes),
+        "GLOO_SOCKET_IFNAME": LOOPBACK,
+        "OMP_NUM_THREADS": "1",
+    }
+    with contextlib.ExitStack() as stack:
+        workers = []
+        for rank in map(str, range(processes)):
+            command, own = (
+                [sys.executable, train.__file__, *flags],
+                {"RANK": rank, "LOCAL_RANK": rank},
+            )
+            worker = subprocess.Popen(
+                command, env=settings | own, stdout=subprocess.PIPE, text=True
+            )
+            workers.append(stack.enter_context(worker))
+            stack.callback(worker.kill)
+        printed = [worker.communicate(timeout=300)[0] for worker in workers]
+    assert [worker.returncode for worker in workers] == [0] * processes
+    return printed
+
+
+def test_context_parallel_processes_follow_one_process(tmp_path):
+    flags = ["--steps", "12", "--tokens", "301", "--threshold", "2"]
+    alone, log = run(tmp_path, "alone", *flags), tmp_path / "shared.jsonl"
+    files = ["--data", tmp_path / "squares.txt", "--log", log, "--plot", tmp_path / "shared.png"]
+    first, second = launch(2, *TINY, *flags, *files, "--device", "cpu", "--cp", "2")
+    assert "Saved" in first
+    assert second == ""
+    shared = [json.loads(line) for line in log.read_text().splitlines()]
+    assert shared == [pytest.approx(record, rel=1e-3) for record in alone]
+    assert max(record["max_logit"] for record in alone) > 2
+
+
 def test_documents_in_a_pack_do_not_see_each_other_or_the_future():
     torch.manual_seed(0)
     model = Model(64, 2)
@@ -89,6 +136,7 @@ def test_fp32_muon_takes_the_same_steps():
         (["--encoding", "klingon"], "--encoding: must be .* got klingon"),
         (["--plot", "curve.txt"], "--plot: must end in .png"),
         (["--data", "no such file"], "no such file does not exist"),
+        (["--cp", "2"], "--cp 2 needs 2 process.* torchrun --nproc-per-node 2"),
         (["--log", "."], "cannot write --log"),
         (["--lr", "1e18", "--steps", "20"], "diverged at step"),
     ],
