@@ -16,16 +16,22 @@ WINDOW = 128
 
 
 class Block(nn.Module):
-    def __init__(self, width: int, windowed: bool) -> None:
+    def __init__(self, width: int, windowed: bool, **split: Any) -> None:
         super().__init__()
         kv_heads = width // HEAD_DIM
         self.window = (WINDOW - 1, 0) if windowed else None
         self.attention_norm = nn.RMSNorm(width)
         self.attention = SelfAttention(
-            width, 2 * kv_heads, kv_heads=kv_heads, head_dim=HEAD_DIM, use_bias=True, use_sink=True
+            width,
+            2 * kv_heads,
+            kv_heads=kv_heads,
+            head_dim=HEAD_DIM,
+            use_bias=True,
+            use_sink=True,
+            **split,
         )
         self.mlp_norm = nn.RMSNorm(width)
-        self.mlp = MLP(width, 2 * width, fused=True)
+        self.mlp = MLP(width, 2 * width, fused=True, **split)
 
     def forward(self, x: Tensor, **documents: Any) -> Tensor:
         x = x + self.attention(self.attention_norm(x), causal=True, window=self.window, **documents)
@@ -34,10 +40,11 @@ class Block(nn.Module):
 
 
 class Model(nn.Module):
-    def __init__(self, width: int, layers: int) -> None:
+    def __init__(self, width: int, layers: int, **split: Any) -> None:
+        """`split` holds the layers' `group` and `overlap`, for tensor parallelism."""
         super().__init__()
         self.embedding = nn.Embedding(VOCABULARY, width)
-        self.blocks = nn.ModuleList(Block(width, windowed=i % 2 == 0) for i in range(layers))
+        self.blocks = nn.ModuleList(Block(width, i % 2 == 0, **split) for i in range(layers))
         self.norm = nn.RMSNorm(width)
         self.head = nn.Linear(width, VOCABULARY, bias=False)
 

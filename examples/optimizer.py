@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.distributed.tensor.experimental import implicit_replication
 from torch.overrides import TorchFunctionMode
 
 from model import Model
@@ -45,10 +46,12 @@ class Optimizer:
         ]
 
     def step(self) -> None:
-        torch.nn.utils.clip_grad_norm_(self.parameters, 1.0)
-        with KeepFloat32() if self.on_cpu else contextlib.nullcontext():
-            self.muon.step()
-        self.adamw.step()
+        # Under tensor parallelism, the layers' DTensors meet plain parameters that all ranks hold.
+        with implicit_replication():
+            torch.nn.utils.clip_grad_norm_(self.parameters, 1.0)
+            with KeepFloat32() if self.on_cpu else contextlib.nullcontext():
+                self.muon.step()
+            self.adamw.step()
         for schedule in self.schedules:
             schedule.optimizer.zero_grad()
             schedule.step()

@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
 from tqdm import tqdm
 
 import ranks
@@ -30,41 +31,55 @@ SIZES = {
 }
 
 
-def loss_of(model: Model, batch: Batch, args: argparse.Namespace) -> Tensor:
-    """The mean over the batch's tokens; with --cp, this rank's share of it."""
+def loss_of(
+    model: Model, batch: Batch, args: argparse.Namespace, mesh: DeviceMesh | None
+) -> Tensor:
+    """The mean over the batch's tokens; on several ranks, this one's share of it."""
     tokens, labels = batch.tokens.to(args.device), batch.labels.to(args.device)
     documents: dict[str, object]
-    if args.cp == 1:
+    if mesh is None or args.cp == 1:
         positions, offsets = batch.positions.to(args.device), batch.cu_seqlens.to(args.device)
         documents = {"positions": positions, "cu_seqlens": offsets}
     else:
-        on_gpu = args.device == "cuda"
-        cp = ContextParallel(batch.cu_seqlens.diff(), strategy="a2a" if on_gpu else "p2p")
+        cp = ContextParallel(
+            batch.cu_seqlens.diff(),
+            group=mesh.get_group("cp"),
+            strategy="a2a" if args.device == "cuda" else "p2p",
+            multiple_of=args.tp,
+        )
         tokens, labels, documents = cp.shard(tokens), cp.shard(labels, fill=-100), {"cp": cp}
+    if mesh is not None:
+        tokens, labels = (x.chunk(args.tp)[mesh.get_local_rank("tp")] for x in (tokens, labels))
     with torch.autocast(args.device, torch.bfloat16, enabled=args.device == "cuda"):
         scores = model(tokens, **documents)
     return F.cross_entropy(scores.float(), labels, reduction="sum") / len(batch.labels)
 
 
-def train(args: argparse.Namespace, documents: list[bytes]) -> Iterator[Record]:
+def train(
+    args: argparse.Namespace, documents: list[bytes], mesh: DeviceMesh | None
+) -> Iterator[Record]:
     torch.manual_seed(args.seed)
-    model = Model(args.width, args.layers).to(args.device)
+    tp = mesh["tp"] if mesh is not None and args.tp > 1 else None
+    model = Model(args.width, args.layers, group=tp, overlap=args.overlap).to(args.device)
     optimizer = Optimizer(model, args.lr, args.weight_decay, args.steps)
-    clip = QKClip(math.inf if args.no_clip else args.threshold, group=dist.group.WORLD)
+    threshold = math.inf if args.no_clip else args.threshold
+    clip = QKClip(threshold, group=None if mesh is None else mesh.get_group("cp"))
     model.add_to(clip)
 
     batches = pack(documents, args.tokens, args.seed)
     for step in range(1, args.steps + 1):
-        loss = loss_of(model, next(batches), args)
+        loss = loss_of(model, next(batches), args, mesh)
         loss.backward()
-        if args.cp > 1:
-            ranks.add_up([loss.detach(), *(parameter.grad for parameter in model.parameters())])
+        if mesh is not None:
+            ranks.add_up(loss, model, mesh)
         optimizer.step()
-        max_logits = clip.step()
+        max_logit = torch.cat(list(clip.step().values())).max()
+        if tp is not None:  # Each rank has seen only its own heads.
+            dist.all_reduce(max_logit, dist.ReduceOp.MAX, group=tp.get_group())
         yield Record(
             step=step,
             loss=loss.item(),
-            max_logit=torch.cat(list(max_logits.values())).max().item(),
+            max_logit=max_logit.item(),
             threshold=None if args.no_clip else args.threshold,
         )
 
@@ -166,6 +181,8 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--seed", type=seed, default=0, help="of the weights and the data order (%(default)s)")
     add("--device", choices=list(SIZES), help="(cuda if there is a Hopper GPU)")
     add("--cp", type=count, default=1, help="processes that share the tokens, under torchrun (1)")
+    add("--tp", type=count, default=1, help="processes that share the layers, under torchrun (1)")
+    add("--overlap", choices=["disabled", "mlp", "full"], default="full", help="for --tp (full)")
     add("--log", type=Path, metavar="FILE", help="write one line of JSON per step")
     add("--plot", type=plot_path, default="train.png", metavar="FILE", help="(%(default)s)")
     return parser.parse_args(argv)
@@ -183,6 +200,17 @@ def check_writable(flag: str, path: Path) -> None:
         raise SystemExit(f"error: cannot write {flag} {path}: {error.strerror}") from None
 
 
+def check_shares(args: argparse.Namespace) -> None:
+    kv_heads = args.width // HEAD_DIM
+    if kv_heads % args.tp:
+        raise SystemExit(f"error: --tp must divide the {kv_heads} key head(s), got {args.tp}")
+    if args.cp == 1 and args.tokens % args.tp:  # Context parallelism would pad them.
+        raise SystemExit(f"error: --tp must divide the {args.tokens} tokens, got {args.tp}")
+    heads = 2 * kv_heads // args.tp
+    if args.device == "cuda" and heads % args.cp:
+        raise SystemExit(f"error: on a GPU, --cp must divide a rank's {heads} heads, got {args.cp}")
+
+
 def run_and_report(args: argparse.Namespace) -> None:
     args.device = choose_device(args.device)
     for name, default in SIZES[args.device].items():
@@ -192,15 +220,13 @@ def run_and_report(args: argparse.Namespace) -> None:
         documents = read_documents(args.data, args.encoding)
     except CorpusError as error:
         raise SystemExit(f"error: {error}") from None
-    if args.device == "cuda" and 2 * args.width // HEAD_DIM % args.cp:
-        heads = 2 * args.width // HEAD_DIM
-        raise SystemExit(f"error: on a GPU, --cp must divide the {heads} heads, got {args.cp}")
+    check_shares(args)
     for flag, path in (("--log", args.log), ("--plot", args.plot)):
         if path:
             check_writable(flag, path)
 
-    with ranks.joined(args.cp, args.device):
-        run = follow(train(args, documents), args)
+    with ranks.joined(args.cp, args.tp, args.device) as mesh:
+        run = follow(train(args, documents, mesh), args)
     if run and args.plot:
         draw([run], args.plot)
         print(f"Saved {args.plot}.")
@@ -210,7 +236,8 @@ def run_and_report(args: argparse.Namespace) -> None:
 
 def main(argv: Sequence[str] | None = None) -> None:
     args = parse_arguments(argv)
-    ranks.check_count(f"--cp {args.cp}", args.cp)
+    flags = f"--cp {args.cp}" + (f" with --tp {args.tp}" if args.tp > 1 else "")
+    ranks.check_count(flags, args.cp * args.tp)
     if ranks.is_first():
         run_and_report(args)
     else:

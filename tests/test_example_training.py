@@ -91,13 +91,15 @@ def launch(processes, *flags):
     return printed
 
 
-def test_context_parallel_processes_follow_one_process(tmp_path):
-    flags = ["--steps", "12", "--tokens", "301", "--threshold", "2"]
+@pytest.mark.parametrize("tp", [1, 2])
+def test_parallel_processes_follow_one_process(tmp_path, tp):
+    flags = ["--steps", "12", "--tokens", "301", "--threshold", "2", "--width", str(64 * tp)]
     alone, log = run(tmp_path, "alone", *flags), tmp_path / "shared.jsonl"
     files = ["--data", tmp_path / "squares.txt", "--log", log, "--plot", tmp_path / "shared.png"]
-    first, second = launch(2, *TINY, *flags, *files, "--device", "cpu", "--cp", "2")
+    split = ["--cp", "2", "--tp", str(tp)]
+    first, *others = launch(2 * tp, *TINY, *flags, *files, "--device", "cpu", *split)
     assert "Saved" in first
-    assert second == ""
+    assert not any(others)
     shared = [json.loads(line) for line in log.read_text().splitlines()]
     assert shared == [pytest.approx(record, rel=1e-3) for record in alone]
     assert max(record["max_logit"] for record in alone) > 2
@@ -137,6 +139,7 @@ def test_fp32_muon_takes_the_same_steps():
         (["--plot", "curve.txt"], "--plot: must end in .png"),
         (["--data", "no such file"], "no such file does not exist"),
         (["--cp", "2"], "--cp 2 needs 2 process.* torchrun --nproc-per-node 2"),
+        (["--cp", "2", "--tp", "2"], "--cp 2 with --tp 2 needs 4 process"),
         (["--log", "."], "cannot write --log"),
         (["--lr", "1e18", "--steps", "20"], "diverged at step"),
     ],
@@ -145,6 +148,16 @@ def test_bad_flags(tmp_path, capsys, flags, message):
     with pytest.raises(SystemExit) as stop:
         run(tmp_path, "bad", *flags)
     assert re.search(message, "".join(capsys.readouterr()) + str(stop.value))
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [([], "the 1 key head"), (["--width", "128", "--tokens", "301"], "the 301 tokens, got 2")],
+)
+def test_tensor_parallel_ranks_must_divide(tmp_path, monkeypatch, flags, message):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    with pytest.raises(SystemExit, match=f"--tp must divide {message}"):
+        run(tmp_path, "bad", "--tp", "2", *flags)
 
 
 @pytest.mark.parametrize(("text", "message"), [("", "is empty"), ('{"step": 1}', "line 1 of")])
