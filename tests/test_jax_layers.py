@@ -16,7 +16,7 @@ import torch
 from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
-from foveal.jax import all_gather_matmul, matmul_reduce_scatter, qk_clip
+from foveal.jax import ContextParallel, all_gather_matmul, matmul_reduce_scatter, qk_clip
 from layer_cases import (
     DROPOUT,
     FORMS,
@@ -133,6 +133,10 @@ def torch_name(keys):
     return path.replace("kernel", "weight")
 
 
+def by_torch_names(state):
+    return {torch_name(keys): x.T for keys, x in jax.tree.leaves_with_path(state)}
+
+
 def build(form, dtype=jnp.float64, **shared):
     """The structure of a block, and the state of PyTorch's."""
     structure, state = nnx.split(nnx.eval_shape(lambda: Block(form, param_dtype=dtype, **shared)))
@@ -163,8 +167,7 @@ def compile_and_run(form, where, dtype=jnp.float64, **shared):
     def both_passes(state, x, dout):
         out, backward, max_logit = jax.vjp(apply, state, x, has_aux=True)
         dstate, dx = backward(dout)
-        gradients = {torch_name(keys): y.T for keys, y in jax.tree.leaves_with_path(dstate)}
-        return {"out": out, "max_logit": max_logit, "dx": dx, **gradients}
+        return {"out": out, "max_logit": max_logit, "dx": dx, **by_torch_names(dstate)}
 
     program = jax.jit(both_passes).lower(state, x, dout).compile(QUICKLY)
     return to_torch(program(state, x, dout)), program.as_text()
@@ -213,6 +216,35 @@ def test_other_forms_and_meshes(form, size, where, kind):
     with on_mesh(size, kind):
         results, _ = compile_and_run(form, where, axis_name="tp", overlap="full")
     assert_same(results, in_pytorch(form))
+
+
+def test_with_context_parallelism():
+    options, (x, dout) = to_numpy(DROPOUT.options), to_numpy(block_inputs(DROPOUT))
+    lengths, tokens = np.diff(options.pop("cu_seqlens")).tolist(), P(("dp", "tp"))
+    with on_mesh(2):
+        cp = ContextParallel(len(x), axis_name="dp", lengths=lengths, multiple_of=2)
+        structure, state = build(DROPOUT, axis_name="tp", overlap="full")
+
+        def run(state, x, positions):
+            @jax.shard_map(
+                in_specs=(nnx.get_partition_spec(state), tokens, P("dp")), out_specs=tokens
+            )
+            def apply(state, x, positions):
+                return nnx.merge(structure, state)(x, positions=positions, cp=cp, **options)[0]
+
+            return cp.unshard(apply(state, cp.shard(x), positions))
+
+        @partial(jax.jit, compiler_options=QUICKLY)
+        def both_passes(state, x):
+            out, backward = jax.vjp(partial(run, positions=cp.shard(jnp.arange(len(x)))), state, x)
+            return out, *backward(dout)
+
+        out, dstate, dx = both_passes(state, x)
+        with pytest.raises(ValueError, match="positions must be given with cp"):
+            jax.eval_shape(lambda state: nnx.merge(structure, state)(x, cp=cp), state)
+    results = to_torch({"out": out, "dx": dx, **by_torch_names(dstate)})
+    expected = in_pytorch(DROPOUT)
+    assert_same(results, {name: expected[name] for name in expected.keys() - {"max_logit"}})
 
 
 def test_bf16():

@@ -10,9 +10,7 @@ import functools
 import itertools
 import math
 import os
-import sys
 import types
-from datetime import timedelta
 from unittest import mock
 
 import pytest
@@ -28,12 +26,14 @@ from torch.utils.checkpoint import checkpoint
 
 from foveal.torch import (
     MLP,
+    ContextParallel,
     QKClip,
     SelfAttention,
     _matmul_links,
     all_gather_matmul,
     matmul_reduce_scatter,
 )
+from harness.ranks import run_ranks
 from layer_cases import (
     DROPOUT,
     FORMS,
@@ -262,6 +262,23 @@ def ranks_agree_on_symmetric_memory(group):
         assert not decide(failure=RuntimeError("no handles") if last else None)
 
 
+def with_context_parallelism():
+    group, others = mesh(2).get_group("tp"), mesh(2).get_group("dp")
+    options, expected = dict(DROPOUT.options), run_alone(DROPOUT)
+    lengths = options.pop("cu_seqlens").diff()
+    for strategy in ("p2p", "a2a"):
+        cp = ContextParallel(lengths, group=others, strategy=strategy, multiple_of=8)
+        x, dout = (part(cp.shard(y), group, 0) for y in block_inputs(DROPOUT))
+        block = make_block(DROPOUT, group=group, overlap="full")
+        results, real = differentiate(block, x, dout, cp=cp, **options), part(cp.valid, group, 0)
+        for name in ("out", "dx"):
+            assert_same(results[name][real], part(cp.shard(expected[name]), group, 0)[real])
+        assert_same(results["max_logit"], part(expected["max_logit"], group, 0))
+        for name, _ in block.named_parameters():
+            dist.all_reduce(total := results[name].full_tensor().contiguous(), group=others)
+            assert_same(total, expected[name])
+
+
 def a_seed_gives_one_layer(group):
     torch.manual_seed(1)
     whole = Block(PACK).state_dict()
@@ -360,6 +377,7 @@ def over_gloo(folder):
         overlap_is_where_the_mode_says(group)
     calls_of_symmetric_memory(group)
     ranks_agree_on_symmetric_memory(group)
+    with_context_parallelism()
     a_seed_gives_one_layer(group)
     mistakes(group)
     if mesh(2).get_local_rank("dp") == 0:  # One pair, since tracing is slow.
@@ -368,7 +386,9 @@ def over_gloo(folder):
     the_benchmark_times_and_checks_each_mode()
 
 
-def over_nccl_and_symmetric_memory(folder):
+def over_nccl_and_symmetric_memory():
+    os.environ["TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES"] = "1"
+    torch.cuda.init()  # Or a mesh would give each rank another card.
     groups = [mesh(size, "cuda").get_group("tp") for size in (2, 4)]
     for group in groups:
         _matmul_links._symmetric[group] = False
@@ -382,33 +402,11 @@ def over_nccl_and_symmetric_memory(folder):
         layers_in_bf16(group, "cuda", ["mlp", "full"])
 
 
-def run_rank(rank, backend, scenarios, folder):
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
-    if backend == "gloo":
-        os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    else:
-        # To NCCL, the ranks on this one card are hosts of their own.
-        os.environ |= {f"NCCL_{path}_DISABLE": "1" for path in ("P2P", "SHM", "IB")}
-        os.environ |= {"NCCL_HOSTID": f"rank{rank}", "NCCL_SOCKET_IFNAME": "lo"}
-        os.environ["TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES"] = "1"
-        torch.cuda.set_device(0)
-        torch.cuda.init()  # Or a mesh would give each rank another card.
-    torch.set_num_threads(1)
-    store, timeout = dist.FileStore(str(folder / "store"), RANKS), timedelta(seconds=120)
-    dist.init_process_group(backend, store=store, rank=rank, world_size=RANKS, timeout=timeout)
-    scenarios(folder)
-    dist.all_reduce(done := torch.ones(1, device="cpu" if backend == "gloo" else "cuda"))
-    (folder / f"passed.{rank}").write_text(str(done.item()))
-    dist.destroy_process_group()
+def test_over_gloo(tmp_path):
+    scenario = functools.update_wrapper(functools.partial(over_gloo, tmp_path), over_gloo)
+    run_ranks(RANKS, "gloo", tmp_path, [scenario])
 
 
-@pytest.mark.parametrize(
-    ("backend", "scenarios"),
-    [
-        pytest.param("gloo", over_gloo, id="gloo"),
-        pytest.param("nccl", over_nccl_and_symmetric_memory, id="nccl", marks=pytest.mark.gpu),
-    ],
-)
-def test_sharded_layers_match_one_process(backend, scenarios, tmp_path):
-    torch.multiprocessing.spawn(run_rank, (backend, scenarios, tmp_path), nprocs=RANKS)
-    assert len(list(tmp_path.glob("passed.*"))) == RANKS
+@pytest.mark.gpu
+def test_on_one_card(tmp_path):
+    run_ranks(RANKS, "nccl", tmp_path, [over_nccl_and_symmetric_memory])
