@@ -397,7 +397,7 @@ def test_a_context_needs_ranks():
 
 def a2a_on_a_gpu():
     plain = EVERYTHING.but(dims=(64, 64), bias=None, softcap=None, alibi=None, dropout=0.0)
-    batched = plain.but(queries=EVERYTHING_BATCHED.queries, heads=(6, 3))
+    batched = EVERYTHING_BATCHED.but(dims=(64, 64), heads=(6, 3), bias=None, dtype=torch.bfloat16)
     for case, layout in ((plain, "balanced"), (batched, "striped")):
         check(case, 2, device="cuda", strategy="a2a", group=None, layout=layout)
 

@@ -76,7 +76,7 @@ class ContextParallel:
 
         self._own = global_rows(self._placement.held(self._rank), self._placement.step)
         document, position = (x if nested else x[0] for x in self._documents.locate(self._own))
-        device = "cuda" if "nccl" in dist.get_backend(self._groups[0]) else "cpu"
+        device = "cuda" if "cuda:nccl" in dist.get_backend_config(self._groups[0]) else "cpu"
         self.rows: int = self._placement.rows
         self.positions: Tensor = position.to(device, non_blocking=True)
         self.valid: Tensor = (document > 0).to(device, non_blocking=True)

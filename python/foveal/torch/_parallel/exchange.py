@@ -23,7 +23,7 @@ class Flight:
             x.new_empty(len(x) if received_rows is None else sum(received_rows), *x.shape[1:])
             for x in tensors
         ]
-        self._works = [
+        self._works: list[Any] = [
             dist.all_to_all_single(
                 _bytes(received), _bytes(sent), received_rows, sent_rows, group, async_op=True
             )
