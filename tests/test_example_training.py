@@ -91,15 +91,13 @@ def launch(processes, *flags):
     return printed
 
 
-@pytest.mark.parametrize("tp", [1, 2])
-def test_parallel_processes_follow_one_process(tmp_path, tp):
-    flags = ["--steps", "12", "--tokens", "301", "--threshold", "2", "--width", str(64 * tp)]
+def test_context_parallel_processes_follow_one_process(tmp_path):
+    flags = ["--steps", "12", "--tokens", "301", "--threshold", "2"]
     alone, log = run(tmp_path, "alone", *flags), tmp_path / "shared.jsonl"
     files = ["--data", tmp_path / "squares.txt", "--log", log, "--plot", tmp_path / "shared.png"]
-    split = ["--cp", "2", "--tp", str(tp)]
-    first, *others = launch(2 * tp, *TINY, *flags, *files, "--device", "cpu", *split)
+    first, second = launch(2, *TINY, *flags, *files, "--device", "cpu", "--cp", "2")
     assert "Saved" in first
-    assert not any(others)
+    assert second == ""
     shared = [json.loads(line) for line in log.read_text().splitlines()]
     assert shared == [pytest.approx(record, rel=1e-3) for record in alone]
     assert max(record["max_logit"] for record in alone) > 2

@@ -8,6 +8,7 @@ import copy
 import dataclasses
 import functools
 import itertools
+import json
 import math
 import os
 import types
@@ -24,6 +25,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.utils.checkpoint import checkpoint
 
+import train
 from foveal.torch import (
     MLP,
     ContextParallel,
@@ -147,6 +149,14 @@ def layers(group):
     with torch.inference_mode():
         out, _ = block(part(block_inputs(form)[0], group, -2), **form.options)
     assert_same(out, part(expected["out"], group, -2))
+
+
+def options_with_a_head_axis(group):
+    whole = {"alibi": normal(HEADS).abs(), "bias": normal(HEADS, 12, 12), "sink": normal(HEADS)}
+    own = {name: part(x, group, 0) for name, x in whole.items()}
+    unsplit, split = (dataclasses.replace(FORMS["batch"], options=x) for x in (whole, own))
+    block = make_block(split, group=group, overlap="full")
+    assert_same(run_sharded(split, group, block), run_alone(unsplit))
 
 
 def layers_in_bf16(group, device="cpu", modes=MODES):
@@ -368,6 +378,24 @@ def the_benchmark_times_and_checks_each_mode():
         assert not benchmark.compare(sizes, 16, "cpu", rounds=1)[1]
 
 
+def example_flags(folder, name):
+    files = {"data": "squares.txt", "log": f"{name}.jsonl", "plot": f"{name}.png"}
+    sizes = {"width": 128, "layers": 2, "tokens": 301, "steps": 10, "threshold": 1.5}
+    flags = {flag: folder / file for flag, file in files.items()} | sizes | {"device": "cpu"}
+    return [f"--{flag}={value}" for flag, value in flags.items()]
+
+
+def the_example_trains(folder):
+    """These processes stand in for torchrun's, and have joined already."""
+    with (
+        mock.patch.dict(os.environ, RANK=str(dist.get_rank()), WORLD_SIZE=str(RANKS)),
+        mock.patch.multiple(
+            dist, init_process_group=mock.DEFAULT, destroy_process_group=mock.DEFAULT
+        ),
+    ):
+        train.main([*example_flags(folder, "shared"), "--cp=2", "--tp=2"])
+
+
 def over_gloo(folder):
     for size in (2, 4):
         group = mesh(size).get_group("tp")
@@ -377,6 +405,7 @@ def over_gloo(folder):
         overlap_is_where_the_mode_says(group)
     calls_of_symmetric_memory(group)
     ranks_agree_on_symmetric_memory(group)
+    options_with_a_head_axis(group)
     with_context_parallelism()
     a_seed_gives_one_layer(group)
     mistakes(group)
@@ -384,6 +413,7 @@ def over_gloo(folder):
         recomputed_and_compiled(mesh(2).get_group("tp"))
     training_resumes_on_other_ranks(folder)
     the_benchmark_times_and_checks_each_mode()
+    the_example_trains(folder)
 
 
 def over_nccl_and_symmetric_memory():
@@ -403,8 +433,17 @@ def over_nccl_and_symmetric_memory():
 
 
 def test_over_gloo(tmp_path):
+    (tmp_path / "squares.txt").write_text("".join(f"{n} * {n} = {n * n}\n" for n in range(1000)))
     scenario = functools.update_wrapper(functools.partial(over_gloo, tmp_path), over_gloo)
     run_ranks(RANKS, "gloo", tmp_path, [scenario])
+
+    train.main(example_flags(tmp_path, "alone"))
+    alone, shared = (
+        [json.loads(line) for line in (tmp_path / f"{name}.jsonl").read_text().splitlines()]
+        for name in ("alone", "shared")
+    )
+    assert shared == [pytest.approx(record, rel=1e-4) for record in alone]
+    assert sum(record["max_logit"] > record["threshold"] for record in alone) >= 5
 
 
 @pytest.mark.gpu
