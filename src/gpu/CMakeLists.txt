@@ -13,6 +13,6 @@ endforeach()
 configure_file(sources.cpp.in sources.cpp @ONLY)
 
 target_sources(foveal PRIVATE
-  backend.cpp cache.cpp compiler.cpp driver.cpp hopper_launch.cpp planner.cpp tilings.cpp
-  variants.cpp ${CMAKE_CURRENT_BINARY_DIR}/sources.cpp)
+  backend.cpp bias_gradient.cpp cache.cpp compiler.cpp driver.cpp hopper_launch.cpp planner.cpp
+  tilings.cpp variants.cpp ${CMAKE_CURRENT_BINARY_DIR}/sources.cpp)
 target_link_libraries(foveal PRIVATE ${CMAKE_DL_LIBS})

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "gpu/bias_gradient.h"
 #include "gpu/hopper_launch.h"
 #include "gpu/planner.h"
 #include "gpu/variants.h"
@@ -54,6 +55,7 @@ class Backward {
     plan_.statistics_rows = {static_cast<u32>(q_rows_), keys.heads.fold_log2};
     plan_.sink_blocks_done = workspace.take<u32>(1);
     sink_sums_ = workspace.take<float>(i64{shape_.heads} * sink_pieces());
+    if (call.bias.given) bias_plan_ = reserve_bias_gradient(call, plan_, workspace);
 
     adds_key_gradients_ = keys.heads.per_item < shape_.group();
     dq_floats_ =
@@ -115,6 +117,9 @@ class Backward {
       params.work = plan_.lists[i];
       launch_step(stream, call_, plan_, schedule_[i], params, buffers.out, buffers.dout);
     }
+    if (buffers.dbias.data != nullptr) {
+      launch_bias_gradient(stream, call_, plan_, bias_plan_, buffers, params);
+    }
   }
 
   void launch_sink_gradient(const Stream& stream, const RowwiseKernels& rowwise,
@@ -155,6 +160,7 @@ class Backward {
   i64 k_rows_;
   std::vector<Step> schedule_;
   PlanParams plan_;
+  BiasPlan bias_plan_{};
   float* sink_sums_ = nullptr;
   bool adds_key_gradients_ = false;
   float* sums_ = nullptr;  // The fp32 sums of dq, dk and dv, where the schedule has them.

@@ -40,8 +40,9 @@ void set_scores(hopper::Params& params, const Call& call) {
   params.tanh_scale = softcap > 0 ? static_cast<float>(call.scale / softcap) : 0;
   params.logit_scale = static_cast<float>(logit_scale);
   params.scale2 =
-      static_cast<float>((call.scores.has_alibi ? 1 : logit_scale) * std::numbers::log2e);
+      static_cast<float>((options_of(call).adds() ? 1 : logit_scale) * std::numbers::log2e);
   params.alibi = static_cast<const float*>(call.scores.alibi);
+  params.bias = call.bias.view;
   params.dropout = call.dropout;
   params.gain = static_cast<float>(call.dropout.gain());
 }
@@ -71,7 +72,7 @@ void launch_step(const Stream& stream, const Call& call, const PlanParams& plan,
   params.visible_keys = plan.visible_keys;
   params.visible_queries = plan.visible_queries;
   stream.launch(hopper_kernel(stream, call.dtype, tiling, options_of(call)),
-                {params.work.blocks, tiling.threads(), hopper::kSharedBytes}, &params);
+                {stream.multiprocessors(), tiling.threads(), hopper::kSharedBytes}, &params);
 }
 
 }  // namespace foveal::gpu

@@ -51,6 +51,27 @@ constexpr std::array kRoomyTilings{
     Tiling{Pass::dk_dv,    64,  64,  2,     80,   6,    6,    2,        kShared,    kShared,    false},
     Tiling{Pass::dk_dv,    192, 128, 2,     32,   6,    6,    1,        kShared,    kShared,    true},
 };
+
+// A bias also needs shared memory.
+constexpr std::array kBiasTilings{
+    Tiling{Pass::forward,  64,  64,  2,     128,  3,    3,    2,        kShared,    kShared,    false},
+    Tiling{Pass::forward,  128, 128, 2,     80,   3,    3,    1,        kRegisters, kShared,    true},
+    Tiling{Pass::forward,  192, 128, 2,     96,   2,    2,    1,        kShared,    kShared,    true},
+    Tiling{Pass::forward,  256, 256, 2,     64,   2,    2,    1,        kShared,    kShared,    true},
+    Tiling{Pass::dq,       64,  64,  2,     80,   4,    4,    2,        kRegisters, kRegisters, false},
+    Tiling{Pass::dq,       128, 128, 2,     64,   3,    3,    1,        kShared,    kRegisters, true},
+    Tiling{Pass::dq,       192, 128, 2,     48,   3,    2,    1,        kShared,    kRegisters, true},
+    Tiling{Pass::dq,       256, 256, 2,     32,   2,    2,    1,        kShared,    kShared,    true},
+    Tiling{Pass::dk_dv,    64,  64,  2,     80,   4,    4,    2,        kShared,    kShared,    false},
+    Tiling{Pass::dk_dv,    128, 128, 2,     64,   3,    3,    1,        kShared,    kShared,    true},
+    Tiling{Pass::dk_dv,    192, 128, 2,     32,   5,    5,    1,        kShared,    kShared,    true},
+    Tiling{Pass::dk,       256, 256, 2,     32,   2,    2,    1,        kShared,    kShared,    true},
+    Tiling{Pass::dv,       256, 256, 2,     48,   2,    2,    1,        kShared,    kShared,    true},
+    Tiling{Pass::dbias,    64,  64,  2,     96,   3,    3,    0,        kShared,    kShared,    false},
+    Tiling{Pass::dbias,    128, 128, 2,     96,   2,    1,    0,        kShared,    kShared,    false},
+    Tiling{Pass::dbias,    192, 128, 2,     96,   1,    1,    0,        kShared,    kShared,    false},
+    Tiling{Pass::dbias,    256, 256, 2,     64,   1,    1,    0,        kShared,    kShared,    false},
+};
 // clang-format on
 
 /// Workspace sizes must not depend on the card, so the schedule assumes the largest Hopper.
@@ -88,7 +109,7 @@ int fold_log2(int heads) {
 }
 
 Step query_step(Pass pass, const Call& call) {
-  const int fold = fold_log2(call.shape.group());
+  const int fold = call.bias.given ? 0 : fold_log2(call.shape.group());
   return {find_tiling(pass, call).value(), {1 << fold, fold}};
 }
 
@@ -122,14 +143,16 @@ HeadGrouping key_heads(const Call& call, const Tiling& tiling) {
           heads * bytes_per_head > kMostStreamedBytes)) {
     --heads;
   }
-  // A slope and a stream of query words serve a whole tile, which must therefore be of one head.
-  return {heads, call.scores.has_alibi || call.dropout.on() ? 0 : fold_log2(heads)};
+  // A bias, a slope or a stream of query words serves a whole tile, which must be of one head.
+  return {heads, options_of(call).adds() || call.dropout.on() ? 0 : fold_log2(heads)};
 }
 
 }  // namespace
 
 hopper::Options options_of(const Call& call) {
-  return {call.scores.softcap > 0, call.scores.has_alibi, call.dropout.on()};
+  const int bias_bytes = call.bias.float32 ? 4 : 2;
+  return {call.scores.softcap > 0, call.scores.has_alibi, call.dropout.on(),
+          call.bias.given ? bias_bytes : 0};
 }
 
 std::span<const Tiling> tilings_for(hopper::Options options) {
@@ -140,6 +163,7 @@ std::span<const Tiling> tilings_for(hopper::Options options) {
     }
     return table;
   }();
+  if (options.bias_bytes > 0) return kBiasTilings;
   if (options.any()) return roomy;
   return kTilings;
 }
@@ -147,6 +171,8 @@ std::span<const Tiling> tilings_for(hopper::Options options) {
 std::span<const Tiling> narrow_tilings() { return kNarrowTilings; }
 
 Step forward_schedule(const Call& call) { return query_step(Pass::forward, call); }
+
+Step bias_gradient_step(const Call& call) { return query_step(Pass::dbias, call); }
 
 std::vector<Step> backward_schedule(const Call& call) {
   const auto key_step = [&](const Tiling& tiling) { return Step{tiling, key_heads(call, tiling)}; };

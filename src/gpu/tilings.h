@@ -27,6 +27,7 @@ std::span<const hopper::Tiling> tilings_for(hopper::Options options);
 std::span<const hopper::Tiling> narrow_tilings();
 
 Step forward_schedule(const Call& call);
+Step bias_gradient_step(const Call& call);
 
 /// In launch order. Keys are resident in the last step, and all such steps group heads alike.
 std::vector<Step> backward_schedule(const Call& call);

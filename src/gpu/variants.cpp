@@ -21,10 +21,11 @@ struct PassCode {
 };
 
 PassCode code_of(Pass pass) {
-  constexpr std::array kNames{"forward", "dq", "dk_dv", "dq_dk_dv", "dk", "dv"};
+  constexpr std::array kNames{"forward", "dq", "dbias", "dk_dv", "dq_dk_dv", "dk", "dv"};
   const char* name = kNames.at(static_cast<std::size_t>(pass));
   if (pass == Pass::forward) return {name, "hopper/forward.cu", "foveal_forward"};
   if (pass == Pass::dq) return {name, "hopper/query_gradient.cu", "foveal_query_gradient"};
+  if (pass == Pass::dbias) return {name, "hopper/bias_gradient.cu", "foveal_bias_gradient"};
   return {name, "hopper/key_gradient.cu", "foveal_key_gradient"};
 }
 
@@ -55,7 +56,8 @@ auto fields_of(const Tiling& t) {
 }
 
 auto fields_of(Options options) {
-  return std::array{options.softcap, options.alibi, options.dropout};
+  return std::array{static_cast<int>(options.softcap), static_cast<int>(options.alibi),
+                    static_cast<int>(options.dropout), options.bias_bytes};
 }
 
 /// Numbers with a comma before each.
@@ -77,7 +79,8 @@ Program program_of(const Tiling& tiling, Options options, DType dtype) {
 std::string name_of(const Tiling& tiling, Options options, const std::string& dtype_suffix) {
   return std::string(code_of(tiling.pass).name) + "-" + std::to_string(tiling.dim) + "x" +
          std::to_string(tiling.dim_v) + dtype_suffix + (options.softcap ? "-softcap" : "") +
-         (options.alibi ? "-alibi" : "") + (options.dropout ? "-dropout" : "");
+         (options.alibi ? "-alibi" : "") + (options.dropout ? "-dropout" : "") +
+         (options.bias_bytes > 0 ? "-bias" : "") + (options.bias_bytes == 4 ? "32" : "");
 }
 
 /// Loads each key's value once. Threads that want other keys do not wait for it.
@@ -133,6 +136,15 @@ const RowwiseKernels& rowwise_kernels(const Stream& stream, DType dtype) {
   });
 }
 
+const BiasRowKernels& bias_row_kernels(const Stream& stream, DType dtype) {
+  static Loaded<std::pair<int, DType>, BiasRowKernels> loaded;
+  return loaded.get({stream.device(), dtype}, [&] {
+    Module module = load_module(cached_binary(program_of("bias_rows.cu", dtype)));
+    return BiasRowKernels{find_function(module, "foveal_bias_spans", 0),
+                          find_function(module, "foveal_bias_sums", 0)};
+  });
+}
+
 Function hopper_kernel(const Stream& stream, DType dtype, const Tiling& tiling, Options options) {
   static Loaded<std::tuple<int, DType, decltype(fields_of(tiling)), decltype(fields_of(options))>,
                 Function>
@@ -148,8 +160,9 @@ std::map<std::string, Program> all_programs() {
   for (const DType dtype : {DType::bfloat16, DType::float16}) {
     const std::string suffix = dtype == DType::float16 ? "-fp16" : "-bf16";
     programs["rowwise" + suffix] = program_of("rowwise.cu", dtype);
-    for (unsigned bits = 0; bits < 8; ++bits) {
-      const Options options{(bits & 1) != 0, (bits & 2) != 0, (bits & 4) != 0};
+    programs["rows" + suffix + "-bias"] = program_of("bias_rows.cu", dtype);
+    for (int bits = 0; bits < 3 * 8; ++bits) {
+      const Options options{(bits & 1) != 0, (bits & 2) != 0, (bits & 4) != 0, bits / 8 * 2};
       for (const Tiling& tiling : tilings_for(options)) {
         programs[name_of(tiling, options, suffix)] = program_of(tiling, options, dtype);
       }

@@ -19,9 +19,14 @@ struct RowwiseKernels {
   Function statistics, round_dq, round_dk_dv, sink_gradient;
 };
 
+struct BiasRowKernels {
+  Function spans, sums;
+};
+
 // Each compiles, or reads the cache, on its first use for a device.
 const PlanKernels& plan_kernels(const Stream& stream);
 const RowwiseKernels& rowwise_kernels(const Stream& stream, DType dtype);
+const BiasRowKernels& bias_row_kernels(const Stream& stream, DType dtype);
 Function hopper_kernel(const Stream& stream, DType dtype, const hopper::Tiling& tiling,
                        hopper::Options options);
 

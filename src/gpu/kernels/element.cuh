@@ -39,6 +39,15 @@ FOVEAL_DEVICE void store_if(bool wanted, Element* target, uint4 pairs) {
       "r"(pairs.x), "r"(pairs.y), "r"(pairs.z), "r"(pairs.w), "r"(wanted ? 1 : 0));
 }
 
+/// One element of an array of the variant's type, or of fp32.
+FOVEAL_DEVICE void store_value(void* array, i64 index, bool float32, float value) {
+  if (float32) {
+    static_cast<float*>(array)[index] = value;
+  } else {
+    static_cast<Element*>(array)[index] = static_cast<Element>(pack(value, 0));
+  }
+}
+
 /// sum + the dot product of two pairs.
 FOVEAL_DEVICE float add_dot(float sum, u32 a, u32 b) {
   const float2 x = unpack(a);

@@ -56,6 +56,9 @@ FOVEAL_DEVICE bool lower_row(const PlanParams& params, bool of_queries, int flat
     VisibleKeys keys;
     if (document.found) keys = params.mask.keys_seen_by(row, document.own, document.partner);
     params.visible_keys[flat_row] = keys;
+    if (params.diagonals != nullptr) {
+      params.diagonals[flat_row] = params.mask.diagonal(document.own, document.partner);
+    }
     return keys.empty();
   }
   Interval queries;

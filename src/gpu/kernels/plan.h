@@ -98,6 +98,7 @@ struct PlanParams {
   int* faulty;
   VisibleKeys* visible_keys;  ///< [batch * q_rows]
   Interval* visible_queries;  ///< [batch * k_rows]; backward only.
+  int* diagonals;             ///< [batch * q_rows]: of each row's document. Optional.
   View lse;                   ///< Forward only.
   float* max_logit;           ///< Forward only, optional.
   RowStatistics* statistics;  ///< Backward only.

@@ -13,6 +13,7 @@ struct Layout {
   Ring<kWarpgroupRows, kDim, kTiling.resident_stages, kWarpgroups> q{arena};
   Ring<kTileRows, kDim, kTiling.score_stages> k{arena};
   Ring<kTileRows, kDimV, kTiling.value_stages> v{arena};
+  BiasTile bias{arena};
 
   FOVEAL_DEVICE void init() const {
     board.init();
@@ -68,7 +69,7 @@ class Math {
   FOVEAL_DEVICE void first_tile_of_block() {
     Scores scores;
     float shrink[2];
-    q_.open(item_);
+    open_item();
     start_scores(scores);
     turns_.pass();
     weigh<true, 0>(scores, 0, shrink);
@@ -92,7 +93,7 @@ class Math {
   FOVEAL_DEVICE void first_tile_of_item() {
     Scores scores;
     float shrink[2];
-    q_.open(item_);
+    open_item();
     start_scores(scores);
     start_values();
     turns_.pass();
@@ -102,6 +103,11 @@ class Math {
     store_output();
     out_.clear();
     ++step_;
+  }
+
+  FOVEAL_DEVICE void open_item() {
+    fetch_bias(params_, shared_.bias, shared_.board[item_], 0);
+    q_.open(item_);
   }
 
   /// Takes the turn.
@@ -122,11 +128,13 @@ class Math {
   FOVEAL_DEVICE bool weigh(Scores& scores, int tile, float (&shrink)[2]) {
     if constexpr (kFirst) q_.started(item_);
     const Work& work = shared_.board[item_];
-    const auto options = TileScores::of_keys(params_, work, work.tile_begin(tile, kTileRows));
+    const auto options =
+        TileScores::of_keys(params_, work, work.tile_begin(tile, kTileRows), shared_.bias);
     await<kLaterProducts>(scores);
     shared_.k.release(step_);
     q_.used(item_, tile == tiles_ - 1);
     options.to_logits(scores);
+    if (kHasBias && tile + 1 < tiles_) fetch_bias(params_, shared_.bias, work, tile + 1);
     if constexpr (kFirst) softmax_.start(scores, params_.scale2);
     const bool moved = !kFirst && softmax_.extend(scores, params_.scale2, shrink);
     options.drop(scores);

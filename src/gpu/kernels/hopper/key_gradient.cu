@@ -50,6 +50,7 @@ class Math {
   FOVEAL_DEVICE void advance(u32 item, const Work& work, QueryWalk& walk) {
     Scores scores;
     Scores dp;
+    shared_.bias.fetch(params_, {work, walk.row(), walk.head()});
     turns_.take();
     if constexpr (kPending) start_gradients(item);
     if constexpr (kPending && kMakesDv && kMakesDk) finish_dv<1>();
@@ -65,7 +66,8 @@ class Math {
     if constexpr (kPending && kMakesDq) dq_.send();
     if constexpr (kMakesDq) dq_.expect(walk.tile(work));
 
-    const auto options = TileScores::of_queries(params_, work, walk.row(), walk.head());
+    const auto options =
+        TileScores::of_queries(params_, work, walk.row(), walk.head(), shared_.bias);
     await<kMakesDk ? 1 : 0>(scores);
     if constexpr (!kMakesDq) k_.used(item, walk.left() == 1);
     differentiate(options, scores, dp, item, walk);

@@ -32,7 +32,8 @@ class TileMask {
       const int row = thread_row(half) >> params.fold_log2;
       const int4 keys = row < work.rows ? __ldg(&rows[first_row + row]) : int4{0, 0, 0, 0};
       mask.visible_[half] = columns(keys.z - first_key, keys.w - first_key);
-      if (work.kept_tiles > 0) mask.visible_[half] |= columns(0, keys.y - first_key);
+      if (work.kept_tiles > 0)
+        mask.visible_[half] |= columns(keys.x - first_key, keys.y - first_key);
     }
     return mask;
   }

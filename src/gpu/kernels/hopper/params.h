@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/scores.h"
+#include "gpu/kernels/bias_plan.h"
 #include "gpu/kernels/plan.h"
 #include "gpu/kernels/rowwise.h"
 
@@ -12,8 +13,9 @@ constexpr int kWarpgroupRows = 64;  ///< Resident rows per math warpgroup: wgmma
 constexpr int kPanelColumns = 64;   ///< 128 bytes, the widest swizzle.
 constexpr int kMaxFoldLog2 = 3;  ///< With up to 8 heads folded, a thread's two rows share a head.
 
-/// In the first two, queries are resident and keys stream past. In the others it is the reverse.
-enum class Pass : int { forward, dq, dk_dv, dq_dk_dv, dk, dv };
+/// In the first three, math warps hold queries and keys stream past. In the others it is the
+/// reverse.
+enum class Pass : int { forward, dq, dbias, dk_dv, dq_dk_dv, dk, dv };
 
 /// Everything that shapes one kernel. The table of them is in gpu/tilings.cpp.
 struct Tiling {
@@ -30,7 +32,7 @@ struct Tiling {
   bool takes_turns;                 ///< Off where arithmetic, not the tensor cores, sets the pace.
 
   [[nodiscard]] FOVEAL_SHARED constexpr bool queries_resident() const {
-    return pass == Pass::forward || pass == Pass::dq;
+    return pass <= Pass::dbias;
   }
   /// With dO in registers, the dq pass forms rowsum(dout * out) itself.
   [[nodiscard]] FOVEAL_SHARED constexpr bool writes_statistics() const {
@@ -48,8 +50,11 @@ struct Options {
   bool softcap;
   bool alibi;
   bool dropout;
+  int bias_bytes;  ///< Of one value; 0 without a bias.
 
-  [[nodiscard]] FOVEAL_SHARED constexpr bool any() const { return softcap || alibi || dropout; }
+  /// Whether terms are added to the scaled dot product.
+  [[nodiscard]] FOVEAL_SHARED constexpr bool adds() const { return alibi || bias_bytes > 0; }
+  [[nodiscard]] FOVEAL_SHARED constexpr bool any() const { return softcap || dropout || adds(); }
 };
 
 /// A CUtensorMap over [batch][row][head][column].
@@ -67,8 +72,10 @@ struct Params {
   float scale;
   float tanh_scale;   ///< scale / softcap
   float logit_scale;  ///< From a dot product, or its tanh, to a logit.
-  float scale2;  ///< The same in base 2; but log2(e) with ALiBi, which applies the rest itself.
+  float
+      scale2;  ///< The same in base 2; but log2(e) where terms are added, as that applies the rest.
   const float* alibi;
+  BiasView bias;
   Dropout dropout;
   float gain;  ///< Of the weights that dropout keeps.
   const VisibleKeys* visible_keys;
@@ -86,6 +93,11 @@ struct Params {
   FoldedRows statistics_rows;
   QuerySums dq_sums;
   bool add_key_gradients;  ///< dk and dv are fp32 sums that several items add to.
+
+  // The pass that makes dbias.
+  BiasPlan bias_plan;
+  BiasView dbias;
+  const int* diagonals;
 };
 
 }  // namespace foveal::gpu::hopper

@@ -18,6 +18,7 @@ struct Layout {
   Ring<kWarpgroupRows, kDimV, kTiling.resident_stages, kWarpgroups> out{arena, kWritesStatistics};
   Ring<kTileRows, kDim, kTiling.score_stages> k{arena};
   Ring<kTileRows, kDimV, kTiling.value_stages> v{arena};
+  BiasTile bias{arena};
 
   FOVEAL_DEVICE void init() const {
     board.init();
@@ -99,10 +100,7 @@ class Math {
   FOVEAL_DEVICE void open_item() {
     const Work& work = shared_.board[item_];
     const Query queries[2] = {{params_, work, 0}, {params_, work, 1}};
-    const auto stored = [&](const Query& query) -> RowStatistics& {
-      const u32 row = query.batch * params_.shape.q_rows + query.row;
-      return params_.statistics[params_.statistics_rows.index(row, query.head)];
-    };
+    fetch_bias(params_, shared_.bias, work, 0);
     if constexpr (kWritesStatistics) {
       float lse[2];
       float dlse[2];
@@ -119,12 +117,13 @@ class Math {
       FOVEAL_UNROLL
       for (int half = 0; half < 2; ++half) {
         rows_[half] = row_statistics(lse[half], dots[half], dlse[half]);
-        if (queries[half].real && thread_column() == 0) stored(queries[half]) = rows_[half];
+        if (queries[half].real && thread_column() == 0)
+          statistics_of(params_, queries[half]) = rows_[half];
       }
     } else {
       FOVEAL_UNROLL
       for (int half = 0; half < 2; ++half) {
-        rows_[half] = queries[half].real ? stored(queries[half]) : RowStatistics{};
+        rows_[half] = stored_statistics(params_, queries[half]);
       }
       dout_.open(item_);
     }
@@ -168,13 +167,18 @@ class Math {
     }
 
     const Work& work = shared_.board[item_];
-    const auto options = TileScores::of_keys(params_, work, work.tile_begin(tile, kTileRows));
+    const auto options =
+        TileScores::of_keys(params_, work, work.tile_begin(tile, kTileRows), shared_.bias);
     await<1>(scores);
     q_.used(item_, tile == tiles_ - 1);
     const auto each = [&](auto visit) {
       scores.each([&](float, int half, int i) { visit(half, i, rows_[half]); });
     };
+    const auto fetch_next_bias = [&] {
+      if (kHasBias && tile + 1 < tiles_) fetch_bias(params_, shared_.bias, work, tile + 1);
+    };
     options.prepare(scores, each);
+    if constexpr (!kOptions.softcap) fetch_next_bias();
     shared_.v.hold_back_waits(step_);
 
     await<0>(dp);
@@ -182,6 +186,7 @@ class Math {
     dout_.used(item_, tile == tiles_ - 1);
     options.differentiate(scores, dp, each);
     ds_.round_from(dp);
+    if constexpr (kOptions.softcap) fetch_next_bias();
     if constexpr (kEndsItem) {
       store_gradient();
       dq_.clear();

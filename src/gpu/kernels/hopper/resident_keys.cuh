@@ -1,8 +1,8 @@
 // Shared memory and loaders of the passes with resident keys.
 #pragma once
 
+#include "gpu/kernels/hopper/bias_tile.cuh"
 #include "gpu/kernels/hopper/ring.cuh"
-#include "gpu/kernels/hopper/scheduler.cuh"
 
 namespace foveal::gpu::hopper {
 
@@ -53,6 +53,7 @@ struct Layout {
   Ring<kTileRows, kDimV, kTiling.value_stages> dout{arena};
   /// The barriers of `q` guard these too.
   u32 statistics_stages = arena.take(kStatisticsStages * sizeof(TileStatistics));
+  BiasTile bias{arena};
 
   // For the fused pass. Each math warp owns one dq stage.
   u32 ds_tiles = arena.take_tiles(kMakesDq ? kDsStages * kWarpgroups * DsTile::kBytes : 0);

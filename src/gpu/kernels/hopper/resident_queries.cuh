@@ -1,4 +1,4 @@
-// What the two passes with resident queries share: their loaders, and who holds which query.
+// What the passes with resident queries share: their loaders, and who holds which query.
 #pragma once
 
 #include "gpu/kernels/hopper/ring.cuh"
@@ -29,6 +29,15 @@ struct Query {
   }
 };
 
+FOVEAL_DEVICE RowStatistics& statistics_of(const Params& params, const Query& query) {
+  const u32 row = query.batch * params.shape.q_rows + query.row;
+  return params.statistics[params.statistics_rows.index(row, query.head)];
+}
+
+FOVEAL_DEVICE RowStatistics stored_statistics(const Params& params, const Query& query) {
+  return query.real ? statistics_of(params, query) : RowStatistics{};
+}
+
 FOVEAL_DEVICE Origin query_origin(const Params& params, const Work& work, int warpgroup) {
   return {work.batch, work.row + (warpgroup * kWarpgroupRows >> params.fold_log2), work.head};
 }
@@ -39,6 +48,11 @@ FOVEAL_DEVICE void load_queries(const Ring& ring, const TensorMap& map, u32 item
                                 Origin origin) {
   ring.copy(warpgroup).wait_empty(item);
   ring.copy(warpgroup).fill(item, map, origin, kWarpgroupRows);
+}
+
+FOVEAL_DEVICE void fetch_bias(const Params& params, const BiasTile& bias, const Work& work,
+                              int tile) {
+  bias.fetch(params, {work, work.tile_begin(tile, kTileRows), work.head});
 }
 
 /// A loader warp's whole life. The one for K tells the scheduler how far it is.

@@ -55,30 +55,38 @@ class Board {
     if (left == lesser(total, kLookahead)) wanted_.arrive();
   }
 
+  /// The scheduler warp fills an item's slot between these two.
+  [[nodiscard]] FOVEAL_DEVICE Work& reserve(u32 item) const {
+    handover_.wait_empty(item);
+    return (*this)[item];
+  }
+  FOVEAL_DEVICE void post(u32 item) const { handover_.full(item).arrive(); }
+
+  /// The next number from a device-wide counter. Each block's first is its own index.
+  FOVEAL_DEVICE static u32 draw(u32* counter) {
+    u32 drawn = 0;
+    if (lane_index() == 0) drawn = atomicAdd(counter, 1U);
+    return gridDim.x + uniform(static_cast<int>(drawn));
+  }
+
   /// The scheduler warp's whole life.
   FOVEAL_DEVICE void schedule(const Params& params) const {
+    u32* counter = &params.work.queue->drawn;
     u32 number = blockIdx.x;
     for (u32 item = 0;; ++item) {
-      handover_.wait_empty(item);
-      Work& work = (*this)[item];
+      Work& work = reserve(item);
       int tiles;
-      while ((tiles = copy_item(params, number, work)) == 0) number = draw(params.work);
-      handover_.full(item).arrive();
+      while ((tiles = copy_item(params, number, work)) == 0) number = draw(counter);
+      post(item);
       if (tiles < 0) return;
       warm_intervals(params, work);
       wanted_.wait(item);
-      number = draw(params.work);
+      number = draw(counter);
     }
   }
 
  private:
   static constexpr int kSlots = 4;
-
-  FOVEAL_DEVICE static u32 draw(const WorkList& list) {
-    u32 drawn = 0;
-    if (lane_index() == 0) drawn = atomicAdd(&list.queue->drawn, 1U);
-    return gridDim.x + uniform(static_cast<int>(drawn));
-  }
 
   /// Returns the item's tile count, or -1 past the end of the list.
   FOVEAL_DEVICE static int copy_item(const Params& params, u32 number, Work& work) {

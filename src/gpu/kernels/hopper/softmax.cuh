@@ -1,6 +1,7 @@
 // The running softmax of a thread's two rows.
 #pragma once
 
+#include "gpu/kernels/hopper/roles.cuh"
 #include "gpu/kernels/hopper/tile.cuh"
 
 namespace foveal::gpu::hopper {
@@ -21,10 +22,10 @@ class Softmax {
     float rest[2];
     FOVEAL_UNROLL
     for (int half = 0; half < 2; ++half) {
-      settle(half, max_over_lanes(row_max(scores, half), 1, 4) * scale2);
+      settle(half, exponent(max_over_lanes(row_max(scores, half), 1, 4), scale2, 0));
       rest[half] = zero_if_unseen(reference_[half]) - offset_[half];
     }
-    scores.each([&](float& x, int half, int) { x = fmaf(x, scale2, -offset_[half]); });
+    scores.each([&](float& x, int half, int) { x = exponent(x, scale2, offset_[half]); });
     if (__any_sync(kAllLanes, rest[0] != 0 || rest[1] != 0)) {
       scores.each([&](float& x, int half, int) { x -= rest[half]; });
     }
@@ -34,7 +35,7 @@ class Softmax {
   /// The same for later tiles. Returns whether earlier weights must be multiplied by `shrink`.
   template <int kColumns>
   FOVEAL_DEVICE bool extend(Sums<kColumns>& scores, float scale2, float (&shrink)[2]) {
-    scores.each([&](float& x, int half, int) { x = fmaf(x, scale2, -offset_[half]); });
+    scores.each([&](float& x, int half, int) { x = exponent(x, scale2, offset_[half]); });
     // Only positive exponents matter here, and those order like integers, of which one instruction
     // compares three.
     FOVEAL_UNROLL
@@ -76,6 +77,12 @@ class Softmax {
   /// A fused multiply-add subtracts a rounded reference from an unrounded product. Beyond this size
   /// the difference would show in the weights, so the product is rounded first.
   static constexpr float kLargestOffset = 4096;
+
+  /// Rounding toward zero keeps the most negative finite bias finite, so that it hides no key.
+  FOVEAL_DEVICE static float exponent(float score, float scale2, float offset) {
+    if constexpr (kOptions.bias_bytes > 0) return __fmaf_rz(score, scale2, -offset);
+    return fmaf(score, scale2, -offset);
+  }
 
   template <int kColumns>
   FOVEAL_DEVICE static float row_max(Sums<kColumns>& scores, int half) {

@@ -13,6 +13,9 @@ FOVEAL_DEVICE int thread_row(int half) {
 }
 FOVEAL_DEVICE int thread_column() { return static_cast<int>(threadIdx.x % 4 * 2); }
 
+/// The distance from the thread's first column to its i-th.
+FOVEAL_DEVICE constexpr int column_step(int i) { return i / 2 * 8 + i % 2; }
+
 /// 64 x kColumns in fp32 registers.
 template <int kColumns>
 struct Sums {

@@ -2,6 +2,7 @@
 // An option that is off leaves no code.
 #pragma once
 
+#include "gpu/kernels/hopper/bias_tile.cuh"
 #include "gpu/kernels/hopper/masks.cuh"
 
 namespace foveal::gpu::hopper {
@@ -12,12 +13,18 @@ class TileScores {
   using Scores = Sums<kTileRows>;
 
   /// Resident queries against the keys from `first_key`.
-  FOVEAL_DEVICE static TileScores of_keys(const Params& params, const Work& work, int first_key) {
-    TileScores tile(params, TileMask::of_keys(params, work, first_key));
+  FOVEAL_DEVICE static TileScores of_keys(const Params& params, const Work& work, int first_key,
+                                          const BiasTile& bias) {
+    TileScores tile(params, TileMask::of_keys(params, work, first_key),
+                    bias.values(params, {work, first_key, work.head}));
     const int head = work.head + (thread_row(0) & ((1 << params.fold_log2) - 1));
     const int rows[2] = {work.row + (thread_row(0) >> params.fold_log2),
                          work.row + (thread_row(1) >> params.fold_log2)};
-    if constexpr (kOptions.alibi) tile.measure(head, rows, first_key - work.diagonal);
+    if constexpr (kOptions.alibi) {
+      const int aligned[2] = {rows[0] + diagonal(params, work, rows[0]),
+                              rows[1] + diagonal(params, work, rows[1])};
+      tile.measure(head, aligned, first_key);
+    }
     if constexpr (kOptions.dropout) {
       const u64 keys = params.dropout.key_stream();
       tile.draw(params.dropout.query_stream(keys, work.batch, head), rows, keys, first_key);
@@ -25,11 +32,12 @@ class TileScores {
     return tile;
   }
 
-  /// Resident keys against the queries from `first_query`. With ALiBi or dropout these are of one
-  /// head.
+  /// Resident keys against the queries from `first_query`. With a bias, ALiBi or dropout these
+  /// are of one head.
   FOVEAL_DEVICE static TileScores of_queries(const Params& params, const Work& work,
-                                             int first_query, int head) {
-    TileScores tile(params, TileMask::of_queries(params, work, first_query));
+                                             int first_query, int head, const BiasTile& bias) {
+    TileScores tile(params, TileMask::of_queries(params, work, first_query),
+                    bias.values(params, {work, first_query, head}));
     const int rows[2] = {work.row + thread_row(0), work.row + thread_row(1)};
     if constexpr (kOptions.alibi) tile.measure(head, rows, first_query + work.diagonal);
     if constexpr (kOptions.dropout) {
@@ -41,9 +49,12 @@ class TileScores {
 
   /// Afterwards, params.scale2 times a score is its logit in base 2, and hidden ones are -inf.
   FOVEAL_DEVICE void to_logits(Scores& scores) const {
-    scores.each([&](float& x, int half, int i) { x = with_alibi(capped(x), half, i); });
+    BiasTile::Values::wait();
+    scores.each([&](float& x, int half, int i) { x = with_terms(capped(x), half, i); });
     mask_.apply(scores);
   }
+
+  [[nodiscard]] FOVEAL_DEVICE bool shows(int half, int i) const { return mask_.shows(half, i); }
 
   /// Zeroes the dropped weights. The gain of the others is left to the epilogue.
   FOVEAL_DEVICE void drop(Scores& weights) const {
@@ -65,7 +76,8 @@ class TileScores {
   /// the weights have to wait.
   template <class Each>
   FOVEAL_DEVICE void prepare(Scores& scores, Each each) const {
-    if constexpr (kOptions.softcap) {
+    if constexpr (kThroughCap) {
+      BiasTile::Values::wait();
       scores.each([&](float& x, int, int) { x = capped(x); });
     } else {
       weigh(scores, each);
@@ -73,7 +85,7 @@ class TileScores {
     scores.pin();
   }
 
-  /// Leaves the weights in `scores`, and in `dp` the gradient of scale * dot.
+  /// Leaves the weights in `scores`, and in `dp` the gradient of scale * dot, or of the bias.
   template <class Each>
   FOVEAL_DEVICE void differentiate(Scores& scores, Scores& dp, Each each) const {
     drop(dp);
@@ -81,26 +93,33 @@ class TileScores {
       float& x = scores.at(half, i);
       float& gradient = dp.at(half, i);
       gradient = kOptions.dropout ? fmaf(gradient, params_.gain, -row.delta) : gradient - row.delta;
-      if constexpr (kOptions.softcap) {
+      if constexpr (kThroughCap) {
         gradient *= fmaf(-x, x, 1.0F);
-        x = weight(mask_.shows(half, i) ? with_alibi(x, half, i) : -infinity(), row);
+        x = weight(shows(half, i) ? with_terms(x, half, i) : -infinity(), row);
       }
       gradient *= x;
     });
   }
 
  private:
-  FOVEAL_DEVICE TileScores(const Params& params, TileMask mask) : params_(params), mask_(mask) {}
+  static constexpr bool kThroughCap = kOptions.softcap && kPass != Pass::dbias;
 
-  /// The distance from the thread's first column to its i-th.
-  FOVEAL_DEVICE static constexpr int column_step(int i) { return i / 2 * 8 + i % 2; }
+  FOVEAL_DEVICE TileScores(const Params& params, TileMask mask, BiasTile::Values bias)
+      : params_(params), mask_(mask), bias_(bias) {}
 
-  /// `aligned_row` is the resident row that lines up with the tile's first column.
-  FOVEAL_DEVICE void measure(int head, const int (&rows)[2], int aligned_row) {
+  /// Only the tiles of dbias span several documents.
+  FOVEAL_DEVICE static int diagonal(const Params& params, const Work& work, int query) {
+    if constexpr (kPass != Pass::dbias) return work.diagonal;
+    const int last = params.shape.q_rows - 1;
+    return __ldg(&params.diagonals[work.batch * params.shape.q_rows + lesser(query, last)]);
+  }
+
+  /// `rows` and `first_column` are counted on the same side.
+  FOVEAL_DEVICE void measure(int head, const int (&rows)[2], int first_column) {
     slope_ = __ldg(params_.alibi + head);
     FOVEAL_UNROLL
     for (int half = 0; half < 2; ++half) {
-      distance_[half] = static_cast<float>(aligned_row - rows[half] + thread_column());
+      distance_[half] = static_cast<float>(first_column - rows[half] + thread_column());
     }
   }
 
@@ -128,10 +147,12 @@ class TileScores {
     return kOptions.softcap ? fast_tanh(dot * params_.tanh_scale) : dot;
   }
 
-  [[nodiscard]] FOVEAL_DEVICE float with_alibi(float x, int half, int i) const {
+  [[nodiscard]] FOVEAL_DEVICE float with_terms(float x, int half, int i) const {
+    if constexpr (!kOptions.adds()) return x;
+    x = kHasBias ? fmaf(x, params_.logit_scale, bias_.at(half, i)) : x * params_.logit_scale;
     if constexpr (!kOptions.alibi) return x;
     const float distance = fabsf(distance_[half] + static_cast<float>(column_step(i)));
-    return fmaf(-slope_, distance, x * params_.logit_scale);
+    return fmaf(-slope_, distance, x);
   }
 
   [[nodiscard]] FOVEAL_DEVICE float weight(float logit, RowStatistics row) const {
@@ -140,6 +161,7 @@ class TileScores {
 
   const Params& params_;
   TileMask mask_;
+  BiasTile::Values bias_;
   float slope_ = 0;
   float distance_[2] = {};
   u32 kept_[2] = {};

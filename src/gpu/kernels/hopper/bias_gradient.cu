@@ -1,0 +1,253 @@
+// dbias = P * (dO V^T - delta), summed over the axes along which the bias is broadcast.
+//
+// A block owns a tile of dbias and adds its terms in a fixed order, so the result is repeatable and
+// needs no scratch of its size. Tiles lie on a grid over the storage rows, whatever the documents.
+// Each term is one item on the board, with all four operands streamed.
+#include "gpu/kernels/hopper/resident_queries.cuh"
+
+namespace foveal::gpu::hopper {
+namespace {
+
+// What an item's `tiles` means here.
+constexpr int kEnd = 0;
+constexpr int kTerm = 1;
+constexpr int kStore = 2;
+
+constexpr int kBlockRows = kTiling.block_rows();
+static_assert(kBlockRows == BiasPlan::kBlockRows && kMathWarps == BiasPlan::kKeySums);
+
+struct Layout {
+  FOVEAL_DEVICE constexpr Layout() {}
+
+  Arena arena;
+  Board board{arena};
+  Ring<kWarpgroupRows, kDim, kTiling.score_stages, kWarpgroups> q{arena};
+  Ring<kTileRows, kDim, kTiling.score_stages> k{arena};
+  Ring<kWarpgroupRows, kDimV, kTiling.value_stages, kWarpgroups> dout{arena};
+  Ring<kTileRows, kDimV, kTiling.value_stages> v{arena};
+  BiasTile bias{arena};
+
+  FOVEAL_DEVICE void init() const {
+    board.init();
+    q.init(4);
+    dout.init(4);
+    k.init(kMathWarps);
+    v.init(kMathWarps);
+  }
+};
+
+/// The scheduler warp: draws tiles, and posts those of their terms in which a query may see a key.
+class Scheduler {
+ public:
+  FOVEAL_DEVICE explicit Scheduler(const Params& params)
+      : shape_(params.shape), plan_(params.bias_plan) {}
+
+  FOVEAL_DEVICE void run() {
+    const u32 columns = ceil_div(shape_.k_rows, kTileRows);
+    const u32 blocks = ceil_div(plan_.owners.q_rows, kBlockRows);
+    for (u32 number = blockIdx.x;; number = Board::draw(plan_.drawn)) {
+      key_ = static_cast<int>(number % columns * kTileRows);
+      number /= columns;
+      const int block = static_cast<int>(number % blocks);
+      number /= blocks;
+      const int head = static_cast<int>(number % plan_.owners.heads);
+      const int batch = static_cast<int>(number / plan_.owners.heads);
+      if (batch >= plan_.owners.batch) break;
+      post_terms(batch, head, block);
+      post(kStore, batch, head, block);
+    }
+    post(kEnd, 0, 0, 0);
+  }
+
+ private:
+  /// A tile sums over blocks of queries, or else over batch rows and heads.
+  FOVEAL_DEVICE void post_terms(int batch, int head, int block) {
+    const bool by_block = plan_.key_sums != nullptr;
+    const int blocks = ceil_div(shape_.q_rows, kBlockRows);
+    const int count = by_block ? blocks : shape_.batch - plan_.owners.batch + 1;
+    const int last_head = head + shape_.heads - plan_.owners.heads;
+#pragma unroll 1
+    for (int first = 0; first < count; first += 32) {
+      const int mine = first + lane_index();
+      const int span = batch * blocks + block + (by_block ? mine : mine * blocks);
+      u32 lanes = __ballot_sync(kAllLanes, mine < count && meets(plan_.spans[span]));
+      for (; lanes != 0; lanes &= lanes - 1) {
+        const int step = first + __ffs(static_cast<int>(lanes)) - 1;
+#pragma unroll 1
+        for (int h = head; h <= last_head; ++h) {
+          post(kTerm, by_block ? batch : batch + step, h, by_block ? step : block);
+        }
+      }
+    }
+  }
+
+  [[nodiscard]] FOVEAL_DEVICE bool meets(const VisibleKeys& span) const {
+    const auto overlaps = [&](Interval keys) {
+      return keys.begin < key_ + kTileRows && key_ < keys.end;
+    };
+    return overlaps(span.kept) || overlaps(span.band);
+  }
+
+  FOVEAL_DEVICE void post(int kind, int batch, int head, int block) {
+    Work& work = shared_.board.reserve(item_);
+    if (lane_index() == 0) {
+      work.tiles = kind;
+      work.batch = batch;
+      work.head = head;
+      work.kv_head = head / shape_.group();
+      work.row = block * kBlockRows;
+      work.rows = lesser(shape_.q_rows - work.row, kBlockRows);
+      work.band_begin = key_;
+      // Every tile is masked, by both intervals.
+      work.kept_tiles = 1;
+      work.kept_clear_end = 0;
+      work.band_clear = {};
+    }
+    shared_.board.post(item_++);
+  }
+
+  const Layout shared_{};
+  const Shape& shape_;
+  const BiasPlan& plan_;
+  u32 item_ = 0;
+  int key_ = 0;
+};
+
+/// A loader warp's whole life. Padding needs no scrubbing, as no product follows the mask.
+template <class QueryRing, class KeyRing>
+FOVEAL_DEVICE void stream_operands(const Params& params, const QueryRing& queries,
+                                   const TensorMap& query_map, const KeyRing& keys,
+                                   const TensorMap& key_map) {
+  constexpr Layout shared{};
+  u32 step = 0;
+  each_item(shared.board, [&](u32, const Work& work) {
+    if (work.tiles != kTerm) return;
+#pragma unroll 1
+    for (int w = 0; w < kWarpgroups; ++w) {
+      load_queries(queries, query_map, step, w, query_origin(params, work, w));
+    }
+    keys.wait_empty(step);
+    keys.fill(step++, key_map, {work.batch, work.band_begin, work.kv_head}, kTileRows);
+  });
+}
+
+class Math {
+ public:
+  FOVEAL_DEVICE Math(const Params& params, int warpgroup)
+      : params_(params), warpgroup_(warpgroup) {}
+
+  FOVEAL_DEVICE void run() {
+    const float start = *params_.bias_plan.faulty != 0 ? not_a_number() : 0.0F;
+    const Board& board = shared_.board;
+    for (u32 item = 0; board.await(item) != kEnd; board.release(item++)) {
+      sum_.each([&](float& x, int, int) { x = start; });
+      if (board.await(item) == kTerm) {
+        shared_.bias.fetch(params_, {board[item], board[item].band_begin, board[item].head});
+      }
+      for (; board.await(item) == kTerm; board.release(item++)) add_term(board[item]);
+      if (params_.bias_plan.key_sums != nullptr) {
+        store_key_sums(board[item]);
+      } else {
+        store(board[item]);
+      }
+    }
+  }
+
+ private:
+  FOVEAL_DEVICE void add_term(const Work& work) {
+    Sums<kTileRows> scores;
+    Sums<kTileRows> dp;
+    const auto q = shared_.q.copy(warpgroup_);
+    const auto dout = shared_.dout.copy(warpgroup_);
+    const RowStatistics rows[2] = {stored_statistics(params_, {params_, work, 0}),
+                                   stored_statistics(params_, {params_, work, 1})};
+    multiply_transposed(scores, q.acquire(step_), shared_.k.acquire(step_));
+    const auto options = TileScores::of_keys(params_, work, work.band_begin, shared_.bias);
+    await<0>(scores);
+    q.release(step_);
+    shared_.k.release(step_);
+
+    multiply_transposed(dp, dout.acquire(step_), shared_.v.acquire(step_));
+    const auto each = [&](auto visit) {
+      scores.each([&](float, int half, int i) { visit(half, i, rows[half]); });
+    };
+    options.prepare(scores, each);
+    shared_.v.hold_back_waits(step_);
+    await<0>(dp);
+    dout.release(step_);
+    shared_.v.release(step_++);
+    options.differentiate(scores, dp, each);
+    sum_.each([&](float& x, int half, int i) {
+      if (options.shows(half, i)) x += dp.at(half, i);
+    });
+  }
+
+  FOVEAL_DEVICE void store(const Work& work) {
+    const BiasView& view = params_.dbias;
+    const int keys = params_.shape.k_rows - work.band_begin;
+    FOVEAL_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      const Query query(params_, work, half);
+      const i64 first = view.offset(query.batch, query.head, query.row, work.band_begin);
+      if (kOptions.bias_bytes == 2 && params_.bias_plan.aligned) {
+        store_row(sum_, half, 1.0F, static_cast<Element*>(view.data) + first, keys, query.real);
+        continue;
+      }
+      const int limit = query.real ? keys - thread_column() : 0;
+      i64 place = first + thread_column() * view.key_stride;
+      FOVEAL_UNROLL
+      for (int i = 0; i < Sums<kTileRows>::kPerRow; ++i) {
+        if (column_step(i) < limit) {
+          store_value(view.data, place, kOptions.bias_bytes == 4, sum_.at(half, i));
+        }
+        place += (i % 2 == 0 ? 1 : 7) * view.key_stride;
+      }
+    }
+  }
+
+  /// Each warp leaves the sum of its own rows.
+  FOVEAL_DEVICE void store_key_sums(const Work& work) {
+    const int first = work.band_begin + thread_column();
+    const int limit = lane_index() < 4 ? params_.shape.k_rows - first : 0;
+    float* sums = params_.bias_plan.key_sums + first +
+                  BiasPlan::key_sums_row(params_.shape, work.batch, work.head, warp_index() - 4);
+    FOVEAL_UNROLL
+    for (int i = 0; i < Sums<kTileRows>::kPerRow; ++i) {
+      const float sum = sum_over_lanes(sum_.at(0, i) + sum_.at(1, i), 4, 32);
+      if (column_step(i) < limit) sums[column_step(i)] = sum;
+    }
+  }
+
+  const Layout shared_{};
+  const Params& params_;
+  const int warpgroup_;
+  u32 step_ = 0;  // The next term, counted over all tiles.
+  Sums<kTileRows> sum_;
+};
+
+}  // namespace
+
+extern "C" __global__ __launch_bounds__(kThreads, 1) void foveal_bias_gradient(
+    const __grid_constant__ Params params) {
+  constexpr Layout shared{};
+  set_up<Layout>();
+  const int warp = warp_index();
+  if (warp < 4) {
+    keep_registers<kLoaderRegisters>();
+    switch (static_cast<Loader>(warp)) {
+      case Loader::scheduler:
+        return Scheduler(params).run();
+      case Loader::resident:
+        return each_item(shared.board, [](u32, const Work&) {});
+      case Loader::scores:
+        return stream_operands(params, shared.q, params.q, shared.k, params.k);
+      case Loader::values:
+        return stream_operands(params, shared.dout, params.dout, shared.v, params.v);
+    }
+  } else {
+    claim_registers<kMathRegisters>();
+    Math(params, warp / 4 - 1).run();
+  }
+}
+
+}  // namespace foveal::gpu::hopper
