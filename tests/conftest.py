@@ -51,6 +51,12 @@ def pytest_runtest_call(item):
             raise pytest.fail.Exception("an earlier test broke CUDA", pytrace=False) from None
 
 
+def pytest_runtest_teardown(item):
+    """Workers share the card, so none may keep the memory of its largest test."""
+    if item.get_closest_marker("gpu") and torch.cuda.memory_reserved() > 2**32:
+        torch.cuda.empty_cache()
+
+
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return request.param
