@@ -69,11 +69,12 @@ def test_only_unaddressable_views_are_copied(device, layout, launches):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_a_bias_is_never_copied(layout, launches):
+def test_a_bias_is_copied_only_to_bring_its_keys_together(device, layout, launches):
     case = Case(layout, dense(2, 9), dims=(5, 5), bias=Bias("1hqk", layout=layout))
-    inputs = make_inputs(case, "cpu")
+    inputs = make_inputs(case, device)
     run(case, inputs)
-    assert [launch["bias"] for launch in launches] == [inputs.bias.data_ptr()] * 2
+    in_place = device == "cpu" or layout in ("contiguous", "sliced", "expanded")
+    assert [launch["bias"] == inputs.bias.data_ptr() for launch in launches] == [in_place] * 2
 
 
 @pytest.mark.parametrize("dims", OTHER_DIMS, ids=str)

@@ -18,6 +18,7 @@ from foveal._arguments import unknown_dtype
 _DOCUMENTS = (*["cu_seqlens"] * 2, *["seqlens"] * 2, *["segment_ids"] * 2)
 INPUT_TENSORS = ("q", "k", "v", "sink", "bias", *_DOCUMENTS, "alibi", "device_seed")
 TENSOR_COUNT = len(INPUT_TENSORS)
+_BIAS = INPUT_TENSORS.index("bias")
 _SCALE = -8  # Its place in `inputs`, which end with `deterministic`.
 _CPU = -1
 _GPU_HEAD_MULTIPLE = 8
@@ -79,6 +80,15 @@ def _addressable_inputs(inputs: Sequence[Any]) -> list[Any]:
     return changed
 
 
+def _with_quick_bias(inputs: Sequence[Any]) -> Sequence[Any]:
+    """A GPU reads keys that lie apart many times slower. The copy keeps broadcast axes so."""
+    bias = inputs[_BIAS]
+    if bias is None or not bias.is_cuda or not 0 < bias.ndim <= 4 or bias.stride(-1) <= 1:
+        return inputs
+    own = bias[tuple(slice(None if stride else 1) for stride in bias.stride())]
+    return *inputs[:_BIAS], own.contiguous().expand_as(bias), *inputs[_BIAS + 1 :]
+
+
 def _unpadded(result: Tensor, like: Tensor) -> Tensor:
     size = like.shape[-1]
     if result.shape[-1] == size:
@@ -114,9 +124,10 @@ def _empty_gradients(with_dsink: bool, with_dbias: bool, inputs: Sequence[Any]) 
 
 def forward(with_max_logit: bool, *inputs: Any) -> tuple[Tensor, Tensor, Tensor]:
     """Returns out, lse and max_logit, which is empty unless it was asked for."""
-    problem = _problem(inputs)
+    held = _with_quick_bias(inputs)
+    problem = _problem(held)
     if not problem.addressable():
-        out, lse, max_logit = forward(with_max_logit, *_addressable_inputs(inputs))
+        out, lse, max_logit = forward(with_max_logit, *_addressable_inputs(held))
         return _unpadded(out, inputs[2]), lse, max_logit
 
     q = inputs[0]
@@ -145,10 +156,11 @@ def backward(
     # Read here, so that a compiled graph follows the switch too.
     if torch.are_deterministic_algorithms_enabled():
         inputs = (*inputs[:-1], True)
-    problem = _problem(inputs)
+    held = _with_quick_bias(inputs)
+    problem = _problem(held)
     if not problem.addressable():
         dq, dk, dv, dsink, dbias = backward(
-            with_dsink, with_dbias, out, lse, dout, dlse, *_addressable_inputs(inputs)
+            with_dsink, with_dbias, out, lse, dout, dlse, *_addressable_inputs(held)
         )
         return _unpadded(dq, q), _unpadded(dk, k), _unpadded(dv, v), dsink, dbias
 
