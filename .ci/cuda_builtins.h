@@ -29,6 +29,7 @@ struct alignas(16) uint4 { unsigned x, y, z, w; };
 extern "C" int printf(const char*, ...);
 void __syncwarp(unsigned = 0xffffffff);
 void __threadfence();
+void __trap();
 unsigned long __cvta_generic_to_shared(const void*);
 template <class T> T __ldg(const T*);
 template <class T> T __ldca(const T*);
@@ -36,8 +37,6 @@ template <class T> T __ldcg(const T*);
 
 int __any_sync(unsigned, int);
 int __all_sync(unsigned, int);
-unsigned __activemask();
-unsigned __match_any_sync(unsigned, int);
 unsigned __ballot_sync(unsigned, int);
 template <class T> T __shfl_sync(unsigned, T, int);
 template <class T> T __shfl_up_sync(unsigned, T, unsigned);
@@ -63,6 +62,7 @@ float __int_as_float(int);
 float __uint_as_float(unsigned);
 
 float __fdividef(float, float);
+float __fmaf_rz(float, float, float);
 float __fmul_rn(float, float);
 float __expf(float);
 float __logf(float);

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 KERNELS = Path("src/gpu/kernels")
-FILE_OF_PASS = {"forward": "forward.cu", "dq": "query_gradient.cu"}
+FILE_OF_PASS = {"forward": "forward.cu", "dq": "query_gradient.cu", "dbias": "bias_gradient.cu"}
 FILE_OF_OTHER_PASSES = "key_gradient.cu"
 
 DEVICE_FLAGS = [
@@ -27,15 +27,17 @@ def host_jobs(build: str) -> list[list[str]]:
 
 
 def device_jobs() -> list[list[str]]:
-    """The helper kernels, and the Hopper kernels at each tiling, every other with score options."""
+    """The helper kernels, and each pass's first tiling and its last, which takes every option."""
     jobs = [[str(path), *DEVICE_FLAGS] for path in sorted(KERNELS.glob("*.cu"))]
     rows = re.findall(r"Tiling\{Pass::(\w+),([^}]*)\}", Path("src/gpu/tilings.cpp").read_text())
-    for name, fields in rows:
-        fields = fields.replace("kShared", "false").replace("kRegisters", "true")
-        path = KERNELS / "hopper" / FILE_OF_PASS.get(name, FILE_OF_OTHER_PASSES)
-        on = "true" if len(jobs) % 2 and name != "dq_dk_dv" else "false"
-        variant = f"-DFOVEAL_TILING=Pass::{name},{fields}", f"-DFOVEAL_OPTIONS={on},{on},{on}"
-        jobs.append([str(path), *DEVICE_FLAGS, *variant])
+    for tilings, with_options in ((dict(reversed(rows)), False), (dict(rows), True)):
+        for name, fields in tilings.items():
+            fields = fields.replace("kShared", "false").replace("kRegs", "true")
+            path = KERNELS / "hopper" / FILE_OF_PASS.get(name, FILE_OF_OTHER_PASSES)
+            options = "true,true,true,4" if with_options and name != "dq_dk_dv" else "0,0,0,0"
+            options = "0,0,0,2" if name == "dbias" and not with_options else options
+            variant = f"-DFOVEAL_TILING=Pass::{name},{fields}", f"-DFOVEAL_OPTIONS={options}"
+            jobs.append([str(path), *DEVICE_FLAGS, *variant])
     if missed := {str(path) for path in KERNELS.rglob("*.cu")} - {job[0] for job in jobs}:
         sys.exit(f"{__file__} does not know how to compile {', '.join(sorted(missed))}")
     return jobs

@@ -12,7 +12,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 from foveal import _core
 
-_OPTIONS = ["softcap", "alibi", "dropout"]
+_OPTIONS = ("softcap", "alibi", "dropout", "bias", "bias32")
+_MAIN_OPTIONS = ("dropout", "bias", "softcap-alibi-dropout", "softcap-alibi-dropout-bias32")
 _TROUBLE = re.compile(r"\b[1-9]\d* bytes spill|Potential Performance Loss|warning")
 
 
@@ -24,9 +25,9 @@ def complaints(report: str) -> list[str]:
 
 
 def is_main(variant: str) -> bool:
-    """All without score options; and in bf16, those with dropout alone or with every option."""
-    options = [name for name in _OPTIONS if f"-{name}" in variant]
-    return not options or ("-bf16" in variant and options in (["dropout"], _OPTIONS))
+    """All without score options; and in bf16, the most common options and the most demanding."""
+    options = "-".join(word for word in variant.split("-") if word in _OPTIONS)
+    return not options or ("-bf16" in variant and options in _MAIN_OPTIONS)
 
 
 def check(variant: str) -> bool:

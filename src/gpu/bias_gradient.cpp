@@ -33,7 +33,7 @@ BiasPlan reserve_bias_gradient(const Call& call, PlanParams& plan, Workspace& wo
   bias_plan.faulty = plan.faulty;
   if (!needs_products(call)) return bias_plan;
   bias_plan.owners = call.bias.shape;
-  bias_plan.spans = workspace.take<VisibleKeys>(query_blocks(shape));
+  bias_plan.spans = workspace.take<Span>(query_blocks(shape));
   bias_plan.drawn = workspace.take<u32>(1);
   if (shared_by_queries(call)) {
     bias_plan.owners = {shape.batch, shape.heads, 1, shape.k_rows};

@@ -33,6 +33,17 @@ hopper::TensorMap map_of(const View& view, const Boxes& boxes, int columns) {
   return map;
 }
 
+u64 piece_limit(const Bias& bias) {
+  const BiasView& view = bias.view;
+  if (view.key_stride != 1 || (view.batch_stride | view.head_stride | view.query_stride) < 0)
+    return 0;
+  const BiasShape& shape = bias.shape;
+  const i64 elements =
+      view.offset(shape.batch - 1, shape.heads - 1, shape.q_rows - 1, shape.k_rows);
+  const u64 end = reinterpret_cast<std::uintptr_t>(view.data) + elements * (bias.float32 ? 4 : 2);
+  return end % 16 == 0 ? ~u64{0} : end / 16 * 16;  // Only pieces that hold a value are ever read.
+}
+
 void set_scores(hopper::Params& params, const Call& call) {
   const double softcap = call.scores.softcap;
   const double logit_scale = softcap > 0 ? softcap : call.scale;
@@ -43,6 +54,7 @@ void set_scores(hopper::Params& params, const Call& call) {
       static_cast<float>((options_of(call).adds() ? 1 : logit_scale) * std::numbers::log2e);
   params.alibi = static_cast<const float*>(call.scores.alibi);
   params.bias = call.bias.view;
+  params.bias_piece_limit = piece_limit(call.bias);
   params.dropout = call.dropout;
   params.gain = static_cast<float>(call.dropout.gain());
 }
@@ -68,6 +80,7 @@ void launch_step(const Stream& stream, const Call& call, const PlanParams& plan,
   params.shape = shape;
   params.fold_log2 = step.heads.fold_log2;
   params.heads_per_item = step.heads.per_item;
+  params.deterministic = call.deterministic;
   set_scores(params, call);
   params.visible_keys = plan.visible_keys;
   params.visible_queries = plan.visible_queries;

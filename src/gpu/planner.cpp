@@ -50,6 +50,7 @@ PlanParams reserve_plan(const Call& call, Workspace& workspace) {
   PlanParams plan{};
   plan.shape = shape;
   plan.mask = call.mask;
+  plan.aligns_keys = call.bias.given;
   plan.queries = reserve_side(call.queries, shape.batch, workspace);
   plan.keys = reserve_side(call.keys, shape.batch, workspace);
   if (same(call.queries, call.keys)) plan.keys = plan.queries;

@@ -10,67 +10,79 @@ namespace {
 
 using hopper::Pass;
 using hopper::Tiling;
+using hopper::Turn;
 
 constexpr bool kShared = false;
-constexpr bool kRegisters = true;
+constexpr bool kRegs = true;
 
 // Smallest head sizes first. docs/kernels.md derives these from registers and shared memory.
+// Columns: pass, D, Dv; warpgroups, tile rows; stages of scores, values and residents; where the
+// resident operands of scores and of values stay; early groups; turn.
 // clang-format off
 constexpr std::array kTilings{
-    //                             warp-   tile  stages:               resident operand:       takes
-    //     pass            D    Dv  groups  rows  score value resident  score       value       turns
-    Tiling{Pass::forward,  64,  64,  3,     128,  4,    4,    2,        kShared,    kShared,    true},
-    Tiling{Pass::forward,  128, 128, 2,     128,  3,    3,    1,        kRegisters, kShared,    true},
-    Tiling{Pass::forward,  192, 128, 2,     128,  2,    2,    1,        kShared,    kShared,    true},
-    Tiling{Pass::forward,  256, 256, 2,     80,   2,    2,    1,        kShared,    kShared,    true},
-    Tiling{Pass::dq,       64,  64,  3,     64,   4,    4,    2,        kRegisters, kRegisters, false},
-    Tiling{Pass::dq,       128, 128, 2,     64,   4,    4,    1,        kRegisters, kRegisters, true},
-    Tiling{Pass::dq,       192, 128, 2,     64,   3,    2,    1,        kShared,    kRegisters, true},
-    Tiling{Pass::dq,       256, 256, 2,     48,   2,    2,    1,        kShared,    kShared,    true},
-    Tiling{Pass::dk_dv,    64,  64,  2,     128,  4,    4,    2,        kShared,    kShared,    false},
-    Tiling{Pass::dk_dv,    128, 128, 2,     64,   4,    4,    1,        kShared,    kShared,    true},
-    Tiling{Pass::dk_dv,    192, 128, 2,     48,   4,    4,    1,        kShared,    kShared,    true},
-    Tiling{Pass::dk,       256, 256, 2,     48,   2,    2,    1,        kShared,    kShared,    true},
-    Tiling{Pass::dv,       256, 256, 2,     80,   2,    2,    1,        kShared,    kShared,    true},
-    Tiling{Pass::dq_dk_dv, 64,  64,  2,     128,  3,    2,    1,        kShared,    kShared,    true},
-    Tiling{Pass::dq_dk_dv, 128, 128, 2,     64,   3,    3,    1,        kShared,    kShared,    true},
+    Tiling{Pass::forward,  64,  64,  3, 96,  5, 5, 2, kRegs,   kShared, 0, Turn::products},
+    Tiling{Pass::forward,  128, 128, 2, 128, 3, 3, 1, kRegs,   kShared, 0, Turn::products},
+    Tiling{Pass::forward,  192, 128, 2, 128, 2, 2, 1, kShared, kShared, 0, Turn::products},
+    Tiling{Pass::forward,  256, 256, 2, 80,  2, 2, 1, kShared, kShared, 0, Turn::products},
+    Tiling{Pass::dq,       64,  64,  3, 64,  4, 4, 2, kRegs,   kRegs,   2, Turn::none},
+    Tiling{Pass::dq,       128, 128, 2, 64,  4, 4, 1, kRegs,   kRegs,   2, Turn::products},
+    Tiling{Pass::dq,       192, 128, 2, 64,  3, 2, 1, kShared, kRegs,   2, Turn::products},
+    Tiling{Pass::dq,       256, 256, 2, 48,  2, 2, 1, kShared, kShared, 2, Turn::products},
+    Tiling{Pass::dk_dv,    64,  64,  2, 128, 4, 4, 2, kShared, kShared, 2, Turn::products},
+    Tiling{Pass::dk_dv,    128, 128, 2, 80,  4, 3, 1, kShared, kShared, 2, Turn::products},
+    Tiling{Pass::dk_dv,    192, 128, 2, 48,  4, 4, 1, kShared, kShared, 2, Turn::products},
+    Tiling{Pass::dk,       256, 256, 2, 48,  2, 2, 1, kShared, kShared, 2, Turn::products},
+    Tiling{Pass::dv,       256, 256, 2, 80,  2, 2, 1, kShared, kShared, 2, Turn::products},
+    Tiling{Pass::dq_dk_dv, 64,  64,  2, 128, 3, 2, 1, kShared, kShared, 4, Turn::products},
+    Tiling{Pass::dq_dk_dv, 128, 128, 2, 64,  3, 3, 1, kShared, kShared, 1, Turn::products},
 };
 
 // Where a window or chunk keeps rows short, less of a narrower tile is hidden.
 constexpr i64 kNarrowReach = 512;
 constexpr std::array kNarrowTilings{
-    Tiling{Pass::forward,  64,  64,  3,     80,   6,    6,    2,        kRegisters, kShared,    false},
+    Tiling{Pass::forward,  64,  64,  3, 80,  6, 6, 2, kRegs,   kShared, 0, Turn::exponentials},
 };
 
 // Score options need registers that these tilings' counterparts lack.
 constexpr std::array kRoomyTilings{
-    Tiling{Pass::forward,  64,  64,  2,     128,  4,    4,    2,        kShared,    kShared,    false},
-    Tiling{Pass::forward,  128, 128, 2,     128,  2,    2,    2,        kShared,    kShared,    true},
-    Tiling{Pass::dq,       64,  64,  2,     96,   4,    4,    2,        kRegisters, kRegisters, false},
-    Tiling{Pass::dq,       128, 128, 2,     64,   4,    4,    1,        kShared,    kRegisters, true},
-    Tiling{Pass::dk_dv,    64,  64,  2,     80,   6,    6,    2,        kShared,    kShared,    false},
-    Tiling{Pass::dk_dv,    192, 128, 2,     32,   6,    6,    1,        kShared,    kShared,    true},
+    Tiling{Pass::forward,  64,  64,  2, 128, 4, 4, 2, kShared, kShared, 0, Turn::none},
+    Tiling{Pass::forward,  128, 128, 2, 128, 2, 2, 2, kShared, kShared, 0, Turn::products},
+    Tiling{Pass::dq,       64,  64,  2, 96,  4, 4, 2, kRegs,   kRegs,   2, Turn::none},
+    Tiling{Pass::dq,       128, 128, 2, 64,  4, 4, 1, kShared, kRegs,   2, Turn::products},
+    Tiling{Pass::dk_dv,    64,  64,  2, 80,  6, 6, 2, kShared, kShared, 2, Turn::none},
+    Tiling{Pass::dk_dv,    128, 128, 2, 64,  4, 4, 1, kShared, kShared, 2, Turn::products},
+    Tiling{Pass::dk_dv,    192, 128, 2, 32,  6, 6, 1, kShared, kShared, 1, Turn::products},
+    Tiling{Pass::dv,       256, 256, 2, 64,  2, 2, 1, kShared, kShared, 2, Turn::products},
+};
+
+// A 16-bit bias without other options leaves more room than the last table assumes.
+constexpr std::array kLeanBiasTilings{
+    Tiling{Pass::forward,  128, 128, 2, 128, 2, 2, 2, kShared, kShared, 0, Turn::products},
+    Tiling{Pass::dq,       128, 128, 2, 64,  3, 3, 1, kRegs,   kRegs,   2, Turn::products},
+    Tiling{Pass::dk_dv,    128, 128, 2, 64,  3, 3, 1, kShared, kShared, 2, Turn::products},
+    Tiling{Pass::dbias,    128, 128, 2, 128, 1, 1, 0, kShared, kShared, 2, Turn::none},
+    Tiling{Pass::dbias,    256, 256, 2, 64,  1, 1, 0, kShared, kShared, 2, Turn::none},
 };
 
 // A bias also needs shared memory.
 constexpr std::array kBiasTilings{
-    Tiling{Pass::forward,  64,  64,  2,     128,  3,    3,    2,        kShared,    kShared,    false},
-    Tiling{Pass::forward,  128, 128, 2,     80,   3,    3,    1,        kRegisters, kShared,    true},
-    Tiling{Pass::forward,  192, 128, 2,     96,   2,    2,    1,        kShared,    kShared,    true},
-    Tiling{Pass::forward,  256, 256, 2,     64,   2,    2,    1,        kShared,    kShared,    true},
-    Tiling{Pass::dq,       64,  64,  2,     80,   4,    4,    2,        kRegisters, kRegisters, false},
-    Tiling{Pass::dq,       128, 128, 2,     64,   3,    3,    1,        kShared,    kRegisters, true},
-    Tiling{Pass::dq,       192, 128, 2,     48,   3,    2,    1,        kShared,    kRegisters, true},
-    Tiling{Pass::dq,       256, 256, 2,     32,   2,    2,    1,        kShared,    kShared,    true},
-    Tiling{Pass::dk_dv,    64,  64,  2,     80,   4,    4,    2,        kShared,    kShared,    false},
-    Tiling{Pass::dk_dv,    128, 128, 2,     64,   3,    3,    1,        kShared,    kShared,    true},
-    Tiling{Pass::dk_dv,    192, 128, 2,     32,   5,    5,    1,        kShared,    kShared,    true},
-    Tiling{Pass::dk,       256, 256, 2,     32,   2,    2,    1,        kShared,    kShared,    true},
-    Tiling{Pass::dv,       256, 256, 2,     48,   2,    2,    1,        kShared,    kShared,    true},
-    Tiling{Pass::dbias,    64,  64,  2,     96,   3,    3,    0,        kShared,    kShared,    false},
-    Tiling{Pass::dbias,    128, 128, 2,     96,   2,    1,    0,        kShared,    kShared,    false},
-    Tiling{Pass::dbias,    192, 128, 2,     96,   1,    1,    0,        kShared,    kShared,    false},
-    Tiling{Pass::dbias,    256, 256, 2,     64,   1,    1,    0,        kShared,    kShared,    false},
+    Tiling{Pass::forward,  64,  64,  2, 128, 3, 3, 2, kShared, kShared, 0, Turn::none},
+    Tiling{Pass::forward,  128, 128, 2, 80,  3, 3, 1, kRegs,   kShared, 0, Turn::products},
+    Tiling{Pass::forward,  192, 128, 2, 80,  2, 2, 1, kShared, kShared, 0, Turn::products},
+    Tiling{Pass::forward,  256, 256, 2, 48,  2, 2, 1, kShared, kShared, 0, Turn::products},
+    Tiling{Pass::dq,       64,  64,  2, 64,  4, 4, 2, kRegs,   kRegs,   2, Turn::none},
+    Tiling{Pass::dq,       128, 128, 2, 48,  4, 3, 1, kShared, kRegs,   2, Turn::products},
+    Tiling{Pass::dq,       192, 128, 2, 48,  3, 2, 1, kShared, kRegs,   2, Turn::products},
+    Tiling{Pass::dq,       256, 256, 2, 32,  2, 2, 1, kShared, kShared, 1, Turn::products},
+    Tiling{Pass::dk_dv,    64,  64,  2, 80,  4, 4, 2, kShared, kShared, 2, Turn::none},
+    Tiling{Pass::dk_dv,    128, 128, 2, 48,  4, 4, 1, kShared, kShared, 2, Turn::products},
+    Tiling{Pass::dk_dv,    192, 128, 2, 32,  5, 5, 1, kShared, kShared, 1, Turn::products},
+    Tiling{Pass::dk,       256, 256, 2, 32,  2, 2, 1, kShared, kShared, 1, Turn::products},
+    Tiling{Pass::dv,       256, 256, 2, 48,  2, 2, 1, kShared, kShared, 2, Turn::products},
+    Tiling{Pass::dbias,    64,  64,  2, 96,  3, 2, 0, kShared, kShared, 2, Turn::none},
+    Tiling{Pass::dbias,    128, 128, 2, 96,  2, 1, 0, kShared, kShared, 2, Turn::none},
+    Tiling{Pass::dbias,    192, 128, 2, 96,  1, 1, 0, kShared, kShared, 2, Turn::none},
+    Tiling{Pass::dbias,    256, 256, 2, 32,  1, 1, 0, kShared, kShared, 2, Turn::none},
 };
 // clang-format on
 
@@ -89,6 +101,15 @@ Tiling replaced(const Tiling& general, std::span<const Tiling> table) {
     if (tiling.pass == general.pass && tiling.dim == general.dim) return tiling;
   }
   return general;
+}
+
+/// All of `general` but the fused pass, after replacements.
+std::vector<Tiling> unfused(std::span<const Tiling> general, std::span<const Tiling> replacements) {
+  std::vector<Tiling> table;
+  for (const Tiling& tiling : general) {
+    if (tiling.pass != Pass::dq_dk_dv) table.push_back(replaced(tiling, replacements));
+  }
+  return table;
 }
 
 /// The smallest tiling of the pass that holds the head sizes.
@@ -122,17 +143,18 @@ i64 typical_reach(const Call& call, const Boundaries& other) {
 
 /// Fusing dq saves two products in seven, but zeroes, adds to and rounds an fp32 copy of dq.
 std::optional<Tiling> fused_tiling(const Call& call) {
-  constexpr i64 kShortestReach = 2048;
   const auto tiling = find_tiling(Pass::dq_dk_dv, call);
   if (call.deterministic || !tiling || tiling->dim != call.shape.dim) return std::nullopt;
-  return typical_reach(call, call.keys) >= kShortestReach ? tiling : std::nullopt;
+  // At head size 64 the second pass's exponentials cost as much as its products.
+  const i64 break_even = tiling->dim == 64 ? 640 : 2048;
+  return typical_reach(call, call.keys) > break_even ? tiling : std::nullopt;
 }
 
 /// An item that walks a whole group of heads owns its dk and dv. Groups are split where that would
 /// leave too few items to balance, or make the fused pass stream more than L2 holds.
 HeadGrouping key_heads(const Call& call, const Tiling& tiling) {
   constexpr i64 kFewestItems = 4 * kMultiprocessors;
-  constexpr i64 kMostStreamedBytes = 16 << 20;
+  constexpr i64 kMostStreamedBytes = 32 << 20;
   const Shape& shape = call.shape;
   const i64 blocks = i64{shape.batch} * ceil_div(shape.k_rows, tiling.block_rows());
   const i64 bytes_per_head =
@@ -156,15 +178,12 @@ hopper::Options options_of(const Call& call) {
 }
 
 std::span<const Tiling> tilings_for(hopper::Options options) {
-  static const std::vector<Tiling> roomy = [] {
-    std::vector<Tiling> table;
-    for (const Tiling& tiling : kTilings) {
-      if (tiling.pass != Pass::dq_dk_dv) table.push_back(replaced(tiling, kRoomyTilings));
-    }
-    return table;
-  }();
+  static const std::vector<Tiling> roomy = unfused(kTilings, kRoomyTilings);
+  static const std::vector<Tiling> lean = unfused(kBiasTilings, kLeanBiasTilings);
+  const bool others = options.softcap || options.alibi || options.dropout;
+  if (options.bias_bytes == 2 && !others) return lean;
   if (options.bias_bytes > 0) return kBiasTilings;
-  if (options.any()) return roomy;
+  if (others) return roomy;
   return kTilings;
 }
 

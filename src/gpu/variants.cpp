@@ -52,7 +52,8 @@ auto fields_of(const Tiling& t) {
                     t.resident_stages,
                     static_cast<int>(t.score_operand_in_registers),
                     static_cast<int>(t.value_operand_in_registers),
-                    static_cast<int>(t.takes_turns)};
+                    t.early_groups,
+                    static_cast<int>(t.turn)};
 }
 
 auto fields_of(Options options) {
@@ -60,19 +61,17 @@ auto fields_of(Options options) {
                     static_cast<int>(options.dropout), options.bias_bytes};
 }
 
-/// Numbers with a comma before each.
-std::string listed(const auto& fields, std::size_t first) {
+/// Initialisers that suit enumerations too.
+std::string listed(const auto& fields) {
   std::string text;
-  for (std::size_t i = first; i < fields.size(); ++i)
-    text.append(",").append(std::to_string(fields[i]));
+  for (const int field : fields) text.append("Field{").append(std::to_string(field)).append("},");
   return text;
 }
 
 Program program_of(const Tiling& tiling, Options options, DType dtype) {
   Program program = program_of(code_of(tiling.pass).file, dtype);
-  program.options.push_back(std::string("-DFOVEAL_TILING=Pass::") + code_of(tiling.pass).name +
-                            listed(fields_of(tiling), 1));
-  program.options.push_back("-DFOVEAL_OPTIONS=" + listed(fields_of(options), 0).substr(1));
+  program.options.push_back("-DFOVEAL_TILING=" + listed(fields_of(tiling)));
+  program.options.push_back("-DFOVEAL_OPTIONS=" + listed(fields_of(options)));
   return program;
 }
 

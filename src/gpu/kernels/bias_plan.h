@@ -6,14 +6,19 @@
 
 namespace foveal::gpu {
 
+/// The keys of a block of queries.
+struct Span {
+  VisibleKeys hull;  ///< Holds all that any of them sees.
+  Interval clear;    ///< All of them see these, and the block is full.
+};
+
 struct BiasPlan {
   static constexpr int kBlockRows = 128;
   static constexpr int kKeySums = 8;
 
   /// The axes over which tiles are dealt out; each tile sums over the others.
   BiasShape owners;
-  /// [batch][block of queries]: intervals that hold all which the block's queries see.
-  VisibleKeys* spans;
+  Span* spans;  ///< [batch][block of queries]
   /// [batch][head][kKeySums][key], for a bias that all queries share. Its tiles would be too few if
   /// each also summed over batch rows and heads.
   float* key_sums;

@@ -53,12 +53,16 @@ extern "C" __global__ __launch_bounds__(kRowwiseThreads) void foveal_bias_spans(
   const int end = lesser(first + BiasPlan::kBlockRows, shape.q_rows);
   Hull kept;
   Hull band;
+  Interval clear{0, end - first == BiasPlan::kBlockRows ? kNoRow : 0};
   for (int row = first + lane_index(); row < end; row += 32) {
     const VisibleKeys keys = params.visible_keys[batch * shape.q_rows + row];
     kept.add(keys.kept);
     band.add(keys.band);
+    clear = {greater(clear.begin, keys.band.begin), lesser(clear.end, keys.band.end)};
   }
-  const VisibleKeys span{kept.over_warp(), band.over_warp()};
+  const Span span{
+      {kept.over_warp(), band.over_warp()},
+      {__reduce_max_sync(kAllLanes, clear.begin), __reduce_min_sync(kAllLanes, clear.end)}};
   if (lane_index() == 0) params.plan.spans[warp_number()] = span;
   if (blockIdx.x == 0 && threadIdx.x == 0) *params.plan.drawn = 0;
 }

@@ -27,11 +27,10 @@ struct alignas(16) Item {
   int kept_begin;
   int kept_tiles;
   int band_begin;
-  int kept_clear_end;   ///< Every resident row sees the streamed rows from `kept_begin` up to this,
-  Interval band_clear;  ///< and these.
-  int resident_scrub;   ///< Resident rows from here on may hold padding; kNoRow if none do.
-  int stream_scrub;     ///< The same for streamed rows.
-  int diagonal;         ///< MaskRule::diagonal of the document.
+  int diagonal;          ///< MaskRule::diagonal of the document.
+  Interval clear_tiles;  ///< Those that need no mask.
+  int resident_scrub;    ///< Resident rows from here on may hold padding; kNoRow if none do.
+  int stream_scrub;      ///< The same for streamed rows.
 };
 
 /// Blocks draw (item, head) pairs by number. Early heads come one by one with items in storage
@@ -91,6 +90,7 @@ struct Side {
 struct PlanParams {
   Shape shape;
   MaskRule mask;
+  bool aligns_keys;  ///< Start tiles of keys at multiples of 8, where a bias is quickest to read.
   Side queries;
   Side keys;  ///< Shares the queries' runs where the boundaries are the same.
   WorkList lists[kMaxWorkLists];

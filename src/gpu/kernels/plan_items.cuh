@@ -35,7 +35,7 @@ FOVEAL_DEVICE int scrub_from(const Side& side, int index, int reach) {
 /// What some row of a block sees, and what all of them see. Monotony lets two rows speak for all.
 struct Coverage {
   Interval kept, band;
-  Interval kept_clear, band_clear;
+  Interval clear;
 };
 
 FOVEAL_DEVICE Coverage cover_queries(const MaskRule& mask, Interval block, Interval queries,
@@ -44,7 +44,6 @@ FOVEAL_DEVICE Coverage cover_queries(const MaskRule& mask, Interval block, Inter
   const VisibleKeys last = mask.keys_seen_by(block.end - 1, queries, keys);
   return {last.kept,
           {first.band.begin, last.band.end},
-          first.kept,
           {last.band.begin, greater(last.band.begin, first.band.end)}};
 }
 
@@ -57,7 +56,6 @@ FOVEAL_DEVICE Coverage cover_keys(const MaskRule& mask, Interval block, Interval
   const int clear_end = block.begin < drop && drop < block.end ? 0 : first.end;
   return {{},
           {first.begin, greater(first.end, last.end)},
-          {},
           {last.begin, greater(last.begin, clear_end)}};
 }
 
@@ -85,12 +83,14 @@ FOVEAL_DEVICE Item make_item(const PlanParams& params, const WorkList& work, int
   item.kept_begin = seen.kept.begin;
   item.kept_tiles = ceil_div(seen.kept.size(), work.tile_rows);
   const int kept_reach = item.kept_begin + item.kept_tiles * work.tile_rows;
-  item.band_begin = greater(seen.band.begin, kept_reach);
+  const bool aligns = of_queries && params.aligns_keys && !seen.band.empty();
+  item.band_begin = greater(aligns ? seen.band.begin / 8 * 8 : seen.band.begin, kept_reach);
   const int band_tiles = ceil_div(greater(seen.band.end - item.band_begin, 0), work.tile_rows);
   item.tiles = item.kept_tiles + band_tiles;
-  if (item.rows == work.block_rows) {  // Otherwise masks must also hide the rows past the end.
-    item.kept_clear_end = seen.kept_clear.end;
-    item.band_clear = seen.band_clear;
+  if (of_queries || item.rows == work.block_rows) {  // Keys past the end must not reach dq.
+    const int begin = ceil_div(greater(seen.clear.begin - item.band_begin, 0), work.tile_rows);
+    const int end = greater((seen.clear.end - item.band_begin) / work.tile_rows, begin);
+    item.clear_tiles = {item.kept_tiles + begin, item.kept_tiles + end};
   }
   item.resident_scrub = scrub_from(own, index, item.row + work.block_rows);
   item.stream_scrub =
@@ -103,14 +103,6 @@ FOVEAL_DEVICE Item make_item(const PlanParams& params, const WorkList& work, int
 FOVEAL_DEVICE int weight_class(int tiles) {
   const int octaves_and_sixteenths = __float_as_int(static_cast<float>(tiles + 1)) >> 19;
   return kPlanThreads - 1 - (octaves_and_sixteenths - 127 * 16);
-}
-
-/// Like atomicAdd(cursor, 1), but lanes that share a cursor add once and keep their order.
-FOVEAL_DEVICE int claim(int* cursors, int index) {
-  const u32 peers = __match_any_sync(__activemask(), index);
-  const int rank = __popc(peers & ((1U << lane_index()) - 1));
-  const int first = rank == 0 ? atomicAdd(&cursors[index], __popc(peers)) : 0;
-  return __shfl_sync(peers, first, __ffs(static_cast<int>(peers)) - 1) + rank;
 }
 
 FOVEAL_DEVICE void plan_items(const PlanParams& params, const WorkList& work) {
@@ -141,7 +133,7 @@ FOVEAL_DEVICE void plan_items(const PlanParams& params, const WorkList& work) {
     const int run = last_reached(runs, [&](int r) { return work.first_item[r] <= i; });
     const Item item = make_item(params, work, run, i - work.first_item[run]);
     work.in_storage_order[i] = item;
-    claim(class_cursor, weight_class(item.tiles));
+    atomicAdd(&class_cursor[weight_class(item.tiles)], 1);
     most = greater(most, item.tiles + 1);
     weight += static_cast<float>(item.tiles + 1);
   }
@@ -158,12 +150,13 @@ FOVEAL_DEVICE void plan_items(const PlanParams& params, const WorkList& work) {
   __syncthreads();
   for (int i = thread_index(); i < items; i += kPlanThreads) {
     const Item item = work.in_storage_order[i];
-    work.heaviest_first[claim(class_cursor, weight_class(item.tiles))] = item;
+    work.heaviest_first[atomicAdd(&class_cursor[weight_class(item.tiles)], 1)] = item;
   }
 
   if (threadIdx.x == 0) {
-    // The tail must outlast the heaviest item that a block can have drawn just before it.
-    constexpr float kMargin = 1.5F;
+    // The tail must outlast the heaviest item that a block can have drawn just before it. A longer
+    // one only crowds L2.
+    constexpr float kMargin = 1.1F;
     const float wanted = kMargin * static_cast<float>(work.blocks) * static_cast<float>(heaviest) /
                          fmaxf(total_weight, 1.0F);
     const u32 tail_heads = clamped(static_cast<int>(wanted) + 1, 1, work.heads);

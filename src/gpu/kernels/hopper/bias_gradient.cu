@@ -25,7 +25,7 @@ struct Layout {
   Ring<kTileRows, kDim, kTiling.score_stages> k{arena};
   Ring<kWarpgroupRows, kDimV, kTiling.value_stages, kWarpgroups> dout{arena};
   Ring<kTileRows, kDimV, kTiling.value_stages> v{arena};
-  BiasTile bias{arena};
+  OptionBuffers options{arena};
 
   FOVEAL_DEVICE void init() const {
     board.init();
@@ -60,6 +60,9 @@ class Scheduler {
   }
 
  private:
+  /// How much of a term's tile is visible.
+  enum Cover : int { kNone, kBand, kKept, kAll };
+
   /// A tile sums over blocks of queries, or else over batch rows and heads.
   FOVEAL_DEVICE void post_terms(int batch, int head, int block) {
     const bool by_block = plan_.key_sums != nullptr;
@@ -70,25 +73,28 @@ class Scheduler {
     for (int first = 0; first < count; first += 32) {
       const int mine = first + lane_index();
       const int span = batch * blocks + block + (by_block ? mine : mine * blocks);
-      u32 lanes = __ballot_sync(kAllLanes, mine < count && meets(plan_.spans[span]));
-      for (; lanes != 0; lanes &= lanes - 1) {
-        const int step = first + __ffs(static_cast<int>(lanes)) - 1;
+      const Cover covers = mine < count ? cover(plan_.spans[span]) : kNone;
+      for (u32 lanes = __ballot_sync(kAllLanes, covers != kNone); lanes != 0; lanes &= lanes - 1) {
+        const int lane = __ffs(static_cast<int>(lanes)) - 1;
+        const int step = first + lane;
+        const int its_cover = __shfl_sync(kAllLanes, covers, lane);
 #pragma unroll 1
         for (int h = head; h <= last_head; ++h) {
-          post(kTerm, by_block ? batch : batch + step, h, by_block ? step : block);
+          post(kTerm, by_block ? batch : batch + step, h, by_block ? step : block, its_cover);
         }
       }
     }
   }
 
-  [[nodiscard]] FOVEAL_DEVICE bool meets(const VisibleKeys& span) const {
+  [[nodiscard]] FOVEAL_DEVICE Cover cover(const Span& span) const {
     const auto overlaps = [&](Interval keys) {
       return keys.begin < key_ + kTileRows && key_ < keys.end;
     };
-    return overlaps(span.kept) || overlaps(span.band);
+    if (span.clear.begin <= key_ && key_ + kTileRows <= span.clear.end) return kAll;
+    return overlaps(span.hull.kept) ? kKept : overlaps(span.hull.band) ? kBand : kNone;
   }
 
-  FOVEAL_DEVICE void post(int kind, int batch, int head, int block) {
+  FOVEAL_DEVICE void post(int kind, int batch, int head, int block, int covers = kNone) {
     Work& work = shared_.board.reserve(item_);
     if (lane_index() == 0) {
       work.tiles = kind;
@@ -98,10 +104,9 @@ class Scheduler {
       work.row = block * kBlockRows;
       work.rows = lesser(shape_.q_rows - work.row, kBlockRows);
       work.band_begin = key_;
-      // Every tile is masked, by both intervals.
-      work.kept_tiles = 1;
-      work.kept_clear_end = 0;
-      work.band_clear = {};
+      work.kept_begin = key_;
+      work.kept_tiles = covers == kKept ? 1 : 0;
+      work.clear_tiles = {0, covers == kAll ? 1 : 0};
     }
     shared_.board.post(item_++);
   }
@@ -114,7 +119,7 @@ class Scheduler {
 };
 
 /// A loader warp's whole life. Padding needs no scrubbing, as no product follows the mask.
-template <class QueryRing, class KeyRing>
+template <bool kLeads, class QueryRing, class KeyRing>
 FOVEAL_DEVICE void stream_operands(const Params& params, const QueryRing& queries,
                                    const TensorMap& query_map, const KeyRing& keys,
                                    const TensorMap& key_map) {
@@ -122,6 +127,9 @@ FOVEAL_DEVICE void stream_operands(const Params& params, const QueryRing& querie
   u32 step = 0;
   each_item(shared.board, [&](u32, const Work& work) {
     if (work.tiles != kTerm) return;
+    if constexpr (kLeads && kOptions.dropout) {
+      shared.options.words.fill(step, params.dropout.key_stream(), work.band_begin);
+    }
 #pragma unroll 1
     for (int w = 0; w < kWarpgroups; ++w) {
       load_queries(queries, query_map, step, w, query_origin(params, work, w));
@@ -142,7 +150,8 @@ class Math {
     for (u32 item = 0; board.await(item) != kEnd; board.release(item++)) {
       sum_.each([&](float& x, int, int) { x = start; });
       if (board.await(item) == kTerm) {
-        shared_.bias.fetch(params_, {board[item], board[item].band_begin, board[item].head});
+        options_.open(board[item]);
+        options_.fetch_bias(board[item].band_begin);
       }
       for (; board.await(item) == kTerm; board.release(item++)) add_term(board[item]);
       if (params_.bias_plan.key_sums != nullptr) {
@@ -159,27 +168,25 @@ class Math {
     Sums<kTileRows> dp;
     const auto q = shared_.q.copy(warpgroup_);
     const auto dout = shared_.dout.copy(warpgroup_);
-    const RowStatistics rows[2] = {stored_statistics(params_, {params_, work, 0}),
-                                   stored_statistics(params_, {params_, work, 1})};
+    const QueryPair queries{{stored_statistics(params_, {params_, work, 0}),
+                             stored_statistics(params_, {params_, work, 1})}};
+    options_.open(work);
     multiply_transposed(scores, q.acquire(step_), shared_.k.acquire(step_));
-    const auto options = TileScores::of_keys(params_, work, work.band_begin, shared_.bias);
-    await<0>(scores);
+    multiply_transposed(dp, dout.acquire(step_), shared_.v.acquire(step_));
+    await<1>(scores);
     q.release(step_);
     shared_.k.release(step_);
-
-    multiply_transposed(dp, dout.acquire(step_), shared_.v.acquire(step_));
-    const auto each = [&](auto visit) {
-      scores.each([&](float, int half, int i) { visit(half, i, rows[half]); });
-    };
-    options.prepare(scores, each);
+    options_.started(work);
+    options_.select(work, 0, step_);
+    options_.prepare(scores, queries);
     shared_.v.hold_back_waits(step_);
+
     await<0>(dp);
     dout.release(step_);
     shared_.v.release(step_++);
-    options.differentiate(scores, dp, each);
-    sum_.each([&](float& x, int half, int i) {
-      if (options.shows(half, i)) x += dp.at(half, i);
-    });
+    options_.differentiate(scores, dp, queries);
+    options_.zero_hidden(dp);
+    sum_.each([&](float& x, int half, int i) { x += dp.at(half, i); });
   }
 
   FOVEAL_DEVICE void store(const Work& work) {
@@ -221,6 +228,7 @@ class Math {
   const Layout shared_{};
   const Params& params_;
   const int warpgroup_;
+  TileScores options_{params_, shared_.options};
   u32 step_ = 0;  // The next term, counted over all tiles.
   Sums<kTileRows> sum_;
 };
@@ -240,9 +248,9 @@ extern "C" __global__ __launch_bounds__(kThreads, 1) void foveal_bias_gradient(
       case Loader::resident:
         return each_item(shared.board, [](u32, const Work&) {});
       case Loader::scores:
-        return stream_operands(params, shared.q, params.q, shared.k, params.k);
+        return stream_operands<true>(params, shared.q, params.q, shared.k, params.k);
       case Loader::values:
-        return stream_operands(params, shared.dout, params.dout, shared.v, params.v);
+        return stream_operands<false>(params, shared.dout, params.dout, shared.v, params.v);
     }
   } else {
     claim_registers<kMathRegisters>();

@@ -21,119 +21,134 @@ class BiasTile {
   static constexpr int kPitch = kKeys * kSize + 16;
 
  public:
-  /// Where the warp's first query and key lie in the bias.
-  struct Corner {
-    u32 batch;
-    u32 head;
-    u32 query;
-    u32 key;
+  static constexpr int kBytes = kHasBias ? kMathWarps * kQueries * kPitch : 0;
 
-    /// Of the tile that starts at streamed row `first`.
-    FOVEAL_DEVICE Corner(const Work& work, int first, int of_head)
-        : batch(work.batch), head(of_head), query(first), key(first) {
-      (kByQueries ? query : key) = work.row + (threadIdx.x / 32 - 4) * 16;
+  FOVEAL_DEVICE BiasTile(const Params& params, u32 buffers)
+      : params_(params), buffer_(buffers + (warp_index() - 4) * kQueries * kPitch) {}
+
+  FOVEAL_DEVICE void open(const Work& work) {
+    const u32 resident = work.row + (threadIdx.x / 32 - 4) * 16;
+    const u32 query = (kByQueries ? resident : 0) + lane_query();
+    const u32 head = kByQueries ? work.head : 0;
+    origin_ = reinterpret_cast<u64>(params_.bias.data) +
+              kSize * (params_.bias.offset(static_cast<u32>(work.batch), head, query, 0U) +
+                       (kByQueries ? 0 : resident * params_.bias.key_stride));
+    room_ = kByQueries ? params_.shape.q_rows - static_cast<int>(query)
+                       : params_.shape.k_rows - static_cast<int>(resident);
+  }
+
+  /// Starts to overwrite the tile before it with the one from streamed row `first`. `head` counts
+  /// only where keys are resident. What lies outside the bias stays undefined.
+  FOVEAL_DEVICE void fetch(u32 first, u32 head) {
+    const BiasView& bias = params_.bias;
+    const u64 start =
+        origin_ + kSize * (kByQueries ? first * bias.key_stride : bias.offset(0, head, first, 0));
+    const int queries =
+        kByQueries ? room_ : params_.shape.q_rows - static_cast<int>(first + lane_query());
+    const int keys =
+        lesser(kByQueries ? params_.shape.k_rows - static_cast<int>(first) : room_, kKeys);
+    const u32 target = buffer_ + lane_query() * kPitch;
+    const i64 eight_rows = 8 * kSize * bias.query_stride;
+    shift_ = start % 16;
+
+    const u64 reach = start + (kQueries / 8 - 1) * eight_rows + kPitch;
+    if (__any_sync(kAllLanes, reach > params_.bias_piece_limit)) {
+      return gather(start, target + shift_, queries, keys);
     }
-  };
-
-  /// The thread's values of a fetched tile.
-  struct Values {
-    u32 starts[2];
-
-    /// Before at().
-    FOVEAL_DEVICE static void wait() {
-      if constexpr (!kHasBias) return;
-      asm volatile("cp.async.wait_all;" ::: "memory");
-      __syncwarp();
-    }
-
-    [[nodiscard]] FOVEAL_DEVICE float at(int half, int i) const {
-      const u32 place = kByQueries ? starts[0] + half * 8 * kPitch + column_step(i) * kSize
-                                   : starts[i % 2] + i / 2 * 8 * kPitch + half * 8 * kSize;
-      if constexpr (kSize == 4) return shared_at<float>(place);
-      return unpack(shared_at<Element>(place)).x;
-    }
-  };
-
-  FOVEAL_DEVICE constexpr explicit BiasTile(Arena& arena)
-      : buffers_(arena.take(kHasBias ? kMathWarps * kQueries * kPitch : 0)) {}
-
-  /// Starts to overwrite the tile before it. What lies outside the bias stays undefined: masks
-  /// hide it.
-  FOVEAL_DEVICE void fetch(const Params& params, Corner corner) const {
-    if constexpr (!kHasBias) return;
     __syncwarp();
-    // Four lanes serve every eighth query. Those rows start at the same place in their pieces.
-    const u32 query = threadIdx.x % 32 / 4;
-    const u64 first = address(params, corner, query);
-    const u32 target = buffer() + query * kPitch;
-    const int queries = params.shape.q_rows - static_cast<int>(corner.query + query);
-    const int keys = lesser(params.shape.k_rows - static_cast<int>(corner.key), kKeys);
-    if (params.bias.key_stride != 1) return gather(params, first, target, queries, keys);
-
     const int lane_offset = static_cast<int>(threadIdx.x % 4 * 16);
-    const int bytes = static_cast<int>(first % 16) + keys * kSize - lane_offset;
-    u64 source = first / 16 * 16 + lane_offset;
+    const int bytes = static_cast<int>(shift_) + keys * kSize - lane_offset;
+    u64 source = start - shift_ + lane_offset;
     FOVEAL_UNROLL
-    for (int row = 0; row < kQueries; row += 8, source += 8 * kSize * params.bias.query_stride) {
+    for (int row = 0; row < kQueries; row += 8, source += eight_rows) {
       FOVEAL_UNROLL
       for (int offset = 0; offset < kPitch; offset += 64) {
-        copy_if(row < queries && offset < bytes, target + row * kPitch + lane_offset + offset,
-                source + offset, lesser(bytes - offset, 16));
+        copy_if(row < queries && offset < bytes,
+                shared_address(target + lane_offset) + row * kPitch + offset, source + offset);
       }
     }
   }
 
-  [[nodiscard]] FOVEAL_DEVICE Values values(const Params& params, Corner corner) const {
-    if constexpr (!kHasBias) return {};
-    const auto start = [&](u32 query, u32 key) {
-      const u32 shift = static_cast<u32>(address(params, corner, query)) % 16;
-      return buffer() + query * kPitch + shift + key * kSize;
-    };
-    const u32 row = threadIdx.x % 32 / 4;
-    const u32 column = thread_column();
-    if constexpr (kByQueries) return {{start(row, column), 0}};
-    return {{start(column, row), start(column + 1, row)}};
+  /// Before the two below.
+  FOVEAL_DEVICE static void wait() {
+    asm volatile("cp.async.wait_all;" ::: "memory");
+    __syncwarp();
+  }
+
+  [[nodiscard]] FOVEAL_DEVICE float at(int half, int i) const {
+    const u32 query = kByQueries ? lane_query() : thread_column() + i % 2;
+    const u32 key = kByQueries ? thread_column() : lane_query();
+    const u32 shift =
+        (shift_ + (query - lane_query()) * kSize * static_cast<u32>(params_.bias.query_stride)) %
+        16;
+    const unsigned char* value =
+        &shared_at<unsigned char>(buffer_ + query * kPitch + shift + key * kSize) +
+        (kByQueries ? half * 8 * kPitch + column_step(i) * kSize
+                    : i / 2 * 8 * kPitch + half * 8 * kSize);
+    if constexpr (kSize == 4) return *reinterpret_cast<const float*>(value);
+    return unpack(*reinterpret_cast<const Element*>(value)).x;
+  }
+
+  /// scores = scores * factor + bias.
+  FOVEAL_DEVICE void add_to(Sums<kTileRows>& scores, float factor) const {
+    if (kSize != 2 || __any_sync(kAllLanes, shift_ != 0)) {
+      scores.each([&](float& x, int half, int i) { x = fmaf(x, factor, at(half, i)); });
+      return;
+    }
+    const u32 lane = threadIdx.x % 32;
+    const u32 row = kByQueries ? lane % 16 : lane / 16 * 8 + lane % 8;
+    const u32 first =
+        shared_address(buffer_ + row * kPitch + (kByQueries ? lane / 16 : lane / 8 % 2) * 16);
+    FOVEAL_UNROLL
+    for (int group = 0; group < kTileRows / 16; ++group) {
+      u32 pairs[4];
+      load_matrices<!kByQueries>(first + group * (kByQueries ? 32 : 16 * kPitch), pairs);
+      FOVEAL_UNROLL
+      for (int j = 0; j < 8; ++j) {
+        const float2 pair = unpack(pairs[j / 2]);
+        float& x = scores.x[8 * group + j];
+        x = fmaf(x, factor, j % 2 == 0 ? pair.x : pair.y);
+      }
+    }
   }
 
  private:
-  [[nodiscard]] FOVEAL_DEVICE u32 buffer() const {
-    return buffers_ + (threadIdx.x / 32 - 4) * kQueries * kPitch;
-  }
+  /// Four lanes fetch every eighth query. Those rows start at the same place in their pieces.
+  FOVEAL_DEVICE static u32 lane_query() { return threadIdx.x % 32 / 4; }
 
-  FOVEAL_DEVICE static u64 address(const Params& params, Corner corner, u32 query) {
-    return reinterpret_cast<u64>(params.bias.data) +
-           kSize * params.bias.offset(corner.batch, corner.head, corner.query + query, corner.key);
-  }
-
-  FOVEAL_DEVICE static void copy_if(bool wanted, u32 target, u64 source, int bytes) {
+  FOVEAL_DEVICE static void copy_if(bool wanted, u32 target, u64 source) {
     asm volatile(
-        "{ .reg .pred p; setp.ne.u32 p, %3, 0; @p cp.async.cg.shared.global [%0], [%1], 16, %2; "
-        "}" ::"r"(shared_address(target)),
-        "l"(source), "r"(bytes), "r"(wanted ? 1 : 0)
+        "{ .reg .pred p; setp.ne.u32 p, %2, 0; @p cp.async.cg.shared.global [%0], [%1], 16; }" ::
+            "r"(target),
+        "l"(source), "r"(wanted ? 1 : 0)
         : "memory");
   }
 
-  /// Element by element, for keys that are not side by side.
-  FOVEAL_DEVICE static void gather(const Params& params, u64 first, u32 target, int queries,
-                                   int keys) {
-    const auto* source = reinterpret_cast<const unsigned char*>(first);
-    target += first % 16;
+  /// Element by element.
+  FOVEAL_DEVICE void gather(u64 start, u32 target, int queries, int keys) const {
+    const auto* values = reinterpret_cast<const char*>(start);  // NOLINT(performance-no-int-to-ptr)
+    __syncwarp();
 #pragma unroll 1
     for (int row = 0; row < lesser(queries, kQueries); row += 8) {
-#pragma unroll 2
+#pragma unroll 1
       for (int key = lane_index() % 4; key < keys; key += 4) {
-        const void* value = source + kSize * params.bias.offset(0, 0, row, key);
+        const void* source = values + kSize * params_.bias.offset(0, 0, row, key);
         const u32 place = target + row * kPitch + key * kSize;
         if constexpr (kSize == 4) {
-          shared_at<float>(place) = __ldg(static_cast<const float*>(value));
+          shared_at<float>(place) = __ldg(static_cast<const float*>(source));
         } else {
-          shared_at<Element>(place) = __ldg(static_cast<const Element*>(value));
+          shared_at<Element>(place) = __ldg(static_cast<const Element*>(source));
         }
       }
     }
+    __syncwarp();
   }
 
-  u32 buffers_;
+  const Params& params_;
+  u32 buffer_;
+  u64 origin_ = 0;  // The address of the lane's first value, less the streamed side's part.
+  int room_ = 0;    // Resident rows from there to the end of the bias.
+  u32 shift_ = 0;   // Of the lane's fetched rows, within their first piece.
 };
 
 }  // namespace foveal::gpu::hopper

@@ -13,7 +13,7 @@ struct Layout {
   Ring<kWarpgroupRows, kDim, kTiling.resident_stages, kWarpgroups> q{arena};
   Ring<kTileRows, kDim, kTiling.score_stages> k{arena};
   Ring<kTileRows, kDimV, kTiling.value_stages> v{arena};
-  BiasTile bias{arena};
+  OptionBuffers options{arena};
 
   FOVEAL_DEVICE void init() const {
     board.init();
@@ -106,7 +106,9 @@ class Math {
   }
 
   FOVEAL_DEVICE void open_item() {
-    fetch_bias(params_, shared_.bias, shared_.board[item_], 0);
+    const Work& work = shared_.board[item_];
+    options_.open(work);
+    options_.fetch_bias(work.tile_begin(0, kTileRows));
     q_.open(item_);
   }
 
@@ -126,19 +128,23 @@ class Math {
 
   template <bool kFirst, int kLaterProducts>
   FOVEAL_DEVICE bool weigh(Scores& scores, int tile, float (&shrink)[2]) {
-    if constexpr (kFirst) q_.started(item_);
     const Work& work = shared_.board[item_];
-    const auto options =
-        TileScores::of_keys(params_, work, work.tile_begin(tile, kTileRows), shared_.bias);
+    if constexpr (kFirst) {
+      q_.started(item_);
+      options_.started(work);
+    }
+    options_.select(work, tile, step_);
     await<kLaterProducts>(scores);
     shared_.k.release(step_);
     q_.used(item_, tile == tiles_ - 1);
-    options.to_logits(scores);
-    if (kHasBias && tile + 1 < tiles_) fetch_bias(params_, shared_.bias, work, tile + 1);
-    if constexpr (kFirst) softmax_.start(scores, params_.scale2);
-    const bool moved = !kFirst && softmax_.extend(scores, params_.scale2, shrink);
-    options.drop(scores);
-    if constexpr (kLaterProducts > 0) softmax_.demand_weights();
+    const int next = work.tile_begin(tile + 1, kTileRows);
+    options_.to_logits(scores);
+    if (tile + 1 < tiles_) options_.fetch_bias(next);
+    if constexpr (kFirst) softmax_.start(scores, params_.scale2, turns_);
+    const bool moved = !kFirst && softmax_.extend(scores, params_.scale2, shrink, turns_);
+    options_.drop(scores);
+    softmax_.demand_weights();
+    turns_.pass(Turn::exponentials);
     return moved;
   }
 
@@ -147,19 +153,20 @@ class Math {
     const Work& work = shared_.board[item_];
     const u32 head = Query(params_, work, 0).head;
     const float sink = params_.sink != nullptr ? __ldg(params_.sink + head) : -infinity();
+    float top = -infinity();
     FOVEAL_UNROLL
     for (int half = 0; half < 2; ++half) {
       const Query query(params_, work, half);
+      if (query.real) top = fmaxf(top, softmax_.top(half));
       const Softmax::Totals totals = softmax_.finish(half, sink);
       factors_[half] = kOptions.dropout ? totals.factor * params_.gain : totals.factor;
       if (query.real && thread_column() == 0) *query.in<float>(params_.lse) = totals.lse;
     }
-    if (params_.max_logit != nullptr) raise_max_logit(params_.max_logit + head);
+    if (params_.max_logit != nullptr) raise_max_logit(params_.max_logit + head, top);
   }
 
   /// A stale value from L1 is still a lower bound, and spares nearly all of the atomics.
-  FOVEAL_DEVICE void raise_max_logit(float* target) const {
-    const float logit = fmaxf(softmax_.top(), -infinity());  // Drops a NaN.
+  FOVEAL_DEVICE void raise_max_logit(float* target, float logit) const {
     if (!__any_sync(kAllLanes, logit > __ldca(target))) return;
     const int lanes_per_token = 4 << params_.fold_log2;
     const float most = max_over_lanes(max_over_lanes(logit, 1, 4), lanes_per_token, 32);
@@ -181,6 +188,7 @@ class Math {
   const Params& params_;
   const Turns turns_;
   Resident<decltype(Layout::q), kDim, kTiling.score_operand_in_registers> q_;
+  TileScores options_{params_, shared_.options};
   u32 item_ = 0;
   u32 step_ = 0;  // The streamed tile whose scores come next, counted over all items.
   int tiles_ = 0;
@@ -205,9 +213,9 @@ extern "C" __global__ __launch_bounds__(kThreads, 1) void foveal_forward(
       case Loader::resident:
         return load_residents(params);
       case Loader::scores:
-        return stream_keys<true>(shared.board, shared.k, params.k);
+        return stream_keys<true, Layout>(params, shared.k, params.k);
       case Loader::values:
-        return stream_keys<false>(shared.board, shared.v, params.v);
+        return stream_keys<false, Layout>(params, shared.v, params.v);
     }
   } else {
     claim_registers<kMathRegisters>();

@@ -22,14 +22,14 @@ class FusedDq {
     shared_tile_ = {};  // The first warpgroup's first product is of no tile.
   }
 
+  /// A fence must follow before the next turn.
   FOVEAL_DEVICE void share(const Operand<kTileRows>& ds, u32 step) const {
     FOVEAL_UNROLL
     for (int i = 0; i < kTileRows / 16; ++i)
       shared_.ds_tile(step, warpgroup_).write(i, ds.columns(i));
-    fence_async_proxy();
   }
 
-  /// Names the tile that share() gets next. Only after the send() before it.
+  /// Names the tile that share() got last. Only after the send() before it.
   FOVEAL_DEVICE void expect(QueryTile tile) {
     due_tile_ = lags() ? shared_tile_ : tile;
     shared_tile_ = tile;
@@ -58,18 +58,24 @@ class FusedDq {
   FOVEAL_DEVICE void stage(Sums<64>& dq) const {
     const int row = lane_index() / 4;
     const int index = static_cast<int>(due_tile_.first) + row;
+    const u32 first = shared_address(
+        staged() + 4 * (row * 64 + QuerySums::group_offset(0, index) + thread_column()));
     FOVEAL_UNROLL
-    for (int group = 0; group < 8; ++group) {
-      const int first = row * 64 + QuerySums::group_offset(group, index) + thread_column();
-      FOVEAL_UNROLL
-      for (int half = 0; half < 2; ++half) {
-        shared_at<float2>(staged() + 4 * (first + half * 8 * 64)) = {dq.at(half, 2 * group),
-                                                                     dq.at(half, 2 * group + 1)};
-      }
+    for (int group = 0; group < 4; ++group) {
+      // Stages are aligned to 128 bytes, so this is the place of `group`.
+      asm volatile(
+          "st.shared.v2.f32 [%0], {%1, %2};"
+          "st.shared.v2.f32 [%0 + 128], {%3, %4};"
+          "st.shared.v2.f32 [%0 + 2048], {%5, %6};"
+          "st.shared.v2.f32 [%0 + 2048 + 128], {%7, %8};" ::"r"(first ^ (32 * group)),
+          "f"(dq.at(0, 2 * group)), "f"(dq.at(0, 2 * group + 1)), "f"(dq.at(0, 2 * group + 8)),
+          "f"(dq.at(0, 2 * group + 9)), "f"(dq.at(1, 2 * group)), "f"(dq.at(1, 2 * group + 1)),
+          "f"(dq.at(1, 2 * group + 8)), "f"(dq.at(1, 2 * group + 9))
+          : "memory");
     }
   }
 
-  /// Has the copy engine add the staged rows, which are contiguous in the sums.
+  /// Fences, and has the copy engine add the staged rows, which are contiguous in the sums.
   FOVEAL_DEVICE void send() const {
     fence_async_proxy();
     __syncwarp();
@@ -94,8 +100,8 @@ class FusedDq {
 
  private:
   // A warpgroup's half of the tile's dq is 64 x 64: a panel at head size 128, and 64 rows at 64.
-  static_assert(!kMakesDq ||
-                (kTiling.takes_turns && kWarpgroups == 2 && kTileRows * kDim == 2 * 64 * 64));
+  static_assert(!kMakesDq || (kTiling.turn == Turn::products && kWarpgroups == 2 &&
+                              kTileRows * kDim == 2 * 64 * 64));
   [[nodiscard]] FOVEAL_DEVICE int panel() const { return kDim == 64 ? 0 : warpgroup_; }
   [[nodiscard]] FOVEAL_DEVICE int row_block() const { return kDim == 64 ? warpgroup_ : 0; }
 

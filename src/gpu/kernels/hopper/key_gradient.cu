@@ -2,7 +2,6 @@
 // P^T and dS^T are born in the registers from which the tensor cores read them.
 #include "gpu/kernels/hopper/fused_dq.cuh"
 #include "gpu/kernels/hopper/store.cuh"
-#include "gpu/kernels/hopper/tile_scores.cuh"
 
 namespace foveal::gpu::hopper {
 namespace {
@@ -20,6 +19,7 @@ class Math {
   FOVEAL_DEVICE void run() {
     each_item(shared_.board, [&](u32 item, const Work& work) {
       QueryWalk walk(params_, work);
+      options_.open(work);
       dk_.clear();
       dv_.clear();
       k_.open(item);
@@ -50,7 +50,7 @@ class Math {
   FOVEAL_DEVICE void advance(u32 item, const Work& work, QueryWalk& walk) {
     Scores scores;
     Scores dp;
-    shared_.bias.fetch(params_, {work, walk.row(), walk.head()});
+    options_.fetch_bias(walk.row(), walk.head());
     turns_.take();
     if constexpr (kPending) start_gradients(item);
     if constexpr (kPending && kMakesDv && kMakesDk) finish_dv<1>();
@@ -60,57 +60,47 @@ class Math {
       v_.multiply(dp, item, shared_.dout.acquire(step_));
     }
     turns_.pass();
-    if constexpr (!kPending) k_.started(item);
-    if constexpr (!kPending && kMakesDk) v_.started(item);
+    if constexpr (!kPending) {
+      options_.started(work);
+      k_.started(item);
+      if constexpr (kMakesDk) v_.started(item);
+    }
     if constexpr (kPending && !kMakesDk) finish_dv<1>();
-    if constexpr (kPending && kMakesDq) dq_.send();
-    if constexpr (kMakesDq) dq_.expect(walk.tile(work));
 
-    const auto options =
-        TileScores::of_queries(params_, work, walk.row(), walk.head(), shared_.bias);
+    TileStatistics queries(shared_.statistics(step_));
+    options_.select(work, walk.tile(), step_, walk.head());
     await<kMakesDk ? 1 : 0>(scores);
     if constexpr (!kMakesDq) k_.used(item, walk.left() == 1);
-    differentiate(options, scores, dp, item, walk);
+    differentiate(queries, scores, dp, item, walk);
     if constexpr (!kMakesDk) shared_.q.release(step_);
     if constexpr (kMakesDq) {
       dq_.share(ds_, step_);
-      dq_.wait_sent();
+      // A fence is slow, so one serves both this tile's dS and the dq that was staged in the turn.
+      if constexpr (kPending) {
+        dq_.send();
+      } else {
+        fence_async_proxy();
+      }
+      dq_.expect(walk.place());
     }
     walk.advance();
     ++step_;
   }
 
-  FOVEAL_DEVICE void differentiate(const TileScores& options, Scores& scores, Scores& dp, u32 item,
+  FOVEAL_DEVICE void differentiate(TileStatistics& queries, Scores& scores, Scores& dp, u32 item,
                                    const QueryWalk& walk) {
-    const auto each = [&](auto visit) {
-      shared_at<TileStatistics>(shared_.statistics(step_)).each(visit);
-    };
     if constexpr (kMakesDk) {
-      options.prepare(scores, each);
-      keep_weights_ahead(scores);
+      options_.prepare(scores, queries);
+      shared_.dout.hold_back_waits(step_);
       await<0>(dp);
       v_.used(item, walk.left() == 1);
       if constexpr (!kMakesDv) shared_.dout.release(step_);
-      options.differentiate(scores, dp, each);
+      options_.differentiate(scores, dp, queries);
       ds_.round_from(dp);
     } else {
-      options.weigh(scores, each);
+      options_.weigh(scores, queries);
     }
-    if constexpr (kMakesDv) {
-      options.drop(scores);
-      p_.round_from(scores);
-    }
-  }
-
-  /// Of the wait for dP. The cheaper way costs the fused pass at head size 128 a register it lacks.
-  FOVEAL_DEVICE void keep_weights_ahead(Scores& weights) const {
-    if constexpr (kMakesDq && kDim == 128) {
-      u32 common_bits = ~0U;
-      weights.each([&](float x, int, int) { common_bits &= __float_as_uint(x); });
-      demand(__uint_as_float(common_bits));
-    } else {
-      shared_.dout.hold_back_waits(step_);
-    }
+    if constexpr (kMakesDv) p_.round_from(scores);
   }
 
   /// Of the tile before step_, like the two after it.
@@ -121,6 +111,7 @@ class Math {
     if constexpr (kMakesDv) multiply_add(dv_, p_, shared_.dout.tile(step_ - 1));
     if constexpr (kMakesDk) multiply_add(dk_, ds_, shared_.q.tile(step_ - 1));
     if constexpr (kMakesDq) {
+      dq_.wait_sent();
       await<2>(dq);
       dq_.stage(dq);
     }
@@ -176,6 +167,7 @@ class Math {
   Resident<decltype(Layout::k), kDim, kTiling.score_operand_in_registers> k_;
   Resident<decltype(Layout::v), kDimV, kTiling.value_operand_in_registers> v_;
   FusedDq dq_;
+  TileScores options_{params_, shared_.options};
   u32 step_ = 0;  // The streamed tile whose scores come next, counted over all items.
   Operand<kTileRows> p_;
   Operand<kTileRows> ds_;

@@ -6,81 +6,120 @@
 
 namespace foveal::gpu::hopper {
 
-/// Row by row, as the assembler then tests seven bits with one instruction.
-FOVEAL_DEVICE void fill_unless(const u32 (&bits)[2], Sums<kTileRows>& tile, float value) {
-  FOVEAL_UNROLL
-  for (int half = 0; half < 2; ++half) {
-    FOVEAL_UNROLL
-    for (int i = 0; i < Sums<kTileRows>::kPerRow; ++i) {
-      if ((bits[half] & (1U << i)) == 0) tile.at(half, i) = value;
-    }
-  }
-}
+/// One bit for each score that the thread holds.
+struct TileMask {
+  static_assert(Sums<kTileRows>::kPerRow <= 32);
 
-/// One bit for each score that the thread holds. Building it needs no scores, so it is done while
-/// the tensor cores compute them.
-class TileMask {
- public:
-  /// Resident queries against the keys from `first_key`.
-  FOVEAL_DEVICE static TileMask of_keys(const Params& params, const Work& work, int first_key) {
-    TileMask mask(work.hides_some(first_key, first_key + kTileRows));
-    if (!mask.needed_) return mask;
-    const auto* rows = reinterpret_cast<const int4*>(params.visible_keys);
-    const u32 first_row = work.batch * params.shape.q_rows + work.row;
+  bool needed;
+  u32 visible[2] = {~0U, ~0U};
+
+  /// Row by row, as the assembler then tests seven bits with one instruction.
+  FOVEAL_DEVICE void fill_hidden(Sums<kTileRows>& tile, float value) const {
+    if (!needed) return;
     FOVEAL_UNROLL
     for (int half = 0; half < 2; ++half) {
-      const int row = thread_row(half) >> params.fold_log2;
-      const int4 keys = row < work.rows ? __ldg(&rows[first_row + row]) : int4{0, 0, 0, 0};
-      mask.visible_[half] = columns(keys.z - first_key, keys.w - first_key);
-      if (work.kept_tiles > 0)
-        mask.visible_[half] |= columns(keys.x - first_key, keys.y - first_key);
+      FOVEAL_UNROLL
+      for (int i = 0; i < Sums<kTileRows>::kPerRow; ++i) {
+        if (!shows(half, i)) tile.at(half, i) = value;
+      }
     }
-    return mask;
-  }
-
-  /// Resident keys against the queries from `first_query`.
-  FOVEAL_DEVICE static TileMask of_queries(const Params& params, const Work& work,
-                                           int first_query) {
-    TileMask mask(work.hides_some(first_query, first_query + (kTileRows >> params.fold_log2)));
-    if (!mask.needed_) return mask;
-    const auto* rows = reinterpret_cast<const int2*>(params.visible_queries);
-    const u32 first_row = work.batch * params.shape.k_rows + work.row;
-    const auto column = [&](int query) {
-      return clamped(query - first_query, 0, kTileRows) << params.fold_log2;
-    };
-    FOVEAL_UNROLL
-    for (int half = 0; half < 2; ++half) {
-      const int row = thread_row(half);
-      const int2 queries = row < work.rows ? __ldg(&rows[first_row + row]) : int2{0, 0};
-      mask.visible_[half] = columns(column(queries.x), column(queries.y));
-    }
-    return mask;
-  }
-
-  FOVEAL_DEVICE void apply(Sums<kTileRows>& scores) const {
-    if (needed_) fill_unless(visible_, scores, -infinity());
   }
 
   [[nodiscard]] FOVEAL_DEVICE bool shows(int half, int i) const {
-    return (visible_[half] & (1U << i)) != 0;
+    return (visible[half] & (1U << i)) != 0;
+  }
+};
+
+/// The intervals of the thread's two resident rows. Beside running products a load takes hundreds
+/// of cycles, so a tile without a mask needs none, and where registers allow no other does.
+class ItemMask {
+ public:
+  FOVEAL_DEVICE void open(const Params& params, const Work& work) {
+    if constexpr (kInRegisters) load(params, work, rows_);
+    clear_begin_ = uniform(work.clear_tiles.begin);
+    clear_count_ = uniform(work.clear_tiles.size());
+    if constexpr (kByQueries) has_kept_ = uniform(work.kept_tiles) > 0;
+  }
+
+  /// After the item's first product has started, which hides open()'s loads.
+  FOVEAL_DEVICE void started(const Params& params, const Work& work) {
+    if constexpr (kInRegisters) {
+      for (Interval& row : rows_) row = own_columns(params, row, work.band_begin);
+    }
+  }
+
+  [[nodiscard]] FOVEAL_DEVICE TileMask of_tile(const Params& params, const Work& work,
+                                               int tile) const {
+    TileMask mask{static_cast<u32>(tile - clear_begin_) >= static_cast<u32>(clear_count_)};
+    if (!mask.needed) return mask;
+    if (kInRegisters && !has_kept_) {
+      FOVEAL_UNROLL
+      for (int half = 0; half < 2; ++half) {
+        mask.visible[half] = bits(rows_[half], tile * Sums<kTileRows>::kPerRow);
+      }
+      return mask;
+    }
+    const int first = kByQueries ? work.tile_begin(tile, kTileRows)
+                                 : work.band_begin + tile * (kTileRows >> params.fold_log2);
+    const auto add = [&](bool kept) {
+      Interval rows[2];
+      load(params, work, rows, kept);
+      FOVEAL_UNROLL
+      for (int half = 0; half < 2; ++half) {
+        const u32 more = bits(own_columns(params, rows[half], first), 0);
+        mask.visible[half] = kept ? mask.visible[half] | more : more;
+      }
+    };
+    add(false);
+    if (has_kept_) add(true);
+    return mask;
   }
 
  private:
-  static_assert(Sums<kTileRows>::kPerRow <= 32);
+  static constexpr bool kByQueries = kTiling.queries_resident();
+  static constexpr bool kInRegisters = kPass != Pass::dq_dk_dv || kDim == 64;
+  /// Rows past the item's end are never stored. Unless their scores are summed with other rows',
+  /// they borrow the last row's intervals and cost nothing extra.
+  static constexpr bool kHidesSpareRows = kPass == Pass::dq_dk_dv || kPass == Pass::dbias;
 
-  FOVEAL_DEVICE explicit TileMask(bool needed) : needed_(uniform(needed ? 1 : 0) != 0) {}
-
-  /// The bits of the thread's columns in [begin, end).
-  FOVEAL_DEVICE static u32 columns(int begin, int end) { return from(begin) & ~from(end); }
-
-  FOVEAL_DEVICE static u32 from(int column) {
-    const u32 distance = greater(column - thread_column(), 0);
-    const u32 before = distance / 8 * 2 + lesser(distance % 8, 2U);
-    return __funnelshift_lc(0, 0xffffffffU, before);
+  FOVEAL_DEVICE static void load(const Params& params, const Work& work, Interval (&rows)[2],
+                                 bool kept = false) {
+    const u32 first =
+        work.batch * (kByQueries ? params.shape.q_rows : params.shape.k_rows) + work.row;
+    FOVEAL_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      const int row = thread_row(half) >> (kByQueries ? params.fold_log2 : 0);
+      const u32 index = first + lesser(row, work.rows - 1);
+      const VisibleKeys* keys = params.visible_keys + index;
+      const Interval* source = !kByQueries ? params.visible_queries + index
+                               : kept      ? &keys->kept
+                                           : &keys->band;
+      int2 ends{0, 0};
+      if (!kHidesSpareRows || row < work.rows) ends = __ldg(reinterpret_cast<const int2*>(source));
+      rows[half] = {ends.x, ends.y};
+    }
   }
 
-  bool needed_;
-  u32 visible_[2] = {~0U, ~0U};
+  /// Streamed rows, as a range of the thread's own columns of the tiles from row `first` on.
+  FOVEAL_DEVICE static Interval own_columns(const Params& params, Interval rows, int first) {
+    const auto before = [&](int row) {
+      const u32 column = static_cast<u32>(greater(row - first, 0))
+                         << (kByQueries ? 0 : params.fold_log2);
+      const int rest = static_cast<int>(column % 8) - thread_column();
+      return static_cast<int>(column / 8 * 2) + clamped(rest, 0, 2);
+    };
+    return {before(rows.begin), before(rows.end)};
+  }
+
+  FOVEAL_DEVICE static u32 bits(Interval columns, int first) {
+    const auto from = [&](int i) { return __funnelshift_lc(0, ~0U, greater(i - first, 0)); };
+    return from(columns.begin) & ~from(columns.end);
+  }
+
+  Interval rows_[2];
+  int clear_begin_ = 0;
+  int clear_count_ = 0;
+  bool has_kept_ = false;
 };
 
 }  // namespace foveal::gpu::hopper

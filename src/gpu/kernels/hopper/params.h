@@ -17,6 +17,9 @@ constexpr int kMaxFoldLog2 = 3;  ///< With up to 8 heads folded, a thread's two 
 /// reverse.
 enum class Pass : int { forward, dq, dbias, dk_dv, dq_dk_dv, dk, dv };
 
+/// What math warpgroups do one after the other.
+enum class Turn : int { none, products, exponentials };
+
 /// Everything that shapes one kernel. The table of them is in gpu/tilings.cpp.
 struct Tiling {
   Pass pass;
@@ -29,7 +32,10 @@ struct Tiling {
   int resident_stages;              ///< Buffers for each resident operand.
   bool score_operand_in_registers;  ///< The resident one of Q and K,
   bool value_operand_in_registers;  ///< and the resident one of V and dO.
-  bool takes_turns;                 ///< Off where arithmetic, not the tensor cores, sets the pace.
+  /// Exponentials are slow to issue, so the backward puts its other arithmetic between them. That
+  /// needs dP. Only this many groups of 16 columns come first, while the tensor cores finish it.
+  int early_groups;
+  Turn turn;
 
   [[nodiscard]] FOVEAL_SHARED constexpr bool queries_resident() const {
     return pass <= Pass::dbias;
@@ -63,7 +69,7 @@ struct alignas(64) TensorMap {
 };
 
 /// A tile of queries holds 2^fold_log2 heads of each of its tokens, as consecutive rows.
-struct Params {
+struct Params {  // NOLINT(clang-analyzer-optin.performance.Padding): grouped by subject.
   TensorMap q, k, v, out, dout;
   Shape shape;
   WorkList work;
@@ -72,10 +78,12 @@ struct Params {
   float scale;
   float tanh_scale;   ///< scale / softcap
   float logit_scale;  ///< From a dot product, or its tanh, to a logit.
-  float
-      scale2;  ///< The same in base 2; but log2(e) where terms are added, as that applies the rest.
+  float scale2;       ///< The same in base 2; but log2(e) where adding terms applies the rest.
   const float* alibi;
   BiasView bias;
+  /// Whole 16-byte pieces of the bias may be read below this address. 0 if its keys are not side by
+  /// side.
+  u64 bias_piece_limit;
   Dropout dropout;
   float gain;  ///< Of the weights that dropout keeps.
   const VisibleKeys* visible_keys;
@@ -92,6 +100,7 @@ struct Params {
   RowStatistics* statistics;
   FoldedRows statistics_rows;
   QuerySums dq_sums;
+  bool deterministic;
   bool add_key_gradients;  ///< dk and dv are fp32 sums that several items add to.
 
   // The pass that makes dbias.

@@ -18,7 +18,7 @@ struct Layout {
   Ring<kWarpgroupRows, kDimV, kTiling.resident_stages, kWarpgroups> out{arena, kWritesStatistics};
   Ring<kTileRows, kDim, kTiling.score_stages> k{arena};
   Ring<kTileRows, kDimV, kTiling.value_stages> v{arena};
-  BiasTile bias{arena};
+  OptionBuffers options{arena};
 
   FOVEAL_DEVICE void init() const {
     board.init();
@@ -100,7 +100,8 @@ class Math {
   FOVEAL_DEVICE void open_item() {
     const Work& work = shared_.board[item_];
     const Query queries[2] = {{params_, work, 0}, {params_, work, 1}};
-    fetch_bias(params_, shared_.bias, work, 0);
+    options_.open(work);
+    options_.fetch_bias(work.tile_begin(0, kTileRows));
     if constexpr (kWritesStatistics) {
       float lse[2];
       float dlse[2];
@@ -116,14 +117,14 @@ class Math {
       dot_with_output(dots);
       FOVEAL_UNROLL
       for (int half = 0; half < 2; ++half) {
-        rows_[half] = row_statistics(lse[half], dots[half], dlse[half]);
+        queries_.rows[half] = row_statistics(lse[half], dots[half], dlse[half]);
         if (queries[half].real && thread_column() == 0)
-          statistics_of(params_, queries[half]) = rows_[half];
+          statistics_of(params_, queries[half]) = queries_.rows[half];
       }
     } else {
       FOVEAL_UNROLL
       for (int half = 0; half < 2; ++half) {
-        rows_[half] = stored_statistics(params_, queries[half]);
+        queries_.rows[half] = stored_statistics(params_, queries[half]);
       }
       dout_.open(item_);
     }
@@ -150,6 +151,7 @@ class Math {
   FOVEAL_DEVICE void advance(int tile) {
     Sums<kTileRows> scores;
     Sums<kTileRows> dp;
+    const Work& work = shared_.board[item_];
     turns_.take();
     if constexpr (kPending) multiply_add(dq_, ds_, shared_.k.tile(step_ - 1));
     q_.multiply(scores, item_, shared_.k.acquire(step_));
@@ -161,32 +163,28 @@ class Math {
     turns_.pass();
     if constexpr (!kPending || kEndsItem) {
       q_.started(item_);
+      options_.started(work);
       dout_.started(item_);
       // The statistics that were stored from it show that this tile has been read.
       if constexpr (kWritesStatistics) shared_.out.copy(warpgroup_).release(item_);
     }
 
-    const Work& work = shared_.board[item_];
-    const auto options =
-        TileScores::of_keys(params_, work, work.tile_begin(tile, kTileRows), shared_.bias);
+    options_.select(work, tile, step_);
+    const auto fetch_next_bias = [&, next = work.tile_begin(tile + 1, kTileRows)] {
+      if (tile + 1 < tiles_) options_.fetch_bias(next);
+    };
     await<1>(scores);
     q_.used(item_, tile == tiles_ - 1);
-    const auto each = [&](auto visit) {
-      scores.each([&](float, int half, int i) { visit(half, i, rows_[half]); });
-    };
-    const auto fetch_next_bias = [&] {
-      if (kHasBias && tile + 1 < tiles_) fetch_bias(params_, shared_.bias, work, tile + 1);
-    };
-    options.prepare(scores, each);
-    if constexpr (!kOptions.softcap) fetch_next_bias();
+    options_.prepare(scores, queries_);
+    if constexpr (!TileScores::kThroughCap) fetch_next_bias();
     shared_.v.hold_back_waits(step_);
 
     await<0>(dp);
     shared_.v.release(step_);
     dout_.used(item_, tile == tiles_ - 1);
-    options.differentiate(scores, dp, each);
+    options_.differentiate(scores, dp, queries_);
     ds_.round_from(dp);
-    if constexpr (kOptions.softcap) fetch_next_bias();
+    if constexpr (TileScores::kThroughCap) fetch_next_bias();
     if constexpr (kEndsItem) {
       store_gradient();
       dq_.clear();
@@ -211,10 +209,11 @@ class Math {
   const Turns turns_;
   Resident<decltype(Layout::q), kDim, kTiling.score_operand_in_registers> q_;
   Resident<decltype(Layout::dout), kDimV, kTiling.value_operand_in_registers> dout_;
+  TileScores options_{params_, shared_.options};
   u32 item_ = 0;
   u32 step_ = 0;  // The streamed tile whose scores come next, counted over all items.
   int tiles_ = 0;
-  RowStatistics rows_[2];
+  QueryPair queries_;
   Operand<kTileRows> ds_;
   Sums<kDim> dq_;
 };
@@ -234,9 +233,9 @@ extern "C" __global__ __launch_bounds__(kThreads, 1) void foveal_query_gradient(
       case Loader::resident:
         return load_residents(params);
       case Loader::scores:
-        return stream_keys<true>(shared.board, shared.k, params.k);
+        return stream_keys<true, Layout>(params, shared.k, params.k);
       case Loader::values:
-        return stream_keys<false>(shared.board, shared.v, params.v);
+        return stream_keys<false, Layout>(params, shared.v, params.v);
     }
   } else {
     claim_registers<kMathRegisters>();

@@ -1,8 +1,8 @@
 // Shared memory and loaders of the passes with resident keys.
 #pragma once
 
-#include "gpu/kernels/hopper/bias_tile.cuh"
 #include "gpu/kernels/hopper/ring.cuh"
+#include "gpu/kernels/hopper/tile_scores.cuh"
 
 namespace foveal::gpu::hopper {
 
@@ -10,30 +10,45 @@ constexpr bool kMakesDq = kPass == Pass::dq_dk_dv;
 constexpr bool kMakesDk = kPass != Pass::dv;
 constexpr bool kMakesDv = kPass != Pass::dk;
 
-/// A streamed tile's statistics, each thread's columns side by side in fours.
-struct TileStatistics {
-  float4 lse2[kTileRows / 16][4];
-  float4 delta[kTileRows / 16][4];
+/// A streamed tile's statistics, as TileScores reads them. Beside running products a load from
+/// shared memory takes hundreds of cycles, so the first ones of each phase start a phase early.
+class TileStatistics {
+ public:
+  using Values = Columns<float>;
+  static constexpr int kBytes = 2 * Values::kBytes;
 
-  /// Calls visit(half, i, the column's statistics) for every score that the thread holds.
-  template <class Visit>
-  FOVEAL_DEVICE void each(Visit visit) const {
+  FOVEAL_DEVICE explicit TileStatistics(u32 offset)
+      : lse2_{offset}, delta_{offset + Values::kBytes} {
     FOVEAL_UNROLL
-    for (int group = 0; group < kTileRows / 16; ++group) {
-      const float4 a = lse2[group][threadIdx.x % 4];
-      const float4 b = delta[group][threadIdx.x % 4];
-      const RowStatistics four[4] = {{a.x, b.x}, {a.y, b.y}, {a.z, b.z}, {a.w, b.w}};
-      FOVEAL_UNROLL
-      for (int j = 0; j < 8; ++j) {
-        const int i = j / 4 * 2 + j % 2;
-        visit(j / 2 % 2, 4 * group + i, four[i]);
-      }
-    }
+    for (int group = 0; group < kFirst; ++group) early_lse2_[group] = lse2_.group(group);
   }
 
-  FOVEAL_DEVICE static int position(int column) {
-    return column / 16 * 16 + column % 8 / 2 * 4 + column / 8 % 2 * 2 + column % 2;
+  FOVEAL_DEVICE void load_ahead() {
+    FOVEAL_UNROLL
+    for (int group = kFirst; group < kLse2; ++group) early_lse2_[group] = lse2_.group(group);
+    FOVEAL_UNROLL
+    for (int group = 0; group < kDelta; ++group) early_delta_[group] = delta_.group(group);
   }
+
+  [[nodiscard]] FOVEAL_DEVICE float lse2(int, int i) const {
+    return i / 4 < kLse2 ? early_lse2_[i / 4].x[i % 4] : lse2_.at(i);
+  }
+  [[nodiscard]] FOVEAL_DEVICE float delta(int, int i) const {
+    return i / 4 < kDelta ? early_delta_[i / 4].x[i % 4] : delta_.at(i);
+  }
+
+ private:
+  // How many groups are loaded early. kFirst are even before the scores are there.
+  static constexpr bool kEarly = !TileScores::kThroughCap;
+  static constexpr int kFirst = kEarly ? lesser(kEarlyGroups, 2) : 0;
+  static constexpr int kLse2 =
+      kEarly && kMakesDk && kEarlyGroups <= 2 ? lesser(kFirst + 1, kGroups) : kFirst;
+  static constexpr int kDelta = kEarly && kMakesDk ? 2 : 0;
+
+  Values lse2_;
+  Values delta_;
+  Values::Four early_lse2_[kGroups];
+  Values::Four early_delta_[kGroups];
 };
 
 struct Layout {
@@ -52,8 +67,8 @@ struct Layout {
   Ring<kTileRows, kDim, kTiling.score_stages> q{arena};
   Ring<kTileRows, kDimV, kTiling.value_stages> dout{arena};
   /// The barriers of `q` guard these too.
-  u32 statistics_stages = arena.take(kStatisticsStages * sizeof(TileStatistics));
-  BiasTile bias{arena};
+  u32 statistics_stages = arena.take(kStatisticsStages * TileStatistics::kBytes);
+  OptionBuffers options{arena};
 
   // For the fused pass. Each math warp owns one dq stage.
   u32 ds_tiles = arena.take_tiles(kMakesDq ? kDsStages * kWarpgroups * DsTile::kBytes : 0);
@@ -68,7 +83,7 @@ struct Layout {
   }
 
   [[nodiscard]] FOVEAL_DEVICE u32 statistics(u32 step) const {
-    return statistics_stages + step % kStatisticsStages * sizeof(TileStatistics);
+    return statistics_stages + step % kStatisticsStages * TileStatistics::kBytes;
   }
 
   [[nodiscard]] FOVEAL_DEVICE DsTile ds_tile(u32 step, int warpgroup) const {
@@ -82,34 +97,39 @@ struct QueryTile {
   int rows;  ///< At least the tile's, unless its batch row ends sooner.
 };
 
-/// An item's streamed tiles: for each fold of heads, from the last query down. Under a causal mask
-/// the items of a document then start at the same tile, and find each other's in L2.
+/// An item's streamed tiles, for one fold of heads after the other. Under a causal mask a
+/// document's items share their last tile. So that they find each other's tiles in L2, items that
+/// start together begin there, and those of the tail, which finish together, end there. A
+/// deterministic call keeps one direction, as the tail depends on the card.
 class QueryWalk {
  public:
   FOVEAL_DEVICE QueryWalk(const Params& params, const Work& work)
       : params_(params),
         tiles_(uniform(work.tiles)),
         begin_(uniform(work.band_begin)),
+        batch_begin_(uniform(work.batch) * params.shape.q_rows),
+        direction_(uniform(work.in_tail && !params.deterministic ? 1 : -1)),
         left_(tiles_ * (params.heads_per_item >> params.fold_log2)),
-        tile_(tiles_ - 1),
+        tile_(direction_ > 0 ? 0 : tiles_ - 1),
         head_(uniform(work.head)) {}
 
   [[nodiscard]] FOVEAL_DEVICE int left() const { return left_; }
+  [[nodiscard]] FOVEAL_DEVICE int tile() const { return tile_; }
   [[nodiscard]] FOVEAL_DEVICE int head() const { return head_; }
-  [[nodiscard]] FOVEAL_DEVICE int row() const {
-    return begin_ + tile_ * (kTileRows >> params_.fold_log2);
+  [[nodiscard]] FOVEAL_DEVICE int row(int ahead = 0) const {
+    return begin_ + (tile_ + ahead * direction_) * (kTileRows >> params_.fold_log2);
   }
 
-  [[nodiscard]] FOVEAL_DEVICE QueryTile tile(const Work& work) const {
-    const int flat_row = work.batch * params_.shape.q_rows + row();
-    return {params_.statistics_rows.index(flat_row, head_),
+  [[nodiscard]] FOVEAL_DEVICE QueryTile place() const {
+    return {params_.statistics_rows.index(batch_begin_ + row(), head_),
             lesser(params_.shape.q_rows - row(), kTileRows) << params_.fold_log2};
   }
 
   FOVEAL_DEVICE void advance() {
     --left_;
-    if (--tile_ < 0) {
-      tile_ = tiles_ - 1;
+    tile_ += direction_;
+    if (static_cast<u32>(tile_) >= static_cast<u32>(tiles_)) {
+      tile_ -= direction_ * tiles_;
       head_ += 1 << params_.fold_log2;
     }
   }
@@ -118,6 +138,8 @@ class QueryWalk {
   const Params& params_;
   int tiles_;
   int begin_;
+  int batch_begin_;
+  int direction_;
   int left_;
   int tile_;
   int head_;
@@ -157,7 +179,7 @@ FOVEAL_DEVICE void load_statistics(const Params& params, QueryTile tile, u32 tar
     asm volatile(
         "cp.async.ca.shared.global [%0], [%1], 4, %2;"
         "cp.async.ca.shared.global [%0 + %3], [%1 + 4], 4, %2;" ::"r"(
-            shared_address(target + 4 * TileStatistics::position(column))),
+            shared_address(Columns<float>{target}.place(column))),
         "l"(first + (inside ? column : 0)), "r"(inside ? 4 : 0), "n"(4 * kTileRows)
         : "memory");
   }
@@ -183,12 +205,21 @@ FOVEAL_DEVICE void stream_queries(const Params& params, const Ring& ring, const 
     for (; walk.left() > 0; walk.advance(), ++step) {
       if constexpr (kLeads) shared.board.report_progress(walk.left(), total);
       const int real_rows = lesser(work.stream_scrub - walk.row(), kTileRows) << params.fold_log2;
-      if constexpr (kLeads) load_statistics(params, walk.tile(work), shared.statistics(step));
+      if constexpr (kLeads) load_statistics(params, walk.place(), shared.statistics(step));
+      if constexpr (kLeads && kOptions.dropout) {
+        const Dropout& dropout = params.dropout;
+        shared.options.words.fill(
+            step, dropout.query_stream(dropout.key_stream(), work.batch, walk.head()), walk.row());
+      }
+      if constexpr (kPass == Pass::dk) {  // Its two stages leave no time for a miss in L2.
+        if (walk.left() > 3) ring.prefetch(map, {work.batch, walk.row(3), walk.head()});
+      }
       ring.wait_empty(step);
       ring.fill(step, map, {work.batch, walk.row(), walk.head()}, real_rows);
       if constexpr (kLeads) arrive_with_statistics(ring.full(step));
     }
   });
+  if constexpr (kLeads) asm volatile("cp.async.wait_all;" ::: "memory");  // Before the warp ends.
 }
 
 }  // namespace foveal::gpu::hopper

@@ -38,6 +38,15 @@ FOVEAL_DEVICE RowStatistics stored_statistics(const Params& params, const Query&
   return query.real ? statistics_of(params, query) : RowStatistics{};
 }
 
+/// The statistics of a thread's two queries, as TileScores reads them.
+struct QueryPair {
+  RowStatistics rows[2];
+
+  FOVEAL_DEVICE void load_ahead() const {}
+  [[nodiscard]] FOVEAL_DEVICE float lse2(int half, int) const { return rows[half].lse2; }
+  [[nodiscard]] FOVEAL_DEVICE float delta(int half, int) const { return rows[half].delta; }
+};
+
 FOVEAL_DEVICE Origin query_origin(const Params& params, const Work& work, int warpgroup) {
   return {work.batch, work.row + (warpgroup * kWarpgroupRows >> params.fold_log2), work.head};
 }
@@ -50,22 +59,22 @@ FOVEAL_DEVICE void load_queries(const Ring& ring, const TensorMap& map, u32 item
   ring.copy(warpgroup).fill(item, map, origin, kWarpgroupRows);
 }
 
-FOVEAL_DEVICE void fetch_bias(const Params& params, const BiasTile& bias, const Work& work,
-                              int tile) {
-  bias.fetch(params, {work, work.tile_begin(tile, kTileRows), work.head});
-}
-
-/// A loader warp's whole life. The one for K tells the scheduler how far it is.
-template <bool kReports, class Ring>
-FOVEAL_DEVICE void stream_keys(const Board& board, const Ring& ring, const TensorMap& map) {
+/// A loader warp's whole life. The one for K also brings the keys' dropout words, and tells the
+/// scheduler how far it is.
+template <bool kLeads, class Layout, class Ring>
+FOVEAL_DEVICE void stream_keys(const Params& params, const Ring& ring, const TensorMap& map) {
+  constexpr Layout shared{};
   u32 step = 0;
-  each_item(board, [&](u32, const Work& work) {
+  each_item(shared.board, [&](u32, const Work& work) {
 #pragma unroll 1
     for (int tile = 0; tile < work.tiles; ++tile, ++step) {
-      if constexpr (kReports) board.report_progress(work.tiles - tile, work.tiles);
+      if constexpr (kLeads) shared.board.report_progress(work.tiles - tile, work.tiles);
       const int row = work.tile_begin(tile, kTileRows);
       const Origin origin{work.batch, row, work.kv_head};
       const int real_rows = work.stream_scrub - row;
+      if constexpr (kLeads && kOptions.dropout) {
+        shared.options.words.fill(step, params.dropout.key_stream(), row);
+      }
       ring.wait_empty(step);
       ring.fill(step, map, origin, real_rows);
     }

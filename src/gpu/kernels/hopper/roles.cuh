@@ -5,6 +5,16 @@
 
 namespace foveal::gpu::hopper {
 
+/// The host gives every field of the variant as one of these.
+struct Field {
+  int value;
+
+  template <class T>
+  FOVEAL_DEVICE constexpr operator T() const {  // NOLINT(google-explicit-constructor)
+    return static_cast<T>(value);
+  }
+};
+
 constexpr Tiling kTiling{FOVEAL_TILING};
 constexpr Options kOptions{FOVEAL_OPTIONS};
 constexpr Pass kPass = kTiling.pass;
@@ -46,26 +56,28 @@ FOVEAL_DEVICE void set_up() {
   __syncthreads();
 }
 
-/// Math warpgroups start their products in turn, so that one's arithmetic falls into the time in
-/// which the others use the tensor cores. Named barrier 1 + w admits warpgroup w.
+/// Math warpgroups do the tiling's step in turn, so that one's other work falls into the time in
+/// which the rest use the unit for it. Named barrier 1 + w admits warpgroup w.
 class Turns {
  public:
   FOVEAL_DEVICE explicit Turns(int warpgroup) : warpgroup_(warpgroup) {
-    if (warpgroup == kWarpgroups - 1) pass();
+    if (warpgroup == kWarpgroups - 1) pass(kTiling.turn);
   }
 
-  FOVEAL_DEVICE void take() const {
-    if constexpr (!kTiling.takes_turns) return;
-    asm volatile("bar.sync %0, 256;" ::"r"(1 + warpgroup_) : "memory");
+  FOVEAL_DEVICE void take(Turn step = Turn::products) const {
+    if (applies(step)) asm volatile("bar.sync %0, 256;" ::"r"(1 + warpgroup_) : "memory");
   }
 
-  FOVEAL_DEVICE void pass() const {
-    if constexpr (!kTiling.takes_turns) return;
+  FOVEAL_DEVICE void pass(Turn step = Turn::products) const {
     const int next = warpgroup_ == kWarpgroups - 1 ? 0 : warpgroup_ + 1;
-    asm volatile("bar.arrive %0, 256;" ::"r"(1 + next) : "memory");
+    if (applies(step)) asm volatile("bar.arrive %0, 256;" ::"r"(1 + next) : "memory");
   }
 
  private:
+  FOVEAL_DEVICE static bool applies(Turn step) {
+    return step == kTiling.turn && step != Turn::none;
+  }
+
   int warpgroup_;
 };
 

@@ -9,17 +9,11 @@ namespace foveal::gpu::hopper {
 struct Work : Item {
   int head;  ///< The first query head.
   int kv_head;
+  bool in_tail;  ///< Among the items that are drawn heaviest first.
 
   /// The first row of a streamed tile of `rows` rows.
   [[nodiscard]] FOVEAL_DEVICE int tile_begin(int tile, int rows) const {
     return tile < kept_tiles ? kept_begin + tile * rows : band_begin + (tile - kept_tiles) * rows;
-  }
-
-  /// Whether some resident row misses some of these streamed rows.
-  [[nodiscard]] FOVEAL_DEVICE bool hides_some(int begin, int end) const {
-    const int kept_end = kept_clear_end;  // Loaded up front, so that no branch waits for a load.
-    const Interval band = band_clear;
-    return end > kept_end && (begin < band.begin || end > band.end);
   }
 };
 
@@ -100,7 +94,8 @@ class Board {
     const u32 early_heads = list.heads - tail_heads;
     const Item* item;
     u32 head;
-    if (number < early_heads * items) {
+    const bool in_tail = number >= early_heads * items;
+    if (!in_tail) {
       item = list.in_storage_order + number % items;
       head = number / items;
     } else {
@@ -115,6 +110,7 @@ class Board {
     if (lane_index() == 0) {
       work.head = static_cast<int>(head) * params.heads_per_item;
       work.kv_head = work.head / params.shape.group();
+      work.in_tail = in_tail;
     }
     __syncwarp();
     const int tiles = work.tiles;
@@ -122,7 +118,7 @@ class Board {
     return tiles;
   }
 
-  /// Math warps read the resident rows' intervals only for tiles that need a mask; have them in L1.
+  /// Has the resident rows' intervals in L1 for the math warps.
   FOVEAL_DEVICE static void warm_intervals(const Params& params, const Work& work) {
     for (int row = 2 * lane_index(); row < work.rows; row += 64) {
       const void* interval;

@@ -16,9 +16,10 @@ class Softmax {
     float lse;
   };
 
-  /// Turns the scores of a row's first tile into weights.
+  /// Turns the scores of a row's first tile into weights. The turn is taken ahead of a branch,
+  /// since the assembler would hoist exponentials over the barrier alone.
   template <int kColumns>
-  FOVEAL_DEVICE void start(Sums<kColumns>& scores, float scale2) {
+  FOVEAL_DEVICE void start(Sums<kColumns>& scores, float scale2, const Turns& turns) {
     float rest[2];
     FOVEAL_UNROLL
     for (int half = 0; half < 2; ++half) {
@@ -26,6 +27,7 @@ class Softmax {
       rest[half] = zero_if_unseen(reference_[half]) - offset_[half];
     }
     scores.each([&](float& x, int half, int) { x = exponent(x, scale2, offset_[half]); });
+    turns.take(Turn::exponentials);
     if (__any_sync(kAllLanes, rest[0] != 0 || rest[1] != 0)) {
       scores.each([&](float& x, int half, int) { x -= rest[half]; });
     }
@@ -34,7 +36,8 @@ class Softmax {
 
   /// The same for later tiles. Returns whether earlier weights must be multiplied by `shrink`.
   template <int kColumns>
-  FOVEAL_DEVICE bool extend(Sums<kColumns>& scores, float scale2, float (&shrink)[2]) {
+  FOVEAL_DEVICE bool extend(Sums<kColumns>& scores, float scale2, float (&shrink)[2],
+                            const Turns& turns) {
     scores.each([&](float& x, int half, int) { x = exponent(x, scale2, offset_[half]); });
     // Only positive exponents matter here, and those order like integers, of which one instruction
     // compares three.
@@ -48,6 +51,7 @@ class Softmax {
     }
     const bool stale =
         __any_sync(kAllLanes, max(excess_[0], excess_[1]) > __float_as_int(kHeadroom));
+    turns.take(Turn::exponentials);
     if (stale) move_reference(scores, shrink);
     exponentiate<false>(scores);
     return stale;
@@ -55,9 +59,9 @@ class Softmax {
 
   FOVEAL_DEVICE void demand_weights() const { demand(sum_[0] + sum_[1]); }
 
-  /// The largest logit that this thread has held.
-  [[nodiscard]] FOVEAL_DEVICE float top() const {
-    return fmaxf(reference_[0] + excess(0), reference_[1] + excess(1)) * kLn2;
+  /// The largest logit that this thread has held of the row.
+  [[nodiscard]] FOVEAL_DEVICE float top(int half) const {
+    return (reference_[half] + excess(half)) * kLn2;
   }
 
   /// `sink` is -inf where there is none.
@@ -117,7 +121,11 @@ class Softmax {
       const float top =
           max_over_lanes(fmaxf(row_max(exponents, half), before + excess(half)), 1, 4);
       const float offset = offset_[half];
-      settle(half, offset + top);
+      // A row moves only for its own sake: the warp's others can be padding.
+      const bool stays = offset == reference_[half] && top <= kHeadroom;
+      const int old_excess = excess_[half];
+      settle(half, stays ? offset : offset + top);
+      excess_[half] = stays ? old_excess : excess_[half];
       // Weights move by what the reference did after its rounding, or the two would drift apart.
       const bool ordinary = offset_[half] == reference_[half];
       rest[half] = ordinary ? reference_[half] - offset : zero_if_unseen(top);

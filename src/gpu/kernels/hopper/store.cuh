@@ -41,11 +41,13 @@ template <int kColumns>
 FOVEAL_DEVICE void add_row(Sums<kColumns>& sums, int half, float factor, float* row, int columns,
                            bool wanted) {
   const int limit = wanted ? columns : 0;
+  u64 first = reinterpret_cast<u64>(row + thread_column());
+  asm("" : "+l"(first));  // Or the compiler computes every address from the start.
   FOVEAL_UNROLL
   for (int column = 0; column < kColumns; column += 8) {
     asm volatile(
         "{ .reg .pred p; setp.lt.s32 p, %3, %4; @p red.global.add.v2.f32 [%0], {%1, %2}; }" ::"l"(
-            row + thread_column() + column),
+            first + 4 * column),
         "f"(sums.at(half, column / 4) * factor), "f"(sums.at(half, column / 4 + 1) * factor),
         "r"(column), "r"(limit));
   }

@@ -62,6 +62,22 @@ struct Operand {
   [[nodiscard]] FOVEAL_DEVICE const u32* columns(int step) const { return &x[4 * step]; }
 };
 
+/// Four 8 x 8 matrices of 16-bit values. Each lane gives the address of one row.
+template <bool kTransposed>
+FOVEAL_DEVICE void load_matrices(u32 address, u32* x) {
+  if constexpr (kTransposed) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(x[0]), "=r"(x[1]), "=r"(x[2]), "=r"(x[3])
+                 : "r"(address)
+                 : "memory");
+  } else {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(x[0]), "=r"(x[1]), "=r"(x[2]), "=r"(x[3])
+                 : "r"(address)
+                 : "memory");
+  }
+}
+
 /// kRows x kColumns in shared memory, as panels of 64 columns with the 128-byte swizzle.
 template <int kRows, int kColumns>
 struct Tile {
@@ -81,12 +97,7 @@ struct Tile {
   [[nodiscard]] FOVEAL_DEVICE u64 rows(int step) const { return describe(step * 16 * 128); }
 
   /// Moves 16 columns of the warp's 16 rows between here and an Operand's four registers.
-  FOVEAL_DEVICE void read(int step, u32* x) const {
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(x[0]), "=r"(x[1]), "=r"(x[2]), "=r"(x[3])
-                 : "r"(lane_address(step))
-                 : "memory");
-  }
+  FOVEAL_DEVICE void read(int step, u32* x) const { load_matrices<false>(lane_address(step), x); }
   FOVEAL_DEVICE void write(int step, const u32* x) const {
     asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
                      lane_address(step)),
@@ -109,7 +120,7 @@ struct Tile {
   [[nodiscard]] FOVEAL_DEVICE u32 lane_address(int step) const {
     const u32 row = threadIdx.x % 128 / 32 * 16 + threadIdx.x % 16;
     const u32 first = row * 128 + ((threadIdx.x % 32 / 16) ^ (row % 8)) * 16;
-    return shared_address(offset + step / 4 * kPanelBytes + (first ^ (step % 4 * 32)));
+    return (shared_address(offset + first) ^ (step % 4 * 32)) + step / 4 * kPanelBytes;
   }
 };
 
@@ -140,11 +151,12 @@ FOVEAL_DEVICE void multiply_add(Sums<kColumns>& sums, const Operand<kRows>& a,
   end_product();
 }
 
-/// Does nothing, as `value` is never negative. But it has to be known here, which stops the
+/// Does nothing, as arithmetic never gives this NaN. But it has to be known here, which stops the
 /// assembler from putting its arithmetic off until after the wait for a product that it should
 /// overlap.
 FOVEAL_DEVICE void demand(float value) {
-  asm volatile("{ .reg .pred p; setp.lt.f32 p, %0, 0f00000000; @p trap; }" ::"f"(value));
+  // Without the vote, the assembler would take the loops around this for divergent.
+  if (__any_sync(kAllLanes, __float_as_uint(value) == 0xffc01234U)) __trap();
 }
 
 /// Waits for `sums`, after which kLater more products were started.

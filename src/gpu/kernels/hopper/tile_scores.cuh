@@ -3,168 +3,187 @@
 #pragma once
 
 #include "gpu/kernels/hopper/bias_tile.cuh"
+#include "gpu/kernels/hopper/columns.cuh"
 #include "gpu/kernels/hopper/masks.cuh"
 
 namespace foveal::gpu::hopper {
 
-/// It is built while the tensor cores compute the dot products, and needs none of them.
+/// The shared memory of the score options.
+struct OptionBuffers {
+  FOVEAL_DEVICE constexpr explicit OptionBuffers(Arena& arena)
+      : words(arena), bias(arena.take(BiasTile::kBytes)) {}
+
+  WordRing words;
+  u32 bias;
+};
+
+constexpr int kEarlyGroups = kTiling.early_groups;
+
+/// A math thread's view of an item, and of its current tile.
 class TileScores {
  public:
   using Scores = Sums<kTileRows>;
 
-  /// Resident queries against the keys from `first_key`.
-  FOVEAL_DEVICE static TileScores of_keys(const Params& params, const Work& work, int first_key,
-                                          const BiasTile& bias) {
-    TileScores tile(params, TileMask::of_keys(params, work, first_key),
-                    bias.values(params, {work, first_key, work.head}));
-    const int head = work.head + (thread_row(0) & ((1 << params.fold_log2) - 1));
-    const int rows[2] = {work.row + (thread_row(0) >> params.fold_log2),
-                         work.row + (thread_row(1) >> params.fold_log2)};
-    if constexpr (kOptions.alibi) {
-      const int aligned[2] = {rows[0] + diagonal(params, work, rows[0]),
-                              rows[1] + diagonal(params, work, rows[1])};
-      tile.measure(head, aligned, first_key);
-    }
-    if constexpr (kOptions.dropout) {
-      const u64 keys = params.dropout.key_stream();
-      tile.draw(params.dropout.query_stream(keys, work.batch, head), rows, keys, first_key);
-    }
-    return tile;
+  FOVEAL_DEVICE TileScores(const Params& params, const OptionBuffers& buffers)
+      : params_(params), word_ring_(buffers.words), bias_(params, buffers.bias) {}
+
+  FOVEAL_DEVICE void open(const Work& work) {
+    item_mask_.open(params_, work);
+    if constexpr (kHasBias) bias_.open(work);
   }
 
-  /// Resident keys against the queries from `first_query`. With a bias, ALiBi or dropout these
-  /// are of one head.
-  FOVEAL_DEVICE static TileScores of_queries(const Params& params, const Work& work,
-                                             int first_query, int head, const BiasTile& bias) {
-    TileScores tile(params, TileMask::of_queries(params, work, first_query),
-                    bias.values(params, {work, first_query, head}));
-    const int rows[2] = {work.row + thread_row(0), work.row + thread_row(1)};
-    if constexpr (kOptions.alibi) tile.measure(head, rows, first_query + work.diagonal);
+  /// After the item's first product has started.
+  FOVEAL_DEVICE void started(const Work& work) {
+    item_mask_.started(params_, work);
     if constexpr (kOptions.dropout) {
-      const u64 keys = params.dropout.key_stream();
-      tile.draw(keys, rows, params.dropout.query_stream(keys, work.batch, head), first_query);
+      u64 stream = params_.dropout.key_stream();
+      if constexpr (kByQueries)
+        stream = params_.dropout.query_stream(stream, work.batch, own_head(work));
+      FOVEAL_UNROLL
+      for (int half = 0; half < 2; ++half)
+        row_words_[half] = Dropout::word(stream, own_row(work, half));
     }
-    return tile;
+  }
+
+  /// Once the bias of the tile before has been used, and as long as possible before it is needed.
+  FOVEAL_DEVICE void fetch_bias(int first, int head = 0) {
+    if constexpr (kHasBias) bias_.fetch(first, head);
+  }
+
+  /// Moves to a tile. `head` counts only where keys are resident; with ALiBi it is the tile's only
+  /// one.
+  FOVEAL_DEVICE void select(const Work& work, int tile, u32 step, int head = 0) {
+    mask_ = item_mask_.of_tile(params_, work, tile);
+    words_ = word_ring_[step];
+    if constexpr (kOptions.alibi) {
+      slope_ = __ldg(params_.alibi + (kByQueries ? own_head(work) : head));
+      const int first = work.tile_begin(tile, kTileRows) + thread_column();
+      FOVEAL_UNROLL
+      for (int half = 0; half < 2; ++half) {
+        const int row = own_row(work, half);
+        const int aligned = kByQueries ? row + diagonal(work, row) : row - work.diagonal;
+        distance_[half] = static_cast<float>(first - aligned);
+      }
+    }
   }
 
   /// Afterwards, params.scale2 times a score is its logit in base 2, and hidden ones are -inf.
   FOVEAL_DEVICE void to_logits(Scores& scores) const {
-    BiasTile::Values::wait();
-    scores.each([&](float& x, int half, int i) { x = with_terms(capped(x), half, i); });
-    mask_.apply(scores);
+    scores.each([&](float& x, int, int) { x = capped(x); });
+    if constexpr (kHasBias) {
+      BiasTile::wait();
+      bias_.add_to(scores, params_.logit_scale);
+    }
+    scores.each([&](float& x, int half, int i) {
+      if constexpr (kOptions.alibi) x = with_alibi(kHasBias ? x : x * params_.logit_scale, half, i);
+    });
+    mask_.fill_hidden(scores, -infinity());
   }
 
-  [[nodiscard]] FOVEAL_DEVICE bool shows(int half, int i) const { return mask_.shows(half, i); }
+  FOVEAL_DEVICE void zero_hidden(Scores& values) const { mask_.fill_hidden(values, 0.0F); }
 
   /// Zeroes the dropped weights. The gain of the others is left to the epilogue.
   FOVEAL_DEVICE void drop(Scores& weights) const {
-    if constexpr (kOptions.dropout) fill_unless(kept_, weights, 0.0F);
+    weights.each([&](float& x, int half, int i) { x = keeps(half, i) ? x : 0.0F; });
   }
 
-  // For the backward, each(visit) calls visit(half, i, the query's RowStatistics) for every score.
+  // In the backward, `queries` gives the lse2(half, i) and delta(half, i) of every score.
 
-  /// Dot products to weights.
-  template <class Each>
-  FOVEAL_DEVICE void weigh(Scores& scores, Each each) const {
+  /// Dot products to the weights that dropout keeps.
+  FOVEAL_DEVICE void weigh(Scores& scores, const auto& queries) const {
     to_logits(scores);
-    each([&](int half, int i, RowStatistics row) {
-      scores.at(half, i) = weight(scores.at(half, i), row);
-    });
+    scores.each([&](float& x, int half, int i) { x = weight(x, queries.lse2(half, i)); });
+    drop(scores);
   }
 
-  /// The part of differentiate() that needs no dP. The slope of a softcap needs its tanh, so there
-  /// the weights have to wait.
-  template <class Each>
-  FOVEAL_DEVICE void prepare(Scores& scores, Each each) const {
+  /// The part of differentiate() that comes before dP. The slope of a softcap needs its tanh, so
+  /// there the logits have to wait.
+  FOVEAL_DEVICE void prepare(Scores& scores, auto& queries) const {
     if constexpr (kThroughCap) {
-      BiasTile::Values::wait();
+      if constexpr (kHasBias) BiasTile::wait();
       scores.each([&](float& x, int, int) { x = capped(x); });
     } else {
-      weigh(scores, each);
+      to_logits(scores);
+      queries.load_ahead();
+      scores.each([&](float& x, int half, int i) {
+        if (i < 4 * kEarlyGroups) x = weight(x, queries.lse2(half, i));
+      });
     }
     scores.pin();
   }
 
-  /// Leaves the weights in `scores`, and in `dp` the gradient of scale * dot, or of the bias.
-  template <class Each>
-  FOVEAL_DEVICE void differentiate(Scores& scores, Scores& dp, Each each) const {
-    drop(dp);
-    each([&](int half, int i, RowStatistics row) {
-      float& x = scores.at(half, i);
+  /// Leaves the kept weights in `scores`, and in `dp` the gradient of scale * dot, or of the bias.
+  FOVEAL_DEVICE void differentiate(Scores& scores, Scores& dp, const auto& queries) const {
+    scores.each([&](float& x, int half, int i) {
+      const bool kept = keeps(half, i);
+      const float delta = queries.delta(half, i);
       float& gradient = dp.at(half, i);
-      gradient = kOptions.dropout ? fmaf(gradient, params_.gain, -row.delta) : gradient - row.delta;
+      gradient =
+          kOptions.dropout ? fmaf(gradient, kept ? params_.gain : 0.0F, -delta) : gradient - delta;
       if constexpr (kThroughCap) {
         gradient *= fmaf(-x, x, 1.0F);
-        x = weight(shows(half, i) ? with_terms(x, half, i) : -infinity(), row);
+        x = mask_.shows(half, i) ? with_terms(x, half, i) : -infinity();
       }
+      if (kThroughCap || i >= 4 * kEarlyGroups) x = weight(x, queries.lse2(half, i));
       gradient *= x;
+      if (!kept) x = 0;
     });
   }
 
- private:
   static constexpr bool kThroughCap = kOptions.softcap && kPass != Pass::dbias;
 
-  FOVEAL_DEVICE TileScores(const Params& params, TileMask mask, BiasTile::Values bias)
-      : params_(params), mask_(mask), bias_(bias) {}
+ private:
+  static constexpr bool kByQueries = kTiling.queries_resident();
+
+  [[nodiscard]] FOVEAL_DEVICE int own_row(const Work& work, int half) const {
+    return work.row + (thread_row(half) >> (kByQueries ? params_.fold_log2 : 0));
+  }
+
+  [[nodiscard]] FOVEAL_DEVICE int own_head(const Work& work) const {
+    return work.head + (thread_row(0) & ((1 << params_.fold_log2) - 1));
+  }
 
   /// Only the tiles of dbias span several documents.
-  FOVEAL_DEVICE static int diagonal(const Params& params, const Work& work, int query) {
+  [[nodiscard]] FOVEAL_DEVICE int diagonal(const Work& work, int query) const {
     if constexpr (kPass != Pass::dbias) return work.diagonal;
-    const int last = params.shape.q_rows - 1;
-    return __ldg(&params.diagonals[work.batch * params.shape.q_rows + lesser(query, last)]);
+    const int rows = params_.shape.q_rows;
+    return __ldg(&params_.diagonals[work.batch * rows + lesser(query, rows - 1)]);
   }
 
-  /// `rows` and `first_column` are counted on the same side.
-  FOVEAL_DEVICE void measure(int head, const int (&rows)[2], int first_column) {
-    slope_ = __ldg(params_.alibi + head);
-    FOVEAL_UNROLL
-    for (int half = 0; half < 2; ++half) {
-      distance_[half] = static_cast<float>(first_column - rows[half] + thread_column());
-    }
-  }
-
-  /// The eight lanes that hold the same columns share the hashing of them.
-  FOVEAL_DEVICE void draw(u64 row_stream, const int (&rows)[2], u64 column_stream,
-                          int first_column) {
-    const u32 row_words[2] = {Dropout::word(row_stream, rows[0]),
-                              Dropout::word(row_stream, rows[1])};
-    const int my_column = first_column + thread_column() + column_step(lane_index() / 4);
-    u32 my_word = 0;
-    FOVEAL_UNROLL
-    for (int i = 0; i < Scores::kPerRow; ++i) {
-      if (i % 8 == 0) my_word = Dropout::word(column_stream, my_column + column_step(i));
-      const u32 word = __shfl_sync(kAllLanes, my_word, i % 8 * 4 + lane_index() % 4);
-      FOVEAL_UNROLL
-      for (int half = 0; half < 2; ++half) {
-        if (params_.dropout.keeps(row_words[half], word)) kept_[half] |= 1U << i;
-      }
-    }
-    // Without this the compiler keeps a predicate for each bit, and runs out of registers.
-    asm volatile("" : "+r"(kept_[0]), "+r"(kept_[1]));
+  [[nodiscard]] FOVEAL_DEVICE bool keeps(int half, int i) const {
+    return !kOptions.dropout || params_.dropout.keeps(row_words_[half], words_.at(i));
   }
 
   [[nodiscard]] FOVEAL_DEVICE float capped(float dot) const {
     return kOptions.softcap ? fast_tanh(dot * params_.tanh_scale) : dot;
   }
 
+  [[nodiscard]] FOVEAL_DEVICE float with_alibi(float logit, int half, int i) const {
+    return fmaf(-slope_, fabsf(distance_[half] + static_cast<float>(column_step(i))), logit);
+  }
+
+  /// What to_logits() does between the cap and the mask, for one score.
   [[nodiscard]] FOVEAL_DEVICE float with_terms(float x, int half, int i) const {
     if constexpr (!kOptions.adds()) return x;
     x = kHasBias ? fmaf(x, params_.logit_scale, bias_.at(half, i)) : x * params_.logit_scale;
-    if constexpr (!kOptions.alibi) return x;
-    const float distance = fabsf(distance_[half] + static_cast<float>(column_step(i)));
-    return fmaf(-slope_, distance, x);
+    return kOptions.alibi ? with_alibi(x, half, i) : x;
   }
 
-  [[nodiscard]] FOVEAL_DEVICE float weight(float logit, RowStatistics row) const {
-    return fast_exp2(fmaf(logit, params_.scale2, -row.lse2));
+  [[nodiscard]] FOVEAL_DEVICE float weight(float logit, float lse2) const {
+    return fast_exp2(fmaf(logit, params_.scale2, -lse2));
   }
 
   const Params& params_;
-  TileMask mask_;
-  BiasTile::Values bias_;
+  const WordRing word_ring_;
+  ItemMask item_mask_;
+  BiasTile bias_;
+  u32 row_words_[2] = {};
+
+  // Of the current tile.
+  TileMask mask_{};
+  Columns<u32> words_{};
   float slope_ = 0;
   float distance_[2] = {};
-  u32 kept_[2] = {};
 };
 
 }  // namespace foveal::gpu::hopper
