@@ -1,3 +1,4 @@
+import importlib.util
 import os
 
 import pytest
@@ -8,6 +9,8 @@ pytest.register_assert_rewrite("harness")
 # JAX shares the card with PyTorch and with other workers, and shards over CPU devices.
 os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
 os.environ["JAX_NUM_CPU_DEVICES"] = "4"
+
+collect_ignore_glob = [] if importlib.util.find_spec("transformers") else ["test_transformers*.py"]
 
 
 def pytest_addoption(parser):

@@ -1,0 +1,1 @@
+"""Stand-ins for other libraries' attention. Import the one that you need."""

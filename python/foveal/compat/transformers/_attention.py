@@ -1,0 +1,136 @@
+"""The function that a model's attention layers call."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from foveal.compat.transformers._documents import segment_ids
+from foveal.compat.transformers._masks import Mask
+from foveal.compat.transformers._qk_clip import recorder_of
+from foveal.torch import ContextParallel, attention
+
+# A layer is handed every keyword of its model, so unknown ones cannot be refused. These are the
+# ones that would change the result.
+_UNSUPPORTED = ("block_indices", "block_table", "head_mask", "indices", "sinks")
+
+
+def attend(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Mask | Tensor | None,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    *,
+    is_causal: bool | None = None,
+    sliding_window: int | tuple[int, int] | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    position_bias: Tensor | None = None,
+    deterministic: bool | None = None,
+    cp: ContextParallel | None = None,
+    **others: Any,
+) -> tuple[Tensor, None]:
+    """The function for `AttentionInterface`: `[B, H, S, D]` in, and `[B, S, H, Dv]` out."""
+    _refuse_unsupported(others)
+    q, k, v = (x.transpose(1, 2) for x in (query, key, value))
+    # As in eager attention, a mask is the whole truth, and the layer's own flags only stand in.
+    if attention_mask is None:
+        causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
+        mask = _plain_mask(causal, sliding_window)
+    elif isinstance(attention_mask, Mask):
+        mask = attention_mask
+    else:
+        mask = _finished_mask(attention_mask)
+
+    ids = None
+    if cp is not None:
+        _check_beside_cp(mask, position_bias)
+    elif not isinstance(attention_mask, Tensor):
+        ids = segment_ids(module, q, k, mask, others)
+
+    options: dict[str, Any] = {
+        "segment_ids": ids,
+        "causal": mask.causal,
+        "window": mask.window,
+        "scale": scaling,
+        "softcap": softcap,
+        "bias": _bias(q, mask, position_bias),
+        "sink": s_aux,
+        "dropout": dropout,
+        "deterministic": bool(deterministic),
+        "cp": cp,
+    }
+    record = recorder_of(module) if module.training else None
+    if record is None:
+        return attention(q, k, v, return_stats=False, **options), None
+    out, stats = attention(q, k, v, return_stats=True, **options)
+    record(stats.max_logit)
+    return out, None
+
+
+def _refuse_unsupported(given: dict[str, Any]) -> None:
+    if given.get("output_attentions"):
+        raise ValueError(
+            "output_attentions is True; expected False, as Foveal never stores the weights. "
+            'model.set_attn_implementation("eager") gives them'
+        )
+    for name in _UNSUPPORTED:
+        if given.get(name) is not None:
+            raise ValueError(
+                f'{name} is a {type(given[name]).__name__}; expected None, as "foveal" has no such '
+                "option. Use another attn_implementation for this model"
+            )
+
+
+def _plain_mask(causal: bool, window: int | tuple[int, int] | None) -> Mask:
+    mask = Mask()
+    mask.causal = causal
+    if isinstance(window, int):
+        if window < 1:
+            raise ValueError(f"sliding_window is {window}; expected None, or at least 1")
+        window = (window - 1, window - 1)  # It counts the query itself.
+    mask.window = window
+    return mask
+
+
+def _finished_mask(given: object) -> Mask:
+    if not isinstance(given, Tensor):
+        raise TypeError(f"attention_mask is a {type(given).__name__}; expected a tensor or None")
+    if given.ndim != 4 or not (given.dtype is torch.bool or given.is_floating_point()):
+        raise ValueError(
+            f"attention_mask reached a layer as {given.dtype} {list(given.shape)}; expected four "
+            "axes, of booleans (True shows) or of floats to add to the scores"
+        )
+    mask = Mask()
+    mask.visible = given
+    return mask
+
+
+def _check_beside_cp(mask: Mask, position_bias: Tensor | None) -> None:
+    if mask.real_keys is not None:
+        raise ValueError(
+            "attention_mask is given beside cp; expected none, as cp's seqlens say what is "
+            "padding. shard_batch(batch, cp) removes it"
+        )
+    if mask.visible is not None or position_bias is not None:
+        raise ValueError(
+            "cp is given to a layer with a custom mask or a position_bias, which cover only this "
+            "rank's tokens; expected causal, windowed or full attention"
+        )
+
+
+def _bias(q: Tensor, mask: Mask, position_bias: Tensor | None) -> Tensor | None:
+    bias = mask.visible
+    if mask.may_have_holes and mask.real_keys is not None:
+        bias = mask.real_keys[:, None, None]
+    if bias is not None:
+        bias = bias.to(q.device)
+        if bias.dtype is torch.bool:
+            bias = torch.full_like(bias, -math.inf, dtype=q.dtype).masked_fill_(bias, 0)
+    if position_bias is not None:
+        bias = position_bias if bias is None else bias + position_bias
+    return bias if bias is None or bias.dtype is q.dtype else bias.float()

@@ -1,0 +1,70 @@
+"""Finds a batch's documents in whichever form they reach a layer. Nothing here reads a device."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from foveal.compat.transformers._masks import Mask
+
+
+def segment_ids(
+    module: nn.Module, q: Tensor, k: Tensor, mask: Mask, given: Mapping[str, Any]
+) -> tuple[Tensor, Tensor] | None:
+    """The ids of the queries and of the keys, from the packing and the padding together."""
+    real = None if mask.real_keys is None else mask.real_keys.to(q.device)
+    ids = _from_offsets(q, k, given)
+    if ids is None and q.shape[1] == k.shape[1] and (mask.causal or not _crosses(module)):
+        own = _from_tokens(q, mask, real, given)
+        ids = None if own is None else (own, own)
+    if real is None or mask.may_have_holes or mask.visible is not None:
+        return ids
+    queries, keys = ids or (real.new_ones(x.shape[:2], dtype=torch.int64) for x in (q, k))
+    # Positions count from a document's end, so both sides must lose the same tokens. Otherwise
+    # this may be cross-attention, where the mask says nothing of the queries.
+    if mask.causal or mask.window is not None:
+        queries = queries * real[:, k.shape[1] - q.shape[1] :]
+    return queries, keys * real
+
+
+def _from_offsets(q: Tensor, k: Tensor, given: Mapping[str, Any]) -> tuple[Tensor, Tensor] | None:
+    queries, keys = given.get("cu_seq_lens_q"), given.get("cu_seq_lens_k")
+    if queries is None and keys is None:
+        return None
+    return _number_rows("cu_seq_lens_q", queries, q), _number_rows("cu_seq_lens_k", keys, k)
+
+
+def _number_rows(name: str, offsets: object, x: Tensor) -> Tensor:
+    if not isinstance(offsets, Tensor) or offsets.ndim != 1:
+        raise ValueError(
+            f"{name} is {offsets!r}; expected cu_seq_lens_q and cu_seq_lens_k together, each a "
+            "tensor of offsets with one axis"
+        )
+    rows = torch.arange(x.shape[0] * x.shape[1], device=x.device).view(x.shape[:2])
+    # Rows outside the first and the last offset get 0.
+    return torch.searchsorted(offsets.to(x.device), rows, right=True) % len(offsets)
+
+
+def _from_tokens(
+    q: Tensor, mask: Mask, real: Tensor | None, given: Mapping[str, Any]
+) -> Tensor | None:
+    numbers = given.get("seq_idx") if mask.documents is None else mask.documents
+    if numbers is not None:
+        ids: Tensor = numbers.to(q.device) + 1
+        return ids.expand(q.shape[:2])
+    # transformers looks for restarts only where there is neither a padding mask nor a cache.
+    positions = given.get("position_ids")
+    if positions is None or positions.shape not in (q.shape[:2], (1, q.shape[1])):
+        return None
+    positions = positions.to(q.device)
+    if real is not None:
+        positions = torch.where(real, positions, positions.max() + 1)
+    restarts: Tensor = positions == positions.amin(-1, keepdim=True)
+    return (restarts.cumsum(-1) + 1).expand(q.shape[:2])
+
+
+def _crosses(module: nn.Module) -> bool:
+    """Whether a layer that is not causal takes its keys from another sequence."""
+    flags = (getattr(module, name, False) for name in ("is_cross_attention", "is_decoder"))
+    return any(flags) or "Cross" in type(module).__name__
