@@ -19,6 +19,7 @@ from typing import Any
 import torch
 import transformers
 from torch import Tensor
+from transformers.masking_utils import create_masks_for_generate
 
 import foveal.compat.transformers  # noqa: F401
 
@@ -77,6 +78,13 @@ def _batch(lengths: tuple[int, ...], device: str) -> dict[str, Tensor]:
     return {name: x.to(device) for name, x in batch.items()}
 
 
+def _loss(model: Any, batch: dict[str, Tensor]) -> Any:
+    # Some releases make gpt-oss's masks without the positions, and peers would miss the packing.
+    like = model.lm_head.weight.new_empty(*batch["input_ids"].shape, 0)
+    masks = create_masks_for_generate(model.config, like, None, None, batch["position_ids"])
+    return model(**batch, attention_mask=masks, use_cache=False).loss
+
+
 def _train(result: Result, model: Any, batch: dict[str, Tensor], steps: int) -> list[Tensor]:
     """Fills in the result, and returns the first step's gradients of the attention projections."""
     on_gpu = batch["input_ids"].is_cuda
@@ -87,7 +95,7 @@ def _train(result: Result, model: Any, batch: dict[str, Tensor], steps: int) -> 
             torch.cuda.reset_peak_memory_stats()
         wait()
         began = time.perf_counter()
-        loss = model(**batch, use_cache=False).loss
+        loss = _loss(model, batch)
         loss.backward()
         if step == 0:
             result.loss = loss.item()

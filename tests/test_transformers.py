@@ -143,14 +143,16 @@ def test_many_queries_after_a_cache(family):
 def test_cross_attention_keeps_its_keys_apart_from_the_queries_packing_and_padding():
     settings = {"is_decoder": True, "add_cross_attention": True}
     ours, eager = (build("bert", name, **settings) for name in ("foveal", "eager"))
-    batch = {
-        "input_ids": tokens(),
-        "position_ids": positions(),
-        "encoder_hidden_states": torch.randn(2, 13, 32),
-        "encoder_attention_mask": padding("left"),
-        "use_cache": False,
-    }
-    assert_same_training(ours, ours(**batch).logits, eager, eager(**batch).logits)
+    states, real = torch.randn(2, 13, 32), padding("left")
+
+    def encoded(rows):
+        return {"encoder_hidden_states": states[rows], "encoder_attention_mask": real[rows]}
+
+    logits = ours(tokens(), position_ids=positions(), **encoded([0, 1])).logits
+    rows = [row for row, lengths in enumerate(LENGTHS) for _ in lengths]
+    pairs = zip(documents(tokens()), rows, strict=True)
+    expected = torch.cat([eager(ids, **encoded([row])).logits[0] for ids, row in pairs])
+    assert_same_training(ours, logits.flatten(0, 1), eager, expected)
 
 
 def test_a_position_bias_gets_its_gradient():
@@ -333,6 +335,7 @@ def test_the_benchmark_reports_each_peer_and_notices_wrong_gradients(
         return attend(module, q * scale, *others, **keywords)
 
     monkeypatch.setitem(transformers.AttentionInterface._global_mapping, "foveal", scaled)
+    monkeypatch.setattr(training_step, "web_pack", lambda tokens: (20, tokens - 20))
     flags = ["--device", "cpu", "--tokens", "160", "--steps", "1", "--peers", "eager", "sdpa"]
     assert training_step.main(flags) == status
     report = capsys.readouterr().out
