@@ -90,11 +90,13 @@ def _judge(case, name, value, reference, figures):
     )
 
 
-def violations(case, inputs, results):
-    """{result: what is wrong with it}. Every result of the reference must be there."""
+def violations(case, inputs, results, without=()):
+    """{result: what is wrong with it}. Each of the reference's must be there, or in `without`."""
     reference = solve(case, inputs)
     verdicts, figures = {}, {}
     for name, exact in reference.exact.items():
+        if name in without:
+            continue
         value, dtype = results[name], _dtype(case, name)
         if (value.shape, value.dtype) != (exact.shape, dtype):
             verdicts[name] = (
@@ -109,7 +111,7 @@ def violations(case, inputs, results):
     return {name: verdict for name, verdict in verdicts.items() if verdict}
 
 
-def assert_accurate(case, inputs, results):
-    if found := violations(case, inputs, results):
+def assert_accurate(case, inputs, results, without=()):
+    if found := violations(case, inputs, results, without):
         lines = [f"  {name}: {verdict}" for name, verdict in found.items()]
         pytest.fail("\n".join([f"{'+'.join(found)} of {case}", *lines]), pytrace=False)

@@ -1,0 +1,42 @@
+"""Rules that the stand-ins for flash-attn and Transformer Engine have in common."""
+
+from torch import Tensor
+
+from foveal._arguments import Reader
+
+read = Reader(Tensor)
+
+
+def check_axes(name: str, x: object, axes: str) -> Tensor:
+    """`axes` names each axis, as in `"B, S, 3, H, D"`. A number is that axis's length."""
+    if not isinstance(x, Tensor):
+        raise read.wrong_type(name, x, f"a tensor of shape [{axes}]")
+    names = axes.split(", ")
+    if x.ndim != len(names) or any(
+        axis.isdigit() and length != int(axis) for axis, length in zip(names, x.shape, strict=True)
+    ):
+        raise ValueError(f"{name} has shape {list(x.shape)}; expected [{axes}]")
+    return x
+
+
+def read_window(window_size: object) -> tuple[int, int]:
+    left, right = read.window("window_size", window_size)
+    if min(left, right) < -1:
+        raise ValueError(f"window_size is {window_size}; expected sides of 0 or more, or -1")
+    return left, right
+
+
+def read_slopes(alibi_slopes: object, heads: int) -> Tensor:
+    """Both libraries also take `[B, H]`. Only the strides can show, without waiting for the GPU,
+    that its rows are alike."""
+    if not isinstance(alibi_slopes, Tensor):
+        raise read.wrong_type("alibi_slopes", alibi_slopes, "a tensor or None")
+    slopes = alibi_slopes
+    if slopes.ndim == 2 and (len(slopes) == 1 or slopes.stride(0) == 0):
+        slopes = slopes[0]
+    if slopes.shape != (heads,):
+        raise ValueError(
+            f"alibi_slopes has shape {list(alibi_slopes.shape)}; expected [{heads}], or an "
+            "expanded view of that, since the batch shares its slopes"
+        )
+    return slopes
