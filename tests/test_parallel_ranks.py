@@ -19,6 +19,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
+import test_compat_ranks
 from foveal.torch import ContextParallel, SelfAttention, _launch, attention
 from harness import parallel_tables as tables
 from harness.accuracy import assert_accurate
@@ -386,6 +387,7 @@ def test_on_gloo(tmp_path):
         a_layer_takes_its_positions_from_cp,
         the_benchmark_checks_and_times_each_strategy,
         bad_arguments,
+        *test_compat_ranks.ON_GLOO,
     ]
     run_ranks(RANKS, "gloo", tmp_path, scenarios)
 
