@@ -104,7 +104,8 @@ def test_the_backward_reads_the_option_and_the_switch(monkeypatch, compiled, opt
     class Problem(_core.Problem):
         def __init__(self, *arguments):
             super().__init__(*arguments)
-            asked.append(arguments[-1])
+            *_, deterministic, _stage = arguments
+            asked.append(deterministic)
 
     monkeypatch.setattr(_core, "Problem", Problem)
     torch._dynamo.reset()
