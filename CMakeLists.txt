@@ -16,7 +16,9 @@ set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 
 add_library(foveal STATIC)
 add_library(foveal::foveal ALIAS foveal)
-target_include_directories(foveal PUBLIC include PRIVATE src)
+target_include_directories(
+  foveal PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:include>
+  PRIVATE src)
 target_compile_features(foveal PUBLIC cxx_std_20)
 target_compile_options(foveal PRIVATE -Wall -Wextra)
 
@@ -25,6 +27,9 @@ add_subdirectory(src/cpu)
 add_subdirectory(src/gpu)
 add_subdirectory(src/parallel)
 
+if(NOT SKBUILD)
+  include(cmake/install.cmake)
+endif()
 if(FOVEAL_PYTHON)
   add_subdirectory(src/bindings)
 endif()

@@ -26,4 +26,6 @@ else()
   message(WARNING "jaxlib is not installed, so this build will lack foveal.jax")
 endif()
 
-install(TARGETS _core LIBRARY DESTINATION foveal)
+if(SKBUILD)
+  install(TARGETS _core LIBRARY DESTINATION foveal)
+endif()
