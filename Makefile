@@ -17,12 +17,12 @@ STAMPS := .venv/stamps
 BUILD := build/make
 # CMake looks for Ninja on the PATH.
 WITH_TOOLS := PATH="$(CURDIR)/$(BIN):$$PATH"
-PIP := $(WITH_TOOLS) $(BIN)/python -m pip install --disable-pip-version-check
+PIP := $(WITH_TOOLS) $(BIN)/python -m pip install --disable-pip-version-check --no-compile
 INSTALL := $(PIP) --no-build-isolation --editable
 
 # Directories are listed too: theirs is the only time that changes when a file is deleted.
 NATIVE_SOURCES := CMakeLists.txt $(shell find include src)
-CXX_FILES = $(shell find include src tests tools .ci \
+CXX_FILES = $(shell find include src tests tools examples .ci \
   -name '*.h' -o -name '*.cpp' -o -name '*.cuh' -o -name '*.cu')
 
 .PHONY: help train test bench lint cpp
@@ -35,24 +35,26 @@ help:
 train: $(STAMPS)/extra-example $(STAMPS)/extension
 	$(BIN)/python examples/train.py $(ARGS)
 
+# Threads that spin while they wait would starve the other workers.
+test: export OMP_WAIT_POLICY = passive
 test: $(STAMPS)/extra-test $(STAMPS)/extension cpp
 	$(BIN)/ctest --test-dir $(BUILD) --output-on-failure --no-tests=error
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest --numprocesses logical --maxprocesses 8 --dist loadfile $(ARGS)
 
 bench: $(STAMPS)/extra-example $(STAMPS)/extension
 	$(BIN)/python -m benchmarks $(ARGS)
 
-lint: $(STAMPS)/extra-test $(STAMPS)/extra-lint cpp
+lint: $(STAMPS)/extra-test $(STAMPS)/extra-lint $(BUILD)/build.ninja
 	$(BIN)/ruff format --check .
 	$(BIN)/ruff check .
 	$(BIN)/mypy python benchmarks examples
 	@echo "$(CLANG_FORMAT) --dry-run"; $(CLANG_FORMAT) --dry-run --Werror $(CXX_FILES)
 	$(BIN)/python .ci/tidy.py $(CLANG_TIDY) $(BUILD)
 
-# The bindings are in this build so that clang-tidy finds their compile commands.
 cpp: $(BUILD)/build.ninja
-	$(WITH_TOOLS) $(BIN)/cmake --build $(BUILD)
+	$(WITH_TOOLS) $(BIN)/cmake --build $(BUILD) --target foveal_tests
 
+# The bindings are in this build only so that clang-tidy finds their compile commands.
 $(BUILD)/build.ninja: $(STAMPS)/tools
 	$(WITH_TOOLS) $(BIN)/cmake -B $(BUILD) -G Ninja -DFOVEAL_TESTS=ON -DFOVEAL_PYTHON=ON \
 	  -DPython_EXECUTABLE="$(CURDIR)/$(BIN)/python"

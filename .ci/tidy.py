@@ -23,7 +23,8 @@ DEVICE_FLAGS = [
 
 def host_jobs(build: str) -> list[list[str]]:
     sources = [path for root in ("tests", "src") for path in sorted(Path(root).rglob("*.cpp"))]
-    return [[str(path), "-p", build] for path in sources]
+    example = ["examples/cpp/main.cpp", "--", "-std=c++20", "-Iinclude"]
+    return [example, *([str(path), "-p", build] for path in sources)]
 
 
 def device_jobs() -> list[list[str]]:

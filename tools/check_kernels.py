@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from foveal import _core
 
 _OPTIONS = ("softcap", "alibi", "dropout", "bias", "bias32")
-_MAIN_OPTIONS = ("dropout", "bias", "softcap-alibi-dropout", "softcap-alibi-dropout-bias32")
+_EXTREMES = ("", "softcap-alibi-dropout", "softcap-alibi-dropout-bias32")
 _TROUBLE = re.compile(r"\b[1-9]\d* bytes spill|Potential Performance Loss|warning")
 
 
@@ -25,9 +25,12 @@ def complaints(report: str) -> list[str]:
 
 
 def is_main(variant: str) -> bool:
-    """All without score options; and in bf16, the most common options and the most demanding."""
+    """In bf16, every tiling, with no score options or with all. At head size 128, also the most
+    common options, and fp16."""
     options = "-".join(word for word in variant.split("-") if word in _OPTIONS)
-    return not options or ("-bf16" in variant and options in _MAIN_OPTIONS)
+    if "-bf16" not in variant:
+        return variant == "plan" or (not options and "-128x128" in variant)
+    return options in _EXTREMES or (options in ("dropout", "bias") and "-128x128" in variant)
 
 
 def check(variant: str) -> bool:
