@@ -77,7 +77,7 @@ class Scheduler {
       for (u32 lanes = __ballot_sync(kAllLanes, covers != kNone); lanes != 0; lanes &= lanes - 1) {
         const int lane = __ffs(static_cast<int>(lanes)) - 1;
         const int step = first + lane;
-        const int its_cover = __shfl_sync(kAllLanes, covers, lane);
+        const int its_cover = __shfl_sync(kAllLanes, static_cast<int>(covers), lane);
 #pragma unroll 1
         for (int h = head; h <= last_head; ++h) {
           post(kTerm, by_block ? batch : batch + step, h, by_block ? step : block, its_cover);

@@ -90,7 +90,7 @@ class ItemMask {
     for (int half = 0; half < 2; ++half) {
       const int row = thread_row(half) >> (kByQueries ? params.fold_log2 : 0);
       const u32 index = first + lesser(row, work.rows - 1);
-      const VisibleKeys* keys = params.visible_keys + index;
+      [[maybe_unused]] const VisibleKeys* keys = params.visible_keys + index;
       const Interval* source = !kByQueries ? params.visible_queries + index
                                : kept      ? &keys->kept
                                            : &keys->band;
