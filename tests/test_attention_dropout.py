@@ -162,6 +162,11 @@ def compiled(function, backend="aot_eager", **options):
             id="compiled-checkpoint",
             marks=pytest.mark.heavy,
         ),
+        pytest.param(
+            lambda: compiled(checkpointed(use_reentrant=False), backend="inductor"),
+            id="inductor-checkpoint",
+            marks=pytest.mark.heavy,
+        ),
     ],
 )
 def test_both_passes_see_one_mask_and_each_step_a_new_one(device, make):

@@ -25,11 +25,6 @@ def compilations(process):
     return int(output)
 
 
-def test_a_second_process_compiles_nothing(tmp_path):
-    assert compilations(start(tmp_path)) == 1
-    assert compilations(start(tmp_path)) == 0
-
-
 def test_variants_do_not_share_an_entry(tmp_path):
     assert compilations(start(tmp_path, "rowwise-bf16")) == 1
     assert compilations(start(tmp_path, "rowwise-fp16")) == 1
@@ -56,6 +51,15 @@ def test_a_damaged_entry_is_replaced(tmp_path, damage):
 def test_a_folder_that_cannot_be_written_costs_only_a_compilation(tmp_path):
     (tmp_path / "file").touch()  # Permissions would not stop root; a file in the path does.
     assert compilations(start(tmp_path / "file" / "cache")) == 1
+
+
+def test_a_second_process_compiles_and_writes_nothing(tmp_path):
+    """So a filled cache serves as well where it is read-only, which permissions cannot show for root."""
+    assert compilations(start(tmp_path)) == 1
+    paths = [tmp_path, *tmp_path.iterdir()]
+    before = [path.stat().st_ctime_ns for path in paths]
+    assert compilations(start(tmp_path)) == 0
+    assert [path.stat().st_ctime_ns for path in paths] == before
 
 
 def test_racing_processes_leave_one_whole_entry(tmp_path):
