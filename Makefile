@@ -25,6 +25,10 @@ NATIVE_SOURCES := CMakeLists.txt $(shell find include src)
 CXX_FILES = $(shell find include src tests tools examples .ci \
   -name '*.h' -o -name '*.cpp' -o -name '*.cuh' -o -name '*.cu')
 
+# These start several processes each, and take many times longer beside other work.
+RANK_TESTS := $(wildcard tests/test_*_distributed.py tests/test_*_ranks.py) \
+  tests/test_transformers_parallel.py
+
 .PHONY: help train test bench lint cpp
 # The installs share one environment and one build directory. Ninja is still parallel.
 .NOTPARALLEL:
@@ -39,7 +43,13 @@ train: $(STAMPS)/extra-example $(STAMPS)/extension
 test: export OMP_WAIT_POLICY = passive
 test: $(STAMPS)/extra-test $(STAMPS)/extension cpp
 	$(BIN)/ctest --test-dir $(BUILD) --output-on-failure --no-tests=error
-	$(BIN)/python -m pytest --numprocesses logical --maxprocesses 8 --dist loadfile $(ARGS)
+ifdef ARGS
+	$(BIN)/python -m pytest $(ARGS)
+else
+	$(BIN)/python -m pytest --numprocesses logical --maxprocesses 8 --dist loadfile \
+	  $(addprefix --ignore=,$(RANK_TESTS))
+	$(BIN)/python -m pytest $(RANK_TESTS)
+endif
 
 bench: $(STAMPS)/extra-example $(STAMPS)/extension
 	$(BIN)/python -m benchmarks $(ARGS)
