@@ -54,7 +54,7 @@ def test_a_folder_that_cannot_be_written_costs_only_a_compilation(tmp_path):
 
 
 def test_a_second_process_compiles_and_writes_nothing(tmp_path):
-    """So a filled cache serves as well where it is read-only, which permissions cannot show for root."""
+    """So a filled cache may be read-only. Permissions would not show that, as root."""
     assert compilations(start(tmp_path)) == 1
     paths = [tmp_path, *tmp_path.iterdir()]
     before = [path.stat().st_ctime_ns for path in paths]
