@@ -18,6 +18,8 @@ BUILD := build/make
 # CMake looks for Ninja on the PATH.
 WITH_TOOLS := PATH="$(CURDIR)/$(BIN):$$PATH"
 PIP := $(WITH_TOOLS) $(BIN)/python -m pip install --disable-pip-version-check --no-compile
+# pip compiles no bytecode, so Python must keep its own, or every process compiles PyTorch anew.
+unexport PYTHONDONTWRITEBYTECODE
 INSTALL := $(PIP) --no-build-isolation --editable
 
 # Directories are listed too: theirs is the only time that changes when a file is deleted.
