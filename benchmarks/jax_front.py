@@ -1,7 +1,7 @@
 """Times Foveal's JAX front end beside its PyTorch front end and JAX's own attention.
 
 Rows are those of workloads.json on a GPU, and the `cpu` suite without one. A time is of forward +
-backward: the median of interleaved rounds, each a queue of calls under the wall clock.
+backward: the median of rounds in rotating order, each a queue of calls under the wall clock.
 
 The exit status is 1 if Foveal fails or is wrong on a row.
 """
@@ -26,6 +26,7 @@ from .check import Checker
 from .contenders import foveal
 from .problem import DROPOUT_SEED, Problem, RefusedError, describe
 from .report import markdown
+from .timing import rotated
 from .workloads import SUITES, Workload
 
 _ROUND_SECONDS = 0.1
@@ -134,7 +135,10 @@ def compare(workload: Workload, device: str, rounds: int) -> dict[str, float | s
                 runs[name] = run, max(1, round(_ROUND_SECONDS / _seconds(run, 1, device)))
         except Exception as error:
             outcome[name] = describe(error)
-    times = [{name: _seconds(*runs[name], device) for name in runs} for _ in range(rounds)]
+    times = [
+        {name: _seconds(*runs[name], device) for name in rotated(runs, index)}
+        for index in range(rounds)
+    ]
     outcome |= {name: 1e3 * statistics.median(one[name] for one in times) for name in runs}
     return {name: outcome[name] for name in contenders}
 
@@ -156,7 +160,7 @@ def main(argv: list[str] | None = None) -> int:
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     parser = argparse.ArgumentParser(prog="python -m benchmarks.jax_front", description=__doc__)
     parser.add_argument("--rows", default="*", help="such as 'llama-8k,gptoss-*'")
-    parser.add_argument("--rounds", type=int, default=5, help="default: %(default)s")
+    parser.add_argument("--rounds", type=int, default=6, help="default: %(default)s")
     arguments = parser.parse_args(argv)
     if arguments.rounds < 1:
         parser.error(f"--rounds is {arguments.rounds}; it must be at least 1")

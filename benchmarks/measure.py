@@ -1,7 +1,6 @@
 """Measures one row of a table. Every function returns plain data for the JSON file."""
 
 import statistics
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -13,7 +12,7 @@ from torch import Tensor
 from .check import Checker
 from .contenders import Contender, foveal, foveal_with
 from .problem import Problem, RefusedError, describe
-from .timing import Round, Timer
+from .timing import Round, Timer, host_seconds, rotated
 
 Record = dict[str, Any]
 
@@ -46,12 +45,9 @@ def compare(problem: Problem, contenders: dict[str, Contender], rounds: int) -> 
             slowest_ms = max(slowest_ms, warm_up.forward_ms + warm_up.backward_ms)
     calls = max(1, int(_ROUND_MS / slowest_ms))
 
-    # The contenders take turns, in rotating order, so that all meet the same power throttling.
     samples: dict[str, list[Round]] = {name: [] for name in timers}
     for index in range(rounds):
-        names = list(timers)
-        for turn in range(len(names)):
-            name = names[(index + turn) % len(names)]
+        for name in rotated(timers, index):
             with guarded(name):
                 samples[name].append(timers[name].round(calls))
 
@@ -105,13 +101,14 @@ def overheads(problem: Problem, rounds: int) -> Record:
     }
     contenders = compare(problem, variants, rounds)
     attention = foveal(problem)
+    plain, with_both = (foveal_with(problem, sink=on, stats=on).forward for on in (False, True))
     results, forward_bytes = _with_scratch_bytes(attention.forward)
     _, backward_bytes = _with_scratch_bytes(lambda: attention.backward(results["out"]))
     return {
         "contenders": contenders,
         "workspace_bytes": {"forward": forward_bytes, "backward": backward_bytes},
         "fp32_qkv_bytes": 4 * problem.workload.qkv_elements,
-        "forward_host_us": _host_microseconds(attention.forward),
+        "forward_host_us": _host_microseconds([plain, with_both], rounds),
     }
 
 
@@ -124,15 +121,15 @@ def _with_scratch_bytes(call: Callable[[], dict[str, Tensor]]) -> tuple[dict[str
     return results, peak - before - sum(result.nbytes for result in results.values())
 
 
-def _host_microseconds(call: Callable[[], object]) -> float:
+def _host_microseconds(calls: list[Callable[[], object]], rounds: int) -> list[float]:
+    """Each call's median, over bursts that are too short to fill the device's queue."""
+    seconds: list[list[float]] = [[] for _ in calls]
+    for _ in range(rounds):
+        for call, samples in zip(calls, seconds, strict=True):
+            torch.cuda.synchronize()
+            samples += (host_seconds(call, 1) for _ in range(_HOST_CALLS))
     torch.cuda.synchronize()
-    seconds = []
-    for _ in range(_HOST_CALLS):
-        began = time.perf_counter()
-        call()
-        seconds.append(time.perf_counter() - began)
-    torch.cuda.synchronize()
-    return 1e6 * statistics.median(seconds)
+    return [1e6 * statistics.median(samples) for samples in seconds]
 
 
 def kernel_breakdown(problem: Problem) -> list[Record]:

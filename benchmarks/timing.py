@@ -1,7 +1,7 @@
 """Times one round of calls, forward and backward apart."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 import torch
@@ -29,23 +29,29 @@ class Stopwatch:
     def time(self, call: Callable[[], object], calls: int) -> tuple[float, bool]:
         """Milliseconds for each call, and whether the device may have waited for the host."""
         if self._device == "cpu":
-            return 1e3 * _host_seconds(call, calls) / calls, False
+            return 1e3 * host_seconds(call, calls) / calls, False
         start, stop = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
         sleep = min(_MAX_SLEEP_S, _MIN_SLEEP_S + 2 * calls * self._host_seconds_per_call)
         torch.cuda._sleep(int(sleep * _CYCLES_PER_SECOND))
         start.record()
-        self._host_seconds_per_call = _host_seconds(call, calls) / calls
+        self._host_seconds_per_call = host_seconds(call, calls) / calls
         stop.record()
         woke_early = start.query()
         stop.synchronize()
         return start.elapsed_time(stop) / calls, woke_early
 
 
-def _host_seconds(call: Callable[[], object], calls: int) -> float:
+def host_seconds(call: Callable[[], object], calls: int) -> float:
     began = time.perf_counter()
     for _ in range(calls):
         call()
     return time.perf_counter() - began
+
+
+def rotated(contenders: Iterable[str], index: int) -> list[str]:
+    """The order of one round. It rotates so that all meet the same power throttling."""
+    names = list(contenders)
+    return [names[(index + turn) % len(names)] for turn in range(len(names))]
 
 
 @dataclass
