@@ -89,7 +89,7 @@ def test_a_cpu_copies_nothing():
     with torch.autograd.profiler.profile() as profile:
         attention(q, q, q)
     operators = {event.name for event in profile.function_events if "::" in event.name}
-    assert operators == {"foveal::attention", "aten::empty"}
+    assert operators == {"foveal::attention", "aten::new_empty", "aten::empty"}
 
 
 def test_strides_of_single_axes_do_not_matter(device, launches):

@@ -136,7 +136,7 @@ class Reader:
         return (int(value) + 2**63) % 2**64 - 2**63
 
     def number(self, name: str, value: object) -> float:
-        if isinstance(value, bool) or not isinstance(value, (float, numbers.Real)):
+        if isinstance(value, bool) or not isinstance(value, (float, int, numbers.Real)):
             raise self.wrong_type(name, value, "a number")
         return float(value)
 

@@ -16,13 +16,17 @@ from harness.layouts import arrange
 @contextlib.contextmanager
 def poisoned(value=math.nan):
     """Results start as `value`, and workspace as 0xFF bytes: NaN in every float dtype."""
-    empty = torch.empty
 
-    def filled(*args, **kwargs):
-        tensor = empty(*args, **kwargs)
-        return tensor.fill_(value if tensor.is_floating_point() else 255)
+    def filling(owner, name):
+        empty = getattr(owner, name)
 
-    with mock.patch.object(torch, "empty", filled):
+        def filled(*args, **kwargs):
+            tensor = empty(*args, **kwargs)
+            return tensor.fill_(value if tensor.is_floating_point() else 255)
+
+        return mock.patch.object(owner, name, filled)
+
+    with filling(torch, "empty"), filling(torch.Tensor, "new_empty"):
         yield
 
 

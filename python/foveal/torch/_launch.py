@@ -49,15 +49,19 @@ def _problem(
 ) -> _core.Problem:
     """Validates `inputs`. Only what C++ has no name for is refused here."""
     arguments: list[Any] = [*inputs, stage]
+    previous = None
     for index, tensor in enumerate(inputs[:TENSOR_COUNT]):
         if tensor is None:
             continue
-        name = INPUT_TENSORS[index]
-        if tensor.dtype not in _DTYPES:
-            raise unknown_dtype(name, tensor.dtype)
-        if not (tensor.is_cuda or tensor.is_cpu or (tensor.is_meta and inputs[0].is_meta)):
-            raise ValueError(f"{name} is on {tensor.device}; expected q's CPU or CUDA device")
-        arguments[index] = describe(tensor)
+        if tensor is not previous:  # Both sides often share their documents.
+            if not (tensor.is_cuda or tensor.is_cpu or (tensor.is_meta and inputs[0].is_meta)):
+                name = INPUT_TENSORS[index]
+                raise ValueError(f"{name} is on {tensor.device}; expected q's CPU or CUDA device")
+            try:
+                previous, description = tensor, describe(tensor)
+            except KeyError:
+                raise unknown_dtype(INPUT_TENSORS[index], tensor.dtype) from None
+        arguments[index] = description
     return _core.Problem(*arguments)
 
 
@@ -105,12 +109,9 @@ def _resources(workspace: Tensor) -> _core._Resources:
 
 def _empty_results(q: Tensor, v: Tensor, with_max_logit: bool) -> tuple[Tensor, Tensor, Tensor]:
     *rows, heads, _ = q.shape
-    device, statistics = q.device, statistics_dtype(q)
-    return (
-        torch.empty(*rows, heads, v.shape[-1], dtype=q.dtype, device=device),
-        torch.empty(*rows, heads, dtype=statistics, device=device),
-        torch.empty(heads if with_max_logit else 0, dtype=statistics, device=device),
-    )
+    lse = q.new_empty(*rows, heads, dtype=statistics_dtype(q))
+    max_logit = lse.new_empty(heads if with_max_logit else 0)
+    return q.new_empty(*rows, heads, v.shape[-1]), lse, max_logit
 
 
 def _empty_gradients(with_dsink: bool, with_dbias: bool, inputs: Sequence[Any]) -> _Gradients:
@@ -132,7 +133,7 @@ def forward(with_max_logit: bool, *inputs: Any) -> tuple[Tensor, Tensor, Tensor]
 
     q = inputs[0]
     out, lse, max_logit = _empty_results(q, inputs[2], with_max_logit)
-    workspace = torch.empty(problem.forward_workspace_bytes(), dtype=torch.uint8, device=q.device)
+    workspace = q.new_empty(problem.forward_workspace_bytes(), dtype=torch.uint8)
     problem.forward(
         _describe(out),
         _describe(lse),
@@ -166,7 +167,7 @@ def backward(
 
     out, dout = _addressable(out), _addressable(dout)
     dq, dk, dv, dsink, dbias = _empty_gradients(with_dsink, with_dbias, inputs)
-    workspace = torch.empty(problem.backward_workspace_bytes(), dtype=torch.uint8, device=q.device)
+    workspace = q.new_empty(problem.backward_workspace_bytes(), dtype=torch.uint8)
     problem.backward(
         _describe(out),
         _describe(lse),

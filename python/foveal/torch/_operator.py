@@ -88,12 +88,21 @@ class FovealAttentionBackward(torch.autograd.Function):
         )
 
 
-def _autograd_forward(kernel: Callable[..., Any], *arguments: Any) -> Any:
+# `Function.apply` without its Python half, which serves only functorch's transforms.
+_apply_plainly = super(torch.autograd.Function, FovealAttention).apply
+
+
+def _differentiable(
+    apply: Callable[..., Any], kernel: Callable[..., Any], arguments: tuple[Any, ...]
+) -> Any:
     # no_grad leaves forward mode on, and only the Function refuses a tangent.
     if not torch.is_grad_enabled() and forward_ad._current_level < 0:
         return kernel(*arguments)
-    leaves = arguments[1 : 1 + _DIFFERENTIABLE]
-    return FovealAttention.apply(kernel, arguments, *leaves)  # type: ignore[no-untyped-call, unused-ignore]
+    return apply(kernel, arguments, *arguments[1 : 1 + _DIFFERENTIABLE])
+
+
+def _autograd_forward(*arguments: Any) -> Any:
+    return _differentiable(FovealAttention.apply, partial(_below_autograd, _attention), arguments)
 
 
 def _autograd_backward(*arguments: Any) -> Any:
@@ -124,9 +133,7 @@ def _autocast_forward(*arguments: Any) -> Any:
 
 
 _library.impl("attention", _launch.forward, "CompositeExplicitAutograd")
-_library.impl(
-    "attention", partial(_autograd_forward, partial(_below_autograd, _attention)), "Autograd"
-)
+_library.impl("attention", _autograd_forward, "Autograd")
 _library.impl("attention", _autocast_forward, "AutocastCPU")
 _library.impl("attention", _autocast_forward, "AutocastCUDA")
 torch.library.register_fake(_attention, _launch.traced_forward, lib=_library)
@@ -165,4 +172,4 @@ def attention(*arguments: Any) -> Any:
         return _attention(*arguments)
     if torch._C._is_any_autocast_enabled():
         arguments = _autocast(arguments)
-    return _autograd_forward(_launch.forward, *arguments)
+    return _differentiable(_apply_plainly, _launch.forward, arguments)
