@@ -64,11 +64,13 @@ def counts(lengths: list[int], layout: str, ranks: int) -> dict[str, float]:
 
 
 @contextmanager
-def imagined_ranks(ranks: int) -> Iterator[None]:
-    """A process group that cannot communicate, which planning never does."""
+def imagined_ranks(ranks: int, rank: int | None = None) -> Iterator[None]:
+    """A process group that cannot communicate, which planning never does. By default this is
+    its middle rank."""
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
-    dist.init_process_group("fake", store=FakeStore(), rank=ranks // 2, world_size=ranks)
+    rank = ranks // 2 if rank is None else rank
+    dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=ranks)
     try:
         yield
     finally:

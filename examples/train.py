@@ -44,7 +44,6 @@ def loss_of(
         cp = ContextParallel(
             batch.cu_seqlens.diff(),
             group=mesh.get_group("cp"),
-            strategy="a2a" if args.device == "cuda" else "p2p",
             multiple_of=args.tp,
         )
         tokens, labels, documents = cp.shard(tokens), cp.shard(labels, fill=-100), {"cp": cp}

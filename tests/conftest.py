@@ -42,7 +42,10 @@ def pytest_collection_finish(session):
 
         on_gpu = [item for item in session.items if item.get_closest_marker("gpu")]
         given = [item.callspec.params for item in on_gpu if hasattr(item, "callspec")]
-        kernels.compile_share([params["case"] for params in given if "case" in params])
+        kernels.compile_share(
+            [params["case"] for params in given if "case" in params],
+            [case for params in given for case in params.get("staged_cases", ())],
+        )
 
 
 def pytest_runtest_call(item):

@@ -105,13 +105,14 @@ def test_warm_takes_the_kernels_of_both_bias_dtypes_or_of_neither(monkeypatch):
 
 
 def test_warm_can_take_every_variant():
-    assert _warm.needed(None, None, _warm.SCORES) == _core.variants()
+    assert _warm.needed(None, None, _warm.SCORES, stages=True) == _core.variants()
 
 
 @pytest.mark.parametrize(
     ("flags", "suffixes"),
     [
         ([], [""]),
+        (["--cp"], ["", "-stage"]),
         (["--scores", "alibi"], ["", "-alibi"]),
         (["--scores", "dropout", "softcap"], ["", "-dropout", "-softcap", "-softcap-dropout"]),
     ],
@@ -140,7 +141,7 @@ def test_warm_takes_the_smallest_kernels_that_hold_a_head(sizes, kernel):
     expected = {name for name in _core.variants() if f"-{kernel}-fp16" in name}
     shared = {name for name in _core.variants() if name.startswith("row") and "-fp16" in name}
     assert len(expected) >= 3
-    assert set(_warm.needed([sizes], ["fp16"], _warm.SCORES)) == expected | shared | {"plan"}
+    assert set(_warm.needed([sizes], ["fp16"], _warm.SCORES, True)) == expected | shared | {"plan"}
 
 
 def test_warm_fills_the_cache_once(tmp_path):

@@ -189,19 +189,19 @@ ON_GLOO = [
 ]
 
 
-def a2a_at_full_length(names):
+def at_full_length(names):
     for config in in_turn(CONTEXT_PARALLEL):
         if names is None or config.name in names:
-            check_types(config, config.case(4), ["a2a"], "cuda")
+            check_types(config, config.case(4), TYPES[:3], "cuda")
             torch.cuda.empty_cache()
 
 
 def three_configurations():
-    a2a_at_full_length(["fused_cp_1_0", "fused_cp_4_1", "fused_cp_4_2"])
+    at_full_length(["fused_cp_1_0", "fused_cp_4_1", "fused_cp_4_2"])
 
 
 def every_configuration():
-    a2a_at_full_length(None)
+    at_full_length(None)
 
 
 @pytest.mark.gpu

@@ -35,9 +35,11 @@ def make_mesh(ranks, kind=AxisType.Auto):
     return jax.make_mesh(shape, names, (kind,) * len(shape), devices=devices)
 
 
-def make_context(total, ranks, kind=AxisType.Auto, **settings):
+def make_context(total, ranks, kind=AxisType.Auto, mesh=None, **settings):
     axis_name = "cp" if isinstance(ranks, int) else PAIR
-    return ContextParallel(total, axis_name=axis_name, mesh=make_mesh(ranks, kind), **settings)
+    return ContextParallel(
+        total, axis_name=axis_name, mesh=mesh or make_mesh(ranks, kind), **settings
+    )
 
 
 def ids_of(side):
@@ -87,7 +89,10 @@ def check(case, ranks, strategy, layout, check_vma=True, **settings):
         arrays = {n: x for n, x in arrays_of(inputs).items() if n not in inputs.documents}
         if inputs.documents:
             arrays["segment_ids"] = ids_of(side)
-        run = jit(partial(differentiate, case, function=across(cp, check_vma)))
+        everywhere = jax.NamedSharding(cp.mesh, P())
+        run = jit(
+            partial(differentiate, case, function=across(cp, check_vma)), out_shardings=everywhere
+        )
         assert_accurate(case, inputs, to_torch(run(jax.tree.map(np.asarray, arrays))))
 
 
@@ -209,16 +214,11 @@ def test_a_context_is_a_static_value():
     assert tokens.tolist() == [0, 1, -100, -100, 2, 3, 4, 5]
 
 
-def test_a_gpu_takes_a2a_and_refuses_the_ring():
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_every_strategy_lowers_for_a_gpu(strategy):
     halves = [x.astype(jnp.bfloat16) for x in operands()]
-
-    def lower(strategy):
-        call = across(make_context(TOKENS, 2, strategy=strategy))
-        return gradient_of(call).trace(*halves).lower(lowering_platforms=("cuda",))
-
-    assert "foveal_backward" in lower("a2a").as_text()
-    with pytest.raises(ValueError, match='on a GPU, expected strategy="a2a"'):
-        lower("p2p")
+    traced = gradient_of(across(make_context(TOKENS, 2, strategy=strategy))).trace(*halves)
+    assert "foveal_backward" in traced.lower(lowering_platforms=("cuda",)).as_text()
 
 
 def inside(cp=None, heads=4, rows=15, **options):

@@ -56,14 +56,19 @@ def check(case, ranks, **settings):
     return results
 
 
-def every_case():
+def all_ways():
+    """Every strategy on every rank count. The way is None for a rank that sits out."""
     pairs, three = own_group((0, 1), (2, 3)), own_group((0, 1, 2))
     ways = [(4, way) for way in on_all_ranks()]
     ways += [
         (n, {"strategy": s, "group": g}) for n, g in ((2, pairs), (3, three)) for s in STRATEGIES
     ]
-    for shift, (ranks, way) in enumerate(ways):
-        if ranks == 3 and three is None:
+    return [(n, None if n == 3 and three is None else way) for n, way in ways]
+
+
+def every_case():
+    for shift, (ranks, way) in enumerate(all_ways()):
+        if way is None:
             continue
         for index, case in enumerate(tables.CASES):
             layouts = tables.layouts_of(case)
@@ -397,22 +402,43 @@ def test_a_context_needs_ranks():
         ContextParallel(LENGTHS)
 
 
-def a2a_on_a_gpu():
-    plain = EVERYTHING.but(dims=(64, 64), bias=None, softcap=None, alibi=None, dropout=0.0)
-    batched = EVERYTHING_BATCHED.but(dims=(64, 64), heads=(6, 3), bias=None, dtype=torch.bfloat16)
-    for case, layout in ((plain, "balanced"), (batched, "striped")):
-        check(case, 2, device="cuda", strategy="a2a", group=None, layout=layout)
+def on_a_gpu(cases):
+    """Every strategy on every rank count takes every third case, with the layouts in turn."""
+    failures = []
+    for shift, (ranks, way) in enumerate(all_ways()):
+        for index, case in enumerate(cases):
+            if way is None or ((index + shift) % 3 and case is not cases[0]):
+                continue
+            layouts = tables.layouts_of(case)
+            try:
+                check(
+                    case,
+                    ranks,
+                    device="cuda",
+                    layout=layouts[(index + shift // 3) % len(layouts)],
+                    **way,
+                )
+            except pytest.fail.Exception as failure:  # Only the judge fails, so all can go on.
+                failures.append(str(failure))
+    assert not failures, "\n".join(failures)
 
 
-def refusals_on_a_gpu():
-    cp = ContextParallel([64])
+def determinism_on_a_gpu():
+    case = tables.ON_GPU[-1].but(deterministic=True)
+    for way in on_all_ranks():
+        first, second = (differentiate_across(case, device="cuda", **way)[1] for _ in range(2))
+        assert_close(first, second, rtol=0, atol=0)
+
+
+def disagreement_on_a_gpu():
+    cp = ContextParallel([128])
     q = make_inputs(EVERYTHING.but(queries=dense(32), dims=(64, 64), bias=None), "cuda").q
-    with pytest.raises(ValueError, match='on a GPU, expected strategy="a2a"'):
-        attention(q, q, q, cp=cp)
     with pytest.raises(ValueError, match="disagree on causal"):
-        attention(q, q, q, causal=dist.get_rank() == 0, cp=cp.with_strategy("a2a"))
+        attention(q, q, q, causal=dist.get_rank() == 0, cp=cp)
 
 
 @pytest.mark.gpu
-def test_on_nccl(tmp_path):
-    run_ranks(2, "nccl", tmp_path, [a2a_on_a_gpu, refusals_on_a_gpu])
+@pytest.mark.parametrize("staged_cases", [tables.ON_GPU], ids=[""])
+def test_on_nccl(tmp_path, staged_cases):
+    scenarios = [partial(on_a_gpu, staged_cases), determinism_on_a_gpu, disagreement_on_a_gpu]
+    run_ranks(RANKS, "nccl", tmp_path, scenarios)

@@ -53,6 +53,9 @@ def _parser() -> argparse.ArgumentParser:
         help="also compile every combination of these score options (default: none of them)",
     )
     warm.add_argument(
+        "--cp", action="store_true", help="also compile for the strategies that exchange keys"
+    )
+    warm.add_argument(
         "--jobs",
         type=_positive,
         default=len(os.sched_getaffinity(0)),
@@ -67,7 +70,7 @@ def _main() -> None:
     if arguments.command == "info":
         print(_info.report())
         return
-    variants = _warm.needed(arguments.head_size, arguments.dtype, arguments.scores)
+    variants = _warm.needed(arguments.head_size, arguments.dtype, arguments.scores, arguments.cp)
     try:
         _warm.warm(variants, arguments.jobs)
     except RuntimeError as error:

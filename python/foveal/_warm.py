@@ -28,9 +28,10 @@ def needed(
     head_sizes: Sequence[tuple[int, int]] | None,
     dtypes: Sequence[str] | None,
     scores: Sequence[str] = (),
+    stages: bool = False,
 ) -> list[str]:
     """The variants that calls with these (D, Dv) and dtypes can use, with any of these score
-    options on or off. None stands for all."""
+    options on or off. None stands for all. `stages` adds those of context parallelism."""
     variants = _core.variants()
     listed = sorted({sizes for sizes in map(_sizes_of, variants) if sizes})
     kept = {
@@ -38,6 +39,7 @@ def needed(
         for dim, dim_v in head_sizes or listed
     }
     unwanted = {*DTYPES, *SCORES}.difference(dtypes or DTYPES, scores)
+    unwanted |= set() if stages else {"stage"}
     return [
         variant
         for variant in variants

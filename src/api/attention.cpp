@@ -85,7 +85,9 @@ RowMap row_map_of(const Tensor& pieces, i64 step) {
 
 Stage stage_of(const StageRows* stage) {
   if (stage == nullptr) return {};
-  return {row_map_of(stage->query_pieces, stage->step), row_map_of(stage->key_pieces, stage->step)};
+  return {.queries = row_map_of(stage->query_pieces, stage->step),
+          .keys = row_map_of(stage->key_pieces, stage->step),
+          .sums = {}};
 }
 
 Call lower(const Problem& problem, const StageRows* stage) {
@@ -126,17 +128,11 @@ Call lower(const Problem& problem, const StageRows* stage) {
 }
 
 const Kernels& kernels_for(const Call& call) {
-  const Kernels& kernels =
-      call.device.kind == DeviceKind::cpu ? cpu::kernels() : gpu::hopper_kernels();
-  if (call.stage.given() && !kernels.stages) {
-    refuse("cp's strategy exchanges keys, which the GPU kernels cannot attend to in stages; on a ",
-           R"(GPU, expected strategy="a2a")");
-  }
-  return kernels;
+  return call.device.kind == DeviceKind::cpu ? cpu::kernels() : gpu::hopper_kernels();
 }
 
-/// A stage adds to its results, so they are never narrow.
-DType result_dtype(const Call& call, DType plain) {
+/// What a stage adds to is never narrow.
+DType sum_dtype(const Call& call, DType plain) {
   return call.stage.given() ? api::statistics_dtype(call.dtype) : plain;
 }
 
@@ -211,6 +207,17 @@ BiasView dbias_buffer(const Tensor& dbias, const Tensor& bias, DType dtype) {
   return bias_view_of(dbias);
 }
 
+/// `result` is out or dq.
+void attach_notes(Call& call, const StageRows* stage, const Tensor& result) {
+  if (stage == nullptr) return;
+  call.stage.sums = gradient_buffer("sums", stage->sums, result, sum_dtype(call, call.dtype));
+  api::Axes rows = api::shape_of(result);
+  rows.values[--rows.rank] = 0;
+  rows.values[--rows.rank] = 0;
+  api::check_matches("keys_met", stage->keys_met, rows, DType::int32, call.device);
+  call.stage.keys_met = static_cast<int*>(stage->keys_met.data);
+}
+
 }  // namespace
 
 MaskRule api::mask_of(const Visibility& visibility) {
@@ -237,13 +244,13 @@ std::size_t api::backward_workspace_bytes(const Problem& problem, const StageRow
 
 void api::forward(const Problem& problem, const StageRows* stage, const Results& results,
                   const Resources& resources) {
-  const Call call = lower(problem, stage);
+  Call call = lower(problem, stage);
   check_input_memory(problem);
-  const DType dtype = result_dtype(call, call.dtype);
   const ForwardBuffers buffers{
-      .out = output_buffer("out", results.out, problem, dtype, Access::write),
+      .out = output_buffer("out", results.out, problem, call.dtype, Access::write),
       .lse = per_row_buffer("lse", results.lse, problem, Access::write),
       .max_logit = per_head_buffer("max_logit", results.max_logit, call)};
+  attach_notes(call, stage, results.out);
   const Kernels& kernels = kernels_for(call);
   check_resources(resources, kernels.forward_workspace_bytes(call));
   kernels.forward(call, buffers, resources);
@@ -251,23 +258,24 @@ void api::forward(const Problem& problem, const StageRows* stage, const Results&
 
 void api::backward(const Problem& problem, const StageRows* stage, const Results& results,
                    const Gradients& gradients, const Resources& resources) {
-  const Call call = lower(problem, stage);
+  Call call = lower(problem, stage);
   check_input_memory(problem);
   if (gradients.dsink.given() && !problem.sink.given()) {
     refuse("dsink is given alone; expected a sink beside it");
   }
-  const DType dtype = result_dtype(call, call.dtype);
+  const DType dtype = sum_dtype(call, call.dtype);
   const BackwardBuffers buffers{
       .out = output_buffer("out", results.out, problem, call.dtype, Access::read),
       .lse = per_row_buffer("lse", results.lse, problem, Access::read),
       .dout = output_buffer("dout", gradients.dout, problem, call.dtype, Access::read),
       .dlse = gradients.dlse.given() ? per_row_buffer("dlse", gradients.dlse, problem, Access::read)
                                      : View{},
-      .dq = gradient_buffer("dq", gradients.dq, problem.q, dtype),
+      .dq = gradient_buffer("dq", gradients.dq, problem.q, call.dtype),
       .dk = gradient_buffer("dk", gradients.dk, problem.k, dtype),
       .dv = gradient_buffer("dv", gradients.dv, problem.v, dtype),
       .dsink = per_head_buffer("dsink", gradients.dsink, call),
-      .dbias = dbias_buffer(gradients.dbias, problem.bias, result_dtype(call, problem.bias.dtype))};
+      .dbias = dbias_buffer(gradients.dbias, problem.bias, sum_dtype(call, problem.bias.dtype))};
+  attach_notes(call, stage, gradients.dq);
   const Kernels& kernels = kernels_for(call);
   check_resources(resources, kernels.backward_workspace_bytes(call));
   kernels.backward(call, buffers, resources);

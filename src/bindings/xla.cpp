@@ -132,16 +132,20 @@ Problem problem_of(const Frame& frame) {
 }
 
 /// The results of a stage share their memory with operands, which hold the sums so far.
-std::optional<api::StageRows> stage_of(const Frame& frame) {
+std::optional<api::StageRows> stage_of(const Frame& frame, std::string_view sums) {
   const auto total = frame.if_given<std::int64_t>("total");
   if (!total) return {};
-  return api::StageRows{frame.operand("query_pieces"), frame.operand("key_pieces"),
-                        frame.option<std::int64_t>("step"), *total};
+  return api::StageRows{frame.operand("query_pieces"),
+                        frame.operand("key_pieces"),
+                        frame.option<std::int64_t>("step"),
+                        *total,
+                        frame.result(sums),
+                        frame.result("keys_met")};
 }
 
 void run_forward(const Frame& frame) {
   const Results results{frame.result("out"), frame.result("lse"), frame.result("max_logit")};
-  const auto stage = stage_of(frame);
+  const auto stage = stage_of(frame, "out_sums");
   api::forward(problem_of(frame), stage ? &*stage : nullptr, results, frame.resources());
 }
 
@@ -150,7 +154,7 @@ void run_backward(const Frame& frame) {
   const Gradients gradients{frame.operand("dout"), frame.operand("dlse"), frame.result("dq"),
                             frame.result("dk"),    frame.result("dv"),    frame.result("dsink"),
                             frame.result("dbias")};
-  const auto stage = stage_of(frame);
+  const auto stage = stage_of(frame, "dq_sums");
   api::backward(problem_of(frame), stage ? &*stage : nullptr, results, gradients,
                 frame.resources());
 }

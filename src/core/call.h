@@ -49,7 +49,6 @@ struct Kernels {
   std::size_t (*backward_workspace_bytes)(const Call&);
   void (*forward)(const Call&, const ForwardBuffers&, const Resources&);
   void (*backward)(const Call&, const BackwardBuffers&, const Resources&);
-  bool stages = false;  ///< Whether it takes calls with a Stage.
 };
 
 }  // namespace foveal

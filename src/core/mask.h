@@ -24,6 +24,7 @@ struct alignas(16) VisibleKeys {
   Interval band;
 
   [[nodiscard]] FOVEAL_SHARED bool empty() const { return kept.empty() && band.empty(); }
+  [[nodiscard]] FOVEAL_SHARED int size() const { return kept.size() + band.size(); }
 };
 
 struct MaskRule {

@@ -7,6 +7,7 @@
 
 #include "core/mask.h"
 #include "core/portable.h"
+#include "core/view.h"
 
 namespace foveal {
 
@@ -33,6 +34,11 @@ struct RowMap {
   int count = 0;
   int step = 1;  ///< Above 1 only for striped rows.
 
+  [[nodiscard]] FOVEAL_SHARED bool takes_part(int row) const {
+    return count == 0 || (pieces[0].local <= row && row < pieces[count - 1].local);
+  }
+
+  /// For a row that takes part.
   [[nodiscard]] FOVEAL_SHARED int global(int row) const {
     if (count == 0) return row;
     const Piece piece = pieces[holding(row)];
@@ -87,18 +93,26 @@ struct RowMap {
   }
 };
 
-/// If given, a pass adds to its results, which all have the statistics dtype, and touches only rows
-/// with a visible pair.
+/// If given, the call is one of several that together meet every visible pair exactly once, and in
+/// which every query row takes part at least once.
 ///
-/// The forward merges into out and lse, which start as 0 and -inf, and raises max_logit. A row's
-/// earlier lse enters the softmax as a sink does, with its earlier out as that sink's value; while
-/// it is -inf the real sink enters instead, and so exactly once.
+/// out and dq have q's dtype, may start as anything, and are whole after the last of those calls.
+/// Until a row has met all its keys, it is carried in `sums`, so that it is rounded once.
 ///
-/// The backward reads the final out, in q's dtype, and the final lse. dsink gets the share of every
-/// query that the stage touches, so it is to be asked of stages that touch each query once.
+/// The forward merges into lse, which starts as -inf, and raises max_logit. A row's earlier lse
+/// enters the softmax as a sink does, with its earlier out as that sink's value; while it is -inf
+/// the real sink enters instead, and so exactly once.
+///
+/// The backward reads the final out and lse. It adds to dk, dv, dsink and dbias, which have the
+/// statistics dtype. dsink gets the share of every query that sees a key of the stage, so it is to
+/// be asked of stages in which each query does so once. A GPU adds the whole gradient of a bias
+/// that all keys share in the stage that holds the query's own key.
 struct Stage {
   RowMap queries;
   RowMap keys;
+  // The back end's notes from one stage of a pass to the next.
+  View sums;                ///< Like out or dq, in the statistics dtype. May start as anything.
+  int* keys_met = nullptr;  ///< [batch * q_rows]. Starts as zeros.
 
   [[nodiscard]] FOVEAL_SHARED bool given() const { return queries.count > 0; }
 };

@@ -30,7 +30,6 @@ const Kernels& kernels() {
                     const Resources& resources) { forward(*fastest, call, buffers, resources); },
       .backward = [](const Call& call, const BackwardBuffers& buffers,
                      const Resources& resources) { backward(*fastest, call, buffers, resources); },
-      .stages = true,
   };
   return kKernels;
 }

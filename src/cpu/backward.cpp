@@ -7,6 +7,7 @@
 
 #include "cpu/bias_gradient.h"
 #include "cpu/passes.h"
+#include "cpu/stage.h"
 #include "cpu/threads.h"
 #include "cpu/tiles.h"
 #include "cpu/turns.h"
@@ -265,8 +266,13 @@ std::size_t backward_workspace_bytes(const Call& call) {
 
 void backward(const InstructionSet& isa, const Call& call, const BackwardBuffers& buffers,
               const Resources& resources) {
-  with_arithmetic(isa, call.dtype,
-                  [&](const auto& steps) { run_backward(steps, call, buffers, resources); });
+  with_arithmetic(isa, call.dtype, [&](const auto& steps) {
+    with_result(steps, call, buffers.dq, call.shape.dim, resources.threads, [&](const View& dq) {
+      BackwardBuffers targets = buffers;
+      targets.dq = dq;
+      run_backward(steps, call, targets, resources);
+    });
+  });
 }
 
 }  // namespace foveal::cpu

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "cpu/passes.h"
+#include "cpu/stage.h"
 #include "cpu/threads.h"
 #include "cpu/tiles.h"
 
@@ -150,8 +151,12 @@ void run_forward(const Arithmetic<Real>& steps, const Call& call, const ForwardB
 
 void forward(const InstructionSet& isa, const Call& call, const ForwardBuffers& buffers,
              const Resources& resources) {
-  with_arithmetic(isa, call.dtype,
-                  [&](const auto& steps) { run_forward(steps, call, buffers, resources.threads); });
+  with_arithmetic(isa, call.dtype, [&](const auto& steps) {
+    const int threads = resources.threads;
+    with_result(steps, call, buffers.out, call.shape.dim_v, threads, [&](const View& out) {
+      run_forward(steps, call, {out, buffers.lse, buffers.max_logit}, threads);
+    });
+  });
 }
 
 }  // namespace foveal::cpu

@@ -96,7 +96,8 @@ Plan::Plan(const Call& call) : q_rows(call.shape.q_rows) {
 
   visible.resize(static_cast<i64>(call.shape.batch) * q_rows);
   blind_rows = std::ssize(visible);
-  const auto& [query_map, key_map] = call.stage;
+  const RowMap& query_map = call.stage.queries;
+  const RowMap& key_map = call.stage.keys;
   for (const auto& [batch, queries, keys] : documents) {
     const Interval rows = query_map.local(queries);
     const int key_count = key_map.local(keys).size();

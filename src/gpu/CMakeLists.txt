@@ -2,7 +2,7 @@
 file(GLOB_RECURSE kernel_sources CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR}/src
      kernels/*.cu kernels/*.cuh kernels/*.h)
 list(APPEND kernel_sources core/bias.h core/boundaries.h core/mask.h core/portable.h core/scores.h
-     core/view.h)
+     core/stage.h core/view.h)
 
 set(entries "")
 foreach(name IN LISTS kernel_sources)

@@ -22,7 +22,7 @@ class Forward {
     plan_.queries.blanks[0] = {buffers.out, call_.shape.heads, call_.shape.dim_v};
     plan_.lse = buffers.lse;
     plan_.max_logit = static_cast<float*>(buffers.max_logit);
-    launch_plan(stream, plan_, stream.multiprocessors());
+    launch_plan(stream, plan_, persistent_blocks(stream, call_));
 
     hopper::Params params{};
     params.work = plan_.lists[0];
@@ -57,26 +57,27 @@ class Backward {
     sink_sums_ = workspace.take<float>(i64{shape_.heads} * sink_pieces());
     if (call.bias.given) bias_plan_ = reserve_bias_gradient(call, plan_, workspace);
 
-    adds_key_gradients_ = keys.heads.per_item < shape_.group();
+    // A stage's dk and dv are sums already.
+    rounds_key_gradients_ = keys.heads.per_item < shape_.group() && !call.stage.given();
     dq_floats_ =
         keys.tiling.pass == hopper::Pass::dq_dk_dv ? q_rows_ * shape_.heads * shape_.dim : 0;
-    dk_floats_ = adds_key_gradients_ ? k_rows_ * shape_.kv_heads * shape_.dim : 0;
-    dv_floats_ = adds_key_gradients_ ? k_rows_ * shape_.kv_heads * shape_.dim_v : 0;
+    dk_floats_ = rounds_key_gradients_ ? k_rows_ * shape_.kv_heads * shape_.dim : 0;
+    dv_floats_ = rounds_key_gradients_ ? k_rows_ * shape_.kv_heads * shape_.dim_v : 0;
     sums_ = workspace.take<float>(dq_floats_ + dk_floats_ + dv_floats_);
   }
 
   void launch(const Stream& stream, const BackwardBuffers& buffers) {
     const RowwiseKernels& rowwise = rowwise_kernels(stream, call_.dtype);
     plan_.queries.blanks[0] = {buffers.dq, shape_.heads, shape_.dim};
-    plan_.keys.blanks[0] = {buffers.dk, shape_.kv_heads, shape_.dim};
-    plan_.keys.blanks[1] = {buffers.dv, shape_.kv_heads, shape_.dim_v};
-    launch_plan(stream, plan_, stream.multiprocessors());
+    plan_.keys.blanks[0] = key_blank(buffers.dk, shape_.dim);
+    plan_.keys.blanks[1] = key_blank(buffers.dv, shape_.dim_v);
+    launch_plan(stream, plan_, persistent_blocks(stream, call_));
     stream.zero(sums_, static_cast<std::size_t>(dq_floats_ + dk_floats_ + dv_floats_) * 4);
 
     if (!schedule_.front().tiling.writes_statistics()) {
-      const StatisticsParams params{shape_,           buffers.out,          buffers.dout,
-                                    buffers.lse,      buffers.dlse,         plan_.visible_keys,
-                                    plan_.statistics, plan_.statistics_rows};
+      const StatisticsParams params{shape_,           buffers.out,           buffers.dout,
+                                    buffers.lse,      buffers.dlse,          plan_.visible_keys,
+                                    plan_.statistics, plan_.statistics_rows, call_.stage.given()};
       stream.launch(rowwise.statistics, threads(q_rows_ * shape_.heads * 4), &params);
     }
     launch_steps(stream, buffers);
@@ -86,10 +87,11 @@ class Backward {
                                     plan_.statistics_rows,
                                     plan_.visible_keys,
                                     buffers.dq,
-                                    static_cast<float>(call_.scale)};
+                                    static_cast<float>(call_.scale),
+                                    plan_.stage};
       stream.launch(rowwise.round_dq, threads(dq_floats_ / 8), &params);
     }
-    if (adds_key_gradients_) {
+    if (rounds_key_gradients_) {
       const RoundKeyParams params{shape_,     dk_sums(), dv_sums(), plan_.visible_queries,
                                   buffers.dk, buffers.dv};
       stream.launch(rowwise.round_dk_dv, threads((dk_floats_ + dv_floats_) / 8), &params);
@@ -107,9 +109,9 @@ class Backward {
     params.lse = buffers.lse;
     params.dlse = buffers.dlse;
     params.dq = buffers.dq;
-    params.dk = adds_key_gradients_ ? key_view(dk_sums(), shape_.dim) : buffers.dk;
-    params.dv = adds_key_gradients_ ? key_view(dv_sums(), shape_.dim_v) : buffers.dv;
-    params.add_key_gradients = adds_key_gradients_;
+    params.dk = rounds_key_gradients_ ? key_view(dk_sums(), shape_.dim) : buffers.dk;
+    params.dv = rounds_key_gradients_ ? key_view(dv_sums(), shape_.dim_v) : buffers.dv;
+    params.add_key_gradients = rounds_key_gradients_ || call_.stage.given();
     params.statistics = plan_.statistics;
     params.statistics_rows = plan_.statistics_rows;
     params.dq_sums = dq_sums();
@@ -132,7 +134,8 @@ class Backward {
                             plan_.sink_blocks_done,
                             plan_.faulty,
                             shape_.heads,
-                            sink_pieces()};
+                            sink_pieces(),
+                            call_.stage.given()};
     stream.launch(rowwise.sink_gradient, {i64{head_folds()} * params.pieces, kRowwiseThreads},
                   &params);
   }
@@ -149,6 +152,15 @@ class Backward {
   [[nodiscard]] float* dk_sums() const { return sums_ + dq_floats_; }
   [[nodiscard]] float* dv_sums() const { return dk_sums() + dk_floats_; }
 
+  /// A stage's has two 16-bit halves for each element.
+  [[nodiscard]] Blank key_blank(const View& view, int columns) const {
+    const int halves = call_.stage.given() ? 2 : 1;
+    return {{view.data, halves * view.batch_stride, halves * view.row_stride,
+             halves * view.head_stride},
+            shape_.kv_heads,
+            halves * columns};
+  }
+
   [[nodiscard]] View key_view(float* sums, i64 columns) const {
     const i64 row = shape_.kv_heads * columns;
     return {sums, shape_.k_rows * row, row, columns};
@@ -162,7 +174,7 @@ class Backward {
   PlanParams plan_;
   BiasPlan bias_plan_{};
   float* sink_sums_ = nullptr;
-  bool adds_key_gradients_ = false;
+  bool rounds_key_gradients_ = false;
   float* sums_ = nullptr;  // The fp32 sums of dq, dk and dv, where the schedule has them.
   i64 dq_floats_ = 0;
   i64 dk_floats_ = 0;

@@ -46,7 +46,8 @@ BiasPlan reserve_bias_gradient(const Call& call, PlanParams& plan, Workspace& wo
 void launch_bias_gradient(const Stream& stream, const Call& call, const PlanParams& plan,
                           BiasPlan bias_plan, const BackwardBuffers& buffers,
                           hopper::Params& params) {
-  const BiasShape& own = call.bias.shape;
+  BiasShape own = call.bias.shape;
+  if (own.k_rows > 1) own.k_rows = call.shape.k_rows;
   const i64 elements = i64{own.batch} * own.heads * own.q_rows * own.k_rows;
   if (elements == 0) return;
   const BiasRowKernels& kernels = bias_row_kernels(stream, call.dtype);
@@ -68,7 +69,9 @@ void launch_bias_gradient(const Stream& stream, const Call& call, const PlanPara
                            static_cast<const float*>(call.sink),
                            own,
                            buffers.dbias,
-                           call.bias.float32};
+                           call.bias.float32,
+                           plan.stage,
+                           call.stage.keys};
   stream.launch(kernels.sums, warps(elements), &sums);
 }
 

@@ -2,6 +2,7 @@
 
 #include <numbers>
 
+#include "gpu/planner.h"
 #include "gpu/variants.h"
 
 namespace foveal::gpu {
@@ -82,10 +83,11 @@ void launch_step(const Stream& stream, const Call& call, const PlanParams& plan,
   params.heads_per_item = step.heads.per_item;
   params.deterministic = call.deterministic;
   set_scores(params, call);
+  params.stage = plan.stage;
   params.visible_keys = plan.visible_keys;
   params.visible_queries = plan.visible_queries;
   stream.launch(hopper_kernel(stream, call.dtype, tiling, options_of(call)),
-                {stream.multiprocessors(), tiling.threads(), hopper::kSharedBytes}, &params);
+                {persistent_blocks(stream, call), tiling.threads(), hopper::kSharedBytes}, &params);
 }
 
 }  // namespace foveal::gpu

@@ -33,6 +33,19 @@ bool same(const Boundaries& a, const Boundaries& b) {
          fields(a.seqlens) == fields(b.seqlens) && fields(a.segment_ids) == fields(b.segment_ids);
 }
 
+void reserve_stage(const Call& call, PlanParams& plan, Workspace& workspace) {
+  const Shape& shape = call.shape;
+  plan.queries.map = call.stage.queries;
+  plan.keys.map = call.stage.keys;
+  plan.keys_met = call.stage.keys_met;
+  plan.stage.sums = call.stage.sums;
+  plan.stage.visits = workspace.take<Visit>(i64{shape.batch} * shape.q_rows);
+  if (call.bias.given || call.scores.has_alibi || call.dropout.on()) {
+    plan.stage.query_rows = workspace.take<int>(shape.q_rows);
+    plan.stage.key_rows = workspace.take<int>(shape.k_rows);
+  }
+}
+
 /// Kernels number (row, query head) pairs, and so work items, in 32 bits.
 void require_countable(const char* name, i64 rows, int heads) {
   if (rows * heads <= std::numeric_limits<int>::max()) return;
@@ -54,6 +67,9 @@ PlanParams reserve_plan(const Call& call, Workspace& workspace) {
   plan.queries = reserve_side(call.queries, shape.batch, workspace);
   plan.keys = reserve_side(call.keys, shape.batch, workspace);
   if (same(call.queries, call.keys)) plan.keys = plan.queries;
+  plan.queries.rows = shape.q_rows;
+  plan.keys.rows = shape.k_rows;
+  if (call.stage.given()) reserve_stage(call, plan, workspace);
   plan.faulty = workspace.take<int>(1);
   plan.visible_keys = workspace.take<VisibleKeys>(i64{shape.batch} * shape.q_rows);
   return plan;
@@ -68,13 +84,20 @@ void reserve_work(PlanParams& plan, const Step& step, Workspace& workspace) {
   work.tile_rows = step.tiling.tile_rows >> (of_queries ? 0 : step.heads.fold_log2);
   work.heads = plan.shape.heads / step.heads.per_item;
 
-  const i64 rows = i64{plan.shape.batch} * side.boundaries.rows;
+  const i64 rows = i64{plan.shape.batch} * side.rows;
   const i64 runs = most_runs(side.boundaries, plan.shape.batch);
   const i64 items = std::min(rows, runs + rows / work.block_rows);
   work.queue = workspace.take<Queue>(1);
   work.in_storage_order = workspace.take<Item>(items);
   work.heaviest_first = workspace.take<Item>(items);
   work.first_item = workspace.take<int>(runs);
+}
+
+int persistent_blocks(const Stream& stream, const Call& call) {
+  // A block that holds its multiprocessor to the end would keep a stage's exchange from starting.
+  constexpr int kForCommunication = 8;
+  const int all = stream.multiprocessors();
+  return call.stage.given() ? all - std::min(kForCommunication, all / 16) : all;
 }
 
 void launch_plan(const Stream& stream, PlanParams& plan, int blocks) {

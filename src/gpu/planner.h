@@ -15,6 +15,9 @@ PlanParams reserve_plan(const Call& call, Workspace& workspace);
 /// Adds the list that `step` draws from.
 void reserve_work(PlanParams& plan, const Step& step, Workspace& workspace);
 
+/// How many blocks an attention kernel gets: one per multiprocessor, but for a few in a stage.
+int persistent_blocks(const Stream& stream, const Call& call);
+
 /// `blocks` will draw from each work list.
 void launch_plan(const Stream& stream, PlanParams& plan, int blocks);
 

@@ -134,20 +134,22 @@ Step query_step(Pass pass, const Call& call) {
   return {find_tiling(pass, call).value(), {1 << fold, fold}};
 }
 
-/// How many rows of the other side a row can see, for a document of the mean length. The number of
-/// segments is unknown to the host; they count as short.
-i64 typical_reach(const Call& call, const Boundaries& other) {
+/// How many of the other side's `rows` a row can see, for a document of the mean length. The number
+/// of segments is unknown to the host; they count as short.
+i64 typical_reach(const Call& call, const Boundaries& other, i64 rows) {
   if (other.segment_ids.given || other.slots == 0) return 0;
-  return std::min(i64{call.shape.batch} * other.rows / other.slots, mask_reach(call.mask));
+  return std::min({i64{call.shape.batch} * other.rows / other.slots, mask_reach(call.mask), rows});
 }
 
 /// Fusing dq saves two products in seven, but zeroes, adds to and rounds an fp32 copy of dq.
 std::optional<Tiling> fused_tiling(const Call& call) {
   const auto tiling = find_tiling(Pass::dq_dk_dv, call);
   if (call.deterministic || !tiling || tiling->dim != call.shape.dim) return std::nullopt;
+  // That copy spans all of a stage's queries, however few keys it has.
+  if (call.stage.given() && call.shape.k_rows < call.shape.q_rows / 4) return std::nullopt;
   // At head size 64 the second pass's exponentials cost as much as its products.
   const i64 break_even = tiling->dim == 64 ? 640 : 2048;
-  return typical_reach(call, call.keys) > break_even ? tiling : std::nullopt;
+  return typical_reach(call, call.keys, call.shape.k_rows) > break_even ? tiling : std::nullopt;
 }
 
 /// An item that walks a whole group of heads owns its dk and dv. Groups are split where that would
@@ -157,8 +159,9 @@ HeadGrouping key_heads(const Call& call, const Tiling& tiling) {
   constexpr i64 kMostStreamedBytes = 32 << 20;
   const Shape& shape = call.shape;
   const i64 blocks = i64{shape.batch} * ceil_div(shape.k_rows, tiling.block_rows());
-  const i64 bytes_per_head =
-      tiling.pass == Pass::dq_dk_dv ? typical_reach(call, call.queries) * shape.dim * 8 : 0;
+  const i64 bytes_per_head = tiling.pass == Pass::dq_dk_dv
+                                 ? typical_reach(call, call.queries, shape.q_rows) * shape.dim * 8
+                                 : 0;
   int heads = shape.group();
   while (!call.deterministic && heads > 1 &&
          (shape.group() % heads != 0 || blocks * (shape.heads / heads) < kFewestItems ||
@@ -174,7 +177,7 @@ HeadGrouping key_heads(const Call& call, const Tiling& tiling) {
 hopper::Options options_of(const Call& call) {
   const int bias_bytes = call.bias.float32 ? 4 : 2;
   return {call.scores.softcap > 0, call.scores.has_alibi, call.dropout.on(),
-          call.bias.given ? bias_bytes : 0};
+          call.bias.given ? bias_bytes : 0, call.stage.given()};
 }
 
 std::span<const Tiling> tilings_for(hopper::Options options) {

@@ -58,7 +58,8 @@ auto fields_of(const Tiling& t) {
 
 auto fields_of(Options options) {
   return std::array{static_cast<int>(options.softcap), static_cast<int>(options.alibi),
-                    static_cast<int>(options.dropout), options.bias_bytes};
+                    static_cast<int>(options.dropout), options.bias_bytes,
+                    static_cast<int>(options.staged)};
 }
 
 /// Initialisers that suit enumerations too.
@@ -79,7 +80,14 @@ std::string name_of(const Tiling& tiling, Options options, const std::string& dt
   return std::string(code_of(tiling.pass).name) + "-" + std::to_string(tiling.dim) + "x" +
          std::to_string(tiling.dim_v) + dtype_suffix + (options.softcap ? "-softcap" : "") +
          (options.alibi ? "-alibi" : "") + (options.dropout ? "-dropout" : "") +
-         (options.bias_bytes > 0 ? "-bias" : "") + (options.bias_bytes == 4 ? "32" : "");
+         (options.bias_bytes > 0 ? "-bias" : "") + (options.bias_bytes == 4 ? "32" : "") +
+         (options.staged ? "-stage" : "");
+}
+
+/// Where keys are resident, only global rows set a stage's code apart.
+Options effective(Options options, const Tiling& tiling) {
+  if (!tiling.queries_resident()) options.staged = options.maps_rows();
+  return options;
 }
 
 /// Loads each key's value once. Threads that want other keys do not wait for it.
@@ -145,6 +153,7 @@ const BiasRowKernels& bias_row_kernels(const Stream& stream, DType dtype) {
 }
 
 Function hopper_kernel(const Stream& stream, DType dtype, const Tiling& tiling, Options options) {
+  options = effective(options, tiling);
   static Loaded<std::tuple<int, DType, decltype(fields_of(tiling)), decltype(fields_of(options))>,
                 Function>
       loaded;
@@ -160,14 +169,16 @@ std::map<std::string, Program> all_programs() {
     const std::string suffix = dtype == DType::float16 ? "-fp16" : "-bf16";
     programs["rowwise" + suffix] = program_of("rowwise.cu", dtype);
     programs["rows" + suffix + "-bias"] = program_of("bias_rows.cu", dtype);
-    for (int bits = 0; bits < 3 * 8; ++bits) {
-      const Options options{(bits & 1) != 0, (bits & 2) != 0, (bits & 4) != 0, bits / 8 * 2};
-      for (const Tiling& tiling : tilings_for(options)) {
-        programs[name_of(tiling, options, suffix)] = program_of(tiling, options, dtype);
-      }
-    }
-    for (const Tiling& tiling : narrow_tilings()) {
-      programs[name_of(tiling, {}, suffix) + "-narrow"] = program_of(tiling, {}, dtype);
+    for (int bits = 0; bits < 3 * 16; ++bits) {
+      const Options options{(bits & 1) != 0, (bits & 2) != 0, (bits & 4) != 0, bits / 16 * 2,
+                            (bits & 8) != 0};
+      const auto add = [&](Tiling tiling, const char* ending) {
+        const Options own = effective(options, tiling);
+        programs[name_of(tiling, own, suffix) + ending] = program_of(tiling, own, dtype);
+      };
+      for (const Tiling& tiling : tilings_for(options)) add(tiling, "");
+      if (options.any()) continue;
+      for (const Tiling& tiling : narrow_tilings()) add(tiling, "-narrow");
     }
   }
   return programs;

@@ -23,7 +23,7 @@ def to_jax(tree, device="cpu"):
             values = x.view(torch.int16).numpy().view(jnp.bfloat16)
         else:
             values = x.numpy()
-        return jax.device_put(values, jax.devices(device)[0])
+        return jax.device_put(values, jax.local_devices(backend=device)[0])
 
     return jax.tree.map(convert, tree)
 

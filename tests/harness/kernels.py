@@ -24,9 +24,10 @@ def _family(case):
     return "-".join(words)
 
 
-def needed(cases):
+def needed(cases, staged_cases=()):
     """Their variants, and those that serve every head size."""
-    families = set(map(_family, cases))
+    families = {*map(_family, [*cases, *staged_cases])}
+    families |= {f"{_family(case)}-stage" for case in staged_cases}
     return [
         name
         for name in _core.variants()
@@ -35,9 +36,9 @@ def needed(cases):
     ]
 
 
-def compile_share(cases):
+def compile_share(cases, staged_cases):
     """Under pytest-xdist, each worker takes its own share."""
     workers = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1"))
     worker = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
     with ThreadPoolExecutor(max(1, len(os.sched_getaffinity(0)) // workers)) as pool:
-        list(pool.map(_core.warm, needed(cases)[worker::workers]))
+        list(pool.map(_core.warm, needed(cases, staged_cases)[worker::workers]))

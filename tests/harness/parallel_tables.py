@@ -60,6 +60,25 @@ LONG = _case(
     "2999", packed([1000, *[250] * 4, 999]), causal=True, heads=(4, 1), dims=(8, 8), alibi=0.02
 )
 
+_SIXTEEN_BITS = (torch.bfloat16, torch.float16)
+_MIXED = packed([700, 3, 1290, 129, 0, 411], gap=5, after=9)
+# The small cases, and those with many tiles to a stage, for each pass and head size.
+ON_GPU = [
+    *(case if case.dtype in _SIXTEEN_BITS else case.but(dtype=torch.bfloat16) for case in CASES),
+    _case("fused-128", dense(8500), causal=True, dims=(128, 128), sink=5, dlse=True),
+    _case("fused-64", packed([3100, 2000], gap=7), causal=True, dims=(64, 64), heads=(24, 3)),
+    _case("two-passes", _MIXED, dims=(128, 128), deterministic=True, sink=20, gain=2.0),
+    _case("window-128", _MIXED, causal=True, window=(127, 0), keep_first=4, dims=(64, 64), sink=2),
+    _case("256", _MIXED, causal=True, dims=(256, 256), sink=2, dlse=True),
+    _case("192-128-long", _MIXED, causal=True, dims=(192, 128), heads=(12, 12)),
+    _case("odd-sizes", _UNEVEN, causal=True, dims=(21, 13), sink=0, dlse=True),
+    EVERYTHING.but(name="everything-128", queries=_MIXED, window=(600, 0), dims=(128, 128)),
+    _case("aligned-bias", dense(2, 1536), causal=True, bias=Bias("1hqk")),
+    _case("long-bias-by-key", padded(900, [900, 333]), bias=Bias("b11k", float32=True)),
+    _case("long-alibi", _MIXED, alibi=0.05),
+    _case("long-dropout", _MIXED, causal=True, dropout=0.2),
+]
+
 
 def lengths_of(side):
     """`lengths` and `seqlens`: one list each for a pack, and else one per batch row."""

@@ -18,7 +18,7 @@ from harness.torch_front import differentiate, poisoned
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
 
-def _share_one_gpu(rank):
+def share_one_gpu(rank):
     """NCCL takes ranks with different host ids for different machines."""
     os.environ["NCCL_HOSTID"] = f"rank-{rank}"
     os.environ["NCCL_SOCKET_IFNAME"] = LOOPBACK
@@ -29,7 +29,7 @@ def _share_one_gpu(rank):
 def _run_rank(rank, ranks, backend, folder, scenarios):
     os.environ["GLOO_SOCKET_IFNAME"] = LOOPBACK
     if backend == "nccl":
-        _share_one_gpu(rank)
+        share_one_gpu(rank)
     else:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
     torch.set_num_threads(1)
@@ -40,7 +40,9 @@ def _run_rank(rank, ranks, backend, folder, scenarios):
         try:
             scenario()
         except BaseException as error:  # pytest's failures are no Exception.
-            raise AssertionError(f"{scenario.__name__} failed on rank {rank}") from error
+            raise AssertionError(
+                f"{getattr(scenario, 'func', scenario).__name__} failed on rank {rank}"
+            ) from error
     (folder / f"passed.{rank}").touch()
     dist.barrier()
     dist.destroy_process_group()

@@ -43,7 +43,10 @@ def so_far(result: str) -> str:
     return f"{result}_so_far"
 
 
-AXES |= {so_far(name): AXES[name] for name in ("out", "lse", "max_logit", *PRIMAL_OF)}
+# The stages' notes on out or dq (src/core/stage.h).
+NOTES = {"out_sums": AXES["out"], "dq_sums": AXES["dq"], "keys_met": ("batch", "queries")}
+AXES |= NOTES
+AXES |= {so_far(name): AXES[name] for name in ("out", "lse", "max_logit", *PRIMAL_OF, *NOTES)}
 
 
 def statistics_dtype(q: jax.Array) -> np.dtype[Any]:

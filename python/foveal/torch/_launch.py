@@ -23,8 +23,9 @@ _SCALE = -8  # Its place in `inputs`, which end with `deterministic`.
 _CPU = -1
 _GPU_HEAD_MULTIPLE = 8
 _Gradients: TypeAlias = tuple[Tensor, Tensor, Tensor, Tensor, Tensor]
-# The pieces of the queries and of the keys, their step, and the rows of the unsharded problem.
-Stage: TypeAlias = tuple[Tensor, Tensor, int, int]
+# The fields of src/api/stage.h: the pieces of the queries and of the keys, their step, the rows of
+# the unsharded problem, the sums and the keys met.
+Stage: TypeAlias = tuple[Tensor, Tensor, int, int, Tensor, Tensor]
 _DTYPES = {getattr(torch, name): dtype for name, dtype in _core.DType.__members__.items()}
 
 
@@ -65,7 +66,7 @@ def _problem(
     return _core.Problem(*arguments)
 
 
-def _addressable(tensor: Tensor) -> Tensor:
+def addressable(tensor: Tensor) -> Tensor:
     """`tensor` if kernels can use it in place, and else a dense copy with zeros after each head."""
     if _core.addressable(_describe(tensor)):
         return tensor
@@ -77,14 +78,14 @@ def _addressable(tensor: Tensor) -> Tensor:
     return padded
 
 
-def _addressable_inputs(inputs: Sequence[Any]) -> list[Any]:
-    changed = [*map(_addressable, inputs[:3]), *inputs[3:]]
+def addressable_inputs(inputs: Sequence[Any]) -> list[Any]:
+    changed = [*map(addressable, inputs[:3]), *inputs[3:]]
     if changed[_SCALE] is None:
         changed[_SCALE] = inputs[0].shape[-1] ** -0.5
     return changed
 
 
-def _with_quick_bias(inputs: Sequence[Any]) -> Sequence[Any]:
+def with_quick_bias(inputs: Sequence[Any]) -> Sequence[Any]:
     """A GPU reads keys that lie apart many times slower. The copy keeps broadcast axes so."""
     bias = inputs[_BIAS]
     if bias is None or not bias.is_cuda or not 0 < bias.ndim <= 4 or bias.stride(-1) <= 1:
@@ -93,7 +94,7 @@ def _with_quick_bias(inputs: Sequence[Any]) -> Sequence[Any]:
     return *inputs[:_BIAS], own.contiguous().expand_as(bias), *inputs[_BIAS + 1 :]
 
 
-def _unpadded(result: Tensor, like: Tensor) -> Tensor:
+def unpadded(result: Tensor, like: Tensor) -> Tensor:
     size = like.shape[-1]
     if result.shape[-1] == size:
         return result
@@ -125,11 +126,11 @@ def _empty_gradients(with_dsink: bool, with_dbias: bool, inputs: Sequence[Any]) 
 
 def forward(with_max_logit: bool, *inputs: Any) -> tuple[Tensor, Tensor, Tensor]:
     """Returns out, lse and max_logit, which is empty unless it was asked for."""
-    held = _with_quick_bias(inputs)
+    held = with_quick_bias(inputs)
     problem = _problem(held)
     if not problem.addressable():
-        out, lse, max_logit = forward(with_max_logit, *_addressable_inputs(held))
-        return _unpadded(out, inputs[2]), lse, max_logit
+        out, lse, max_logit = forward(with_max_logit, *addressable_inputs(held))
+        return unpadded(out, inputs[2]), lse, max_logit
 
     q = inputs[0]
     out, lse, max_logit = _empty_results(q, inputs[2], with_max_logit)
@@ -157,15 +158,15 @@ def backward(
     # Read here, so that a compiled graph follows the switch too.
     if torch.are_deterministic_algorithms_enabled():
         inputs = (*inputs[:-1], True)
-    held = _with_quick_bias(inputs)
+    held = with_quick_bias(inputs)
     problem = _problem(held)
     if not problem.addressable():
         dq, dk, dv, dsink, dbias = backward(
-            with_dsink, with_dbias, out, lse, dout, dlse, *_addressable_inputs(held)
+            with_dsink, with_dbias, out, lse, dout, dlse, *addressable_inputs(held)
         )
-        return _unpadded(dq, q), _unpadded(dk, k), _unpadded(dv, v), dsink, dbias
+        return unpadded(dq, q), unpadded(dk, k), unpadded(dv, v), dsink, dbias
 
-    out, dout = _addressable(out), _addressable(dout)
+    out, dout = addressable(out), addressable(dout)
     dq, dk, dv, dsink, dbias = _empty_gradients(with_dsink, with_dbias, inputs)
     workspace = q.new_empty(problem.backward_workspace_bytes(), dtype=torch.uint8)
     problem.backward(
@@ -183,12 +184,10 @@ def backward(
     return dq, dk, dv, dsink, dbias
 
 
-def check_stage(inputs: Sequence[Any], total: int, *, runs: bool) -> None:
-    """Validates one rank's part of a problem of `total` rows, and if it `runs`, its back end."""
+def check_stage(inputs: Sequence[Any], total: int) -> None:
+    """Validates one rank's part of a problem of `total` rows."""
     pieces = 0, _core.DType.int32, inputs[0].get_device(), (1, 2), (2, 1)
-    problem = _problem(inputs, stage=(pieces, pieces, 1, total))
-    if runs:
-        problem.forward_workspace_bytes()
+    _problem(inputs, stage=(pieces, pieces, 1, total, None, None))
 
 
 def forward_stage(inputs: Sequence[Any], stage: Stage, *results: Tensor | None) -> None:
@@ -204,7 +203,8 @@ def backward_stage(inputs: Sequence[Any], stage: Stage, *tensors: Tensor | None)
 def _run_stage(
     direction: str, inputs: Sequence[Any], stage: Stage, tensors: Sequence[Tensor | None]
 ) -> None:
-    problem = _problem(inputs, stage=(_describe(stage[0]), _describe(stage[1]), *stage[2:]))
+    fields: Any = tuple(x if isinstance(x, int) else _describe(x) for x in stage)
+    problem = _problem(inputs, stage=fields)
     size = getattr(problem, f"{direction}_workspace_bytes")()
     workspace = torch.empty(size, dtype=torch.uint8, device=inputs[0].device)
     described = (None if x is None else _describe(x) for x in tensors)

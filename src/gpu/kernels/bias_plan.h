@@ -45,9 +45,11 @@ struct BiasSumParams {
   FoldedRows rows;
   View dlse;
   const float* sink;
-  BiasShape dbias_shape;
+  BiasShape dbias_shape;  ///< With a stage's local keys.
   BiasView dbias;
   bool float32;
+  StagePlan stage;
+  RowMap stage_keys;
 };
 
 }  // namespace foveal::gpu

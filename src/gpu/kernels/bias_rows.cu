@@ -34,6 +34,10 @@ FOVEAL_DEVICE float row_gradient(const BiasSumParams& params, int batch, int hea
   const RowStatistics row =
       params.statistics[params.rows.index(batch * params.shape.q_rows + query, head)];
   if (row.lse2 == infinity()) return 0;
+  if (params.stage.given()) {
+    const int own = params.stage.query_rows[query];
+    if (own == kNoRow || params.stage_keys.local(Interval{own, own + 1}).empty()) return 0;
+  }
   float sum = params.dlse.data != nullptr ? *params.dlse.at<float>(batch, query, head) : 0.0F;
   if (params.sink != nullptr) sum += fast_exp2(params.sink[head] * kLog2E - row.lse2) * row.delta;
   return sum;
@@ -68,7 +72,7 @@ extern "C" __global__ __launch_bounds__(kRowwiseThreads) void foveal_bias_spans(
 }
 
 /// One warp per element of dbias.
-extern "C" __global__ __launch_bounds__(kRowwiseThreads) void foveal_bias_sums(
+extern "C" __global__ __launch_bounds__(kRowwiseThreads, 4) void foveal_bias_sums(
     const __grid_constant__ BiasSumParams params) {
   wait_for_earlier_kernels();
   const Shape& shape = params.shape;
@@ -100,8 +104,14 @@ extern "C" __global__ __launch_bounds__(kRowwiseThreads) void foveal_bias_sums(
   }
   const float total = sum_over_lanes(static_cast<float>(sum), 1, 32);
   if (lane_index() != 0) return;
-  store_value(params.dbias.data, params.dbias.offset(batch, head, query, key), params.float32,
-              *params.plan.faulty != 0 ? not_a_number() : total);
+  const float value = *params.plan.faulty != 0 ? not_a_number() : total;
+  const BiasView& dbias = params.dbias;
+  if (!params.stage.given()) {
+    return store_value(dbias.data, dbias.offset(batch, head, query, key), params.float32, value);
+  }
+  const int column = key_sums != nullptr ? params.stage.key_rows[key] : 0;
+  if (column != kNoRow)
+    static_cast<float*>(dbias.data)[dbias.offset(batch, head, query, column)] += value;
 }
 
 }  // namespace foveal::gpu

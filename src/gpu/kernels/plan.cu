@@ -45,45 +45,84 @@ FOVEAL_DEVICE void fill_statistics(const PlanParams& params, int batch, int row,
   }
 }
 
-/// Writes one row's intervals, and returns whether they are empty.
-FOVEAL_DEVICE bool lower_row(const PlanParams& params, bool of_queries, int flat_row, bool faulty) {
+/// What no attention kernel will write of a row.
+struct Gaps {
+  bool results;
+  bool statistics;
+};
+
+/// Counts the keys that a query meets in this stage, of all that it sees. A query without any gets
+/// its blanks in its first stage.
+FOVEAL_DEVICE bool meet_keys(const PlanParams& params, int flat_row, int here, int all) {
+  const int earlier = params.keys_met[flat_row];
+  params.keys_met[flat_row] = all == 0 ? -1 : earlier + here;
+  if (here > 0) {
+    params.stage.visits[flat_row] = {earlier > 0, earlier + here < all, earlier + here == all};
+  }
+  return all == 0 && earlier == 0;
+}
+
+/// Writes one row's intervals.
+FOVEAL_DEVICE Gaps lower_row(const PlanParams& params, bool of_queries, int flat_row, bool faulty) {
   const Side& side = of_queries ? params.queries : params.keys;
   const Side& other = of_queries ? params.keys : params.queries;
-  const int row = flat_row % side.boundaries.rows;
+  const bool staged = params.stage.given();
+  const bool takes_part = side.map.takes_part(flat_row % side.rows);
+  const int row = takes_part ? side.map.global(flat_row % side.rows) : kNoRow;
   RowDocument document{};
-  if (!faulty) document = document_of(side, other, flat_row / side.boundaries.rows, row);
-  if (of_queries) {
-    VisibleKeys keys;
-    if (document.found) keys = params.mask.keys_seen_by(row, document.own, document.partner);
-    params.visible_keys[flat_row] = keys;
-    if (params.diagonals != nullptr) {
-      params.diagonals[flat_row] = params.mask.diagonal(document.own, document.partner);
+  if (!faulty) document = document_of(side, other, flat_row / side.rows, row);
+  if (!of_queries) {
+    Interval queries;
+    if (document.found) {
+      queries = other.map.local(params.mask.queries_seeing(row, document.partner, document.own));
     }
-    return keys.empty();
+    params.visible_queries[flat_row] = queries;
+    return {staged ? faulty : queries.empty(), false};
   }
-  Interval queries;
-  if (document.found) queries = params.mask.queries_seeing(row, document.partner, document.own);
-  params.visible_queries[flat_row] = queries;
-  return queries.empty();
+  VisibleKeys all;
+  if (document.found) all = params.mask.keys_seen_by(row, document.own, document.partner);
+  const VisibleKeys keys = document.found ? other.map.local(all) : all;
+  params.visible_keys[flat_row] = keys;
+  if (params.diagonals != nullptr) {
+    params.diagonals[flat_row] = params.mask.diagonal(document.own, document.partner);
+  }
+  if (!staged) return {keys.empty(), keys.empty()};
+  params.stage.visits[flat_row] = {};
+  const bool blank = takes_part && meet_keys(params, flat_row, keys.size(), all.size());
+  return {blank, params.statistics != nullptr ? keys.empty() : blank};
 }
 
 /// Neighbouring rows go to different blocks, so that all share the filling of a stretch of padding.
 FOVEAL_DEVICE void plan_rows(const PlanParams& params, bool of_queries, int block, int blocks) {
   const Side& side = of_queries ? params.queries : params.keys;
   const bool faulty = *params.faulty != 0;
-  const int rows = params.shape.batch * side.boundaries.rows;
+  const int rows = params.shape.batch * side.rows;
   const int warps = blocks * (kPlanThreads / 32);
   for (i64 first = thread_index() / 32 * blocks + block; first < rows; first += 32 * warps) {
     const i64 mine = first + lane_index() * warps;
-    const bool empty = mine < rows && lower_row(params, of_queries, static_cast<int>(mine), faulty);
-    for (u32 lanes = __ballot_sync(kAllLanes, empty); lanes != 0; lanes &= lanes - 1) {
-      const int flat_row = static_cast<int>(first) + (__ffs(static_cast<int>(lanes)) - 1) * warps;
-      const int batch = flat_row / side.boundaries.rows;
-      const int row = flat_row % side.boundaries.rows;
-      fill_row(side.blanks[0], batch, row, faulty);
-      fill_row(side.blanks[1], batch, row, faulty);
-      if (of_queries) fill_statistics(params, batch, row, faulty);
-    }
+    Gaps gaps{};
+    if (mine < rows) gaps = lower_row(params, of_queries, static_cast<int>(mine), faulty);
+    const auto each_row = [&](bool wanted, auto fill) {
+      for (u32 lanes = __ballot_sync(kAllLanes, wanted); lanes != 0; lanes &= lanes - 1) {
+        const int flat_row = static_cast<int>(first) + (__ffs(static_cast<int>(lanes)) - 1) * warps;
+        fill(flat_row / side.rows, flat_row % side.rows);
+      }
+    };
+    each_row(gaps.results, [&](int batch, int row) {
+      for (const Blank& blank : side.blanks) fill_row(blank, batch, row, faulty);
+    });
+    each_row(gaps.statistics,
+             [&](int batch, int row) { fill_statistics(params, batch, row, faulty); });
+  }
+}
+
+FOVEAL_DEVICE void list_global_rows(const Side& side, int* list, int block, int blocks) {
+  if (list == nullptr) return;
+  for (i64 local = block * kPlanThreads + thread_index(); local < side.rows;
+       local += blocks * kPlanThreads) {
+    const int row = static_cast<int>(local);
+    const int global = side.map.takes_part(row) ? side.map.global(row) : kNoRow;
+    list[row] = global < side.boundaries.rows ? global : kNoRow;
   }
 }
 
@@ -102,7 +141,7 @@ extern "C" __global__ __launch_bounds__(kPlanThreads) void foveal_plan_documents
     *params.faulty = faulty;
     if (params.sink_blocks_done != nullptr) *params.sink_blocks_done = 0;
   }
-  if (params.max_logit != nullptr) {
+  if (params.max_logit != nullptr && (faulty != 0 || !params.stage.given())) {
     for (int head = thread_index(); head < params.shape.heads; head += kPlanThreads) {
       params.max_logit[head] = faulty != 0 ? not_a_number() : -infinity();
     }
@@ -121,6 +160,8 @@ extern "C" __global__ __launch_bounds__(kPlanThreads) void foveal_plan_work(
   }
   plan_rows(params, true, block, blocks);
   if (params.visible_queries != nullptr) plan_rows(params, false, block, blocks);
+  list_global_rows(params.queries, params.stage.query_rows, block, blocks);
+  list_global_rows(params.keys, params.stage.key_rows, block, blocks);
 }
 
 }  // namespace foveal::gpu

@@ -3,6 +3,7 @@
 
 #include "core/boundaries.h"
 #include "core/mask.h"
+#include "core/stage.h"
 #include "core/view.h"
 
 namespace foveal::gpu {
@@ -11,7 +12,8 @@ constexpr int kPlanThreads = 1024;
 constexpr int kMaxWorkLists = 3;
 constexpr int kNoRow = 0x7fffffff;
 
-/// One document's real rows on one side. Runs are in storage order.
+/// One document's real rows on one side. Runs are in storage order. They count a stage's global
+/// rows; all else in the plan counts its local ones.
 struct alignas(16) Run {
   Interval rows;
   int batch;
@@ -71,6 +73,24 @@ struct FoldedRows {
   }
 };
 
+/// What a stage does with a query's row of out or dq.
+struct alignas(4) Visit {
+  bool continues;  ///< It merges with the sums that earlier stages left.
+  bool leaves;     ///< It writes the sums, since the query has more keys to meet,
+  bool ends;       ///< or else the rounded result. Neither, if the query sees no key here.
+};
+
+/// What kernels read of a stage besides the rest of the plan. All null without one.
+struct StagePlan {
+  View sums;
+  Visit* visits;  ///< [batch * q_rows]
+  /// The global row of each local one, or kNoRow if it has none. Only for a bias, ALiBi or dropout.
+  int* query_rows;
+  int* key_rows;
+
+  [[nodiscard]] FOVEAL_SHARED bool given() const { return visits != nullptr; }
+};
+
 /// A 16-bit result whose rows the planner fills where no attention kernel will.
 struct Blank {
   View view;
@@ -81,6 +101,8 @@ struct Blank {
 /// The queries, or the keys.
 struct Side {
   Boundaries boundaries;
+  RowMap map;
+  int rows;  ///< Local ones, per batch row.
   Run* runs;
   int* run_count;
   int* id_table;  ///< Scratch for segment ids, two per run.
@@ -93,6 +115,8 @@ struct PlanParams {
   bool aligns_keys;  ///< Start tiles of keys at multiples of 8, where a bias is quickest to read.
   Side queries;
   Side keys;  ///< Shares the queries' runs where the boundaries are the same.
+  StagePlan stage;
+  int* keys_met;  ///< Stage::keys_met
   WorkList lists[kMaxWorkLists];
   int list_count;
   int* faulty;

@@ -22,14 +22,24 @@ FOVEAL_DEVICE int scrub_from(const Side& side, int index, int reach) {
   constexpr int kMostRunsToFollow = 8;  // Scrubbing without need costs only time.
   const Run run = side.runs[index];
   const int last = lesser(index + kMostRunsToFollow, *side.run_count - 1);
-  reach = lesser(reach, side.boundaries.rows);  // The copy engine reads zeros past the end.
-  int real_end = run.rows.end;
+  reach = lesser(reach, side.rows);  // The copy engine reads zeros past the end.
+  const int own_end = side.map.local(run.rows).end;
+  int real_end = own_end;
   while (real_end < reach && index < last) {
     const Run next = side.runs[++index];
-    if (next.batch != run.batch || next.rows.begin != real_end) break;
-    real_end = next.rows.end;
+    const Interval rows = side.map.local(next.rows);
+    if (next.batch != run.batch || rows.begin != real_end) break;
+    real_end = rows.end;
   }
-  return real_end >= reach ? kNoRow : run.rows.end;
+  return real_end >= reach ? kNoRow : own_end;
+}
+
+/// None for a document that has no rows here on the other side, as most of a stage's have not.
+FOVEAL_DEVICE int count_items(const Side& own, const Side& other, int index, int block_rows) {
+  const Run run = own.runs[index];
+  if (run.partner < 0) return 0;
+  if (other.map.count > 0 && other.map.local(other.runs[run.partner].rows).empty()) return 0;
+  return ceil_div(own.map.local(run.rows).size(), block_rows);
 }
 
 /// What some row of a block sees, and what all of them see. Monotony lets two rows speak for all.
@@ -66,18 +76,19 @@ FOVEAL_DEVICE Item make_item(const PlanParams& params, const WorkList& work, int
   const Side& own = of_queries ? params.queries : params.keys;
   const Side& other = of_queries ? params.keys : params.queries;
   const Run run = own.runs[index];
-  if (of_queries) number = ceil_div(run.rows.size(), work.block_rows) - 1 - number;
+  const Interval rows = own.map.local(run.rows);
+  if (of_queries) number = ceil_div(rows.size(), work.block_rows) - 1 - number;
 
   Item item{};
   item.batch = run.batch;
-  item.row = run.rows.begin + number * work.block_rows;
-  item.rows = lesser(work.block_rows, run.rows.end - item.row);
-  if (run.partner < 0) return item;
+  item.row = rows.begin + number * work.block_rows;
+  item.rows = lesser(work.block_rows, rows.end - item.row);
 
-  const Interval block{item.row, item.row + item.rows};
+  const Interval block{own.map.global(item.row), own.map.global(item.row + item.rows - 1) + 1};
   const Interval partner = other.runs[run.partner].rows;
-  const Coverage seen = of_queries ? cover_queries(params.mask, block, run.rows, partner)
-                                   : cover_keys(params.mask, block, partner, run.rows);
+  Coverage seen = of_queries ? cover_queries(params.mask, block, run.rows, partner)
+                             : cover_keys(params.mask, block, partner, run.rows);
+  seen = {other.map.local(seen.kept), other.map.local(seen.band), other.map.local(seen.clear)};
   item.diagonal = of_queries ? params.mask.diagonal(run.rows, partner)
                              : params.mask.diagonal(partner, run.rows);
   item.kept_begin = seen.kept.begin;
@@ -107,6 +118,7 @@ FOVEAL_DEVICE int weight_class(int tiles) {
 
 FOVEAL_DEVICE void plan_items(const PlanParams& params, const WorkList& work) {
   const Side& side = work.of_queries ? params.queries : params.keys;
+  const Side& other = work.of_queries ? params.keys : params.queries;
   const int runs = *params.faulty != 0 ? 0 : *side.run_count;
 
   __shared__ int class_cursor[kPlanThreads];
@@ -121,7 +133,7 @@ FOVEAL_DEVICE void plan_items(const PlanParams& params, const WorkList& work) {
   int items = 0;
   for (int first = 0; first < runs; first += kPlanThreads) {
     const int run = first + thread_index();
-    const int count = run < runs ? ceil_div(side.runs[run].rows.size(), work.block_rows) : 0;
+    const int count = run < runs ? count_items(side, other, run, work.block_rows) : 0;
     const int before = block_scan(count, items);
     if (run < runs) work.first_item[run] = before;
   }

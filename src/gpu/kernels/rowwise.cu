@@ -27,6 +27,10 @@ struct Place {
   }
 };
 
+struct alignas(16) Eight {
+  float x[8];
+};
+
 FOVEAL_DEVICE bool sees_nothing(const VisibleKeys* rows, i64 row) {
   const int4 ends = __ldg(reinterpret_cast<const int4*>(rows + row));
   return ends.x == ends.y && ends.z == ends.w;
@@ -51,7 +55,8 @@ extern "C" __global__ __launch_bounds__(kRowwiseThreads) void foveal_row_statist
   wait_for_earlier_kernels();
   const Shape& shape = params.shape;
   const Place place(shape.heads, 4);
-  const bool inside = place.flat_row < params.rows.rows;
+  const bool inside = place.flat_row < params.rows.rows &&
+                      !(params.staged && sees_nothing(params.visible_keys, place.flat_row));
   float dot = 0;
   float lse = 0;
   float dlse = 0;
@@ -84,12 +89,23 @@ extern "C" __global__ __launch_bounds__(kRowwiseThreads) void foveal_round_dq(
   const Place place(params.shape.heads, params.shape.dim / 8);
   if (place.flat_row >= params.rows.rows) return;
   const i64 index = params.rows.index(place.flat_row, place.head);
-  const uint4 rounded =
-      round_eight(params.sums.row(place.part / 8, index) +
-                      QuerySums::group_offset(place.part % 8, static_cast<int>(index)),
-                  params.scale);
-  store_if(!sees_nothing(params.visible_keys, place.flat_row),
-           place.in<Element>(params.dq, params.shape.q_rows) + 8 * place.part, rounded);
+  const float* sums = params.sums.row(place.part / 8, index) +
+                      QuerySums::group_offset(place.part % 8, static_cast<int>(index));
+  Element* dq = place.in<Element>(params.dq, params.shape.q_rows) + 8 * place.part;
+  if (!params.stage.given()) {
+    const uint4 rounded = round_eight(sums, params.scale);
+    return store_if(!sees_nothing(params.visible_keys, place.flat_row), dq, rounded);
+  }
+  const Visit visit = params.stage.visits[place.flat_row];
+  if (!visit.leaves && !visit.ends) return;
+  auto* carried = reinterpret_cast<Eight*>(place.in<float>(params.stage.sums, params.shape.q_rows) +
+                                           8 * place.part);
+  const Eight own = *reinterpret_cast<const Eight*>(sums);
+  Eight total = visit.continues ? *carried : Eight{};
+  FOVEAL_UNROLL
+  for (int i = 0; i < 8; ++i) total.x[i] = fmaf(own.x[i], params.scale, total.x[i]);
+  if (visit.leaves) *carried = total;
+  store_if(visit.ends, dq, round_eight(total.x, 1.0F));
 }
 
 /// One thread per 8 columns of dk and of dv.
@@ -160,7 +176,9 @@ extern "C" __global__ __launch_bounds__(kRowwiseThreads) void foveal_sink_gradie
       sum += __ldcg(&params.partial_sums[head * params.pieces + i]);
     }
     sum = sum_over_lanes(sum, 1, 4);
-    if (head < params.heads) params.dsink[head] = *params.faulty != 0 ? not_a_number() : sum;
+    if (head >= params.heads || thread % 4 != 0) continue;
+    if (params.staged) sum += params.dsink[head];
+    params.dsink[head] = *params.faulty != 0 ? not_a_number() : sum;
   }
 }
 

@@ -26,6 +26,7 @@ struct StatisticsParams {
   const VisibleKeys* visible_keys;
   RowStatistics* statistics;
   FoldedRows rows;
+  bool staged;  ///< Most rows may see nothing.
 };
 
 struct RoundQueryParams {
@@ -35,6 +36,7 @@ struct RoundQueryParams {
   const VisibleKeys* visible_keys;
   View dq;
   float scale;
+  StagePlan stage;
 };
 
 /// Sums are contiguous fp32 copies of k's and v's shape.
@@ -56,6 +58,7 @@ struct SinkParams {
   const int* faulty;
   int heads;
   int pieces;
+  bool staged;  ///< dsink is added to.
 };
 
 }  // namespace foveal::gpu

@@ -32,7 +32,7 @@ class ContextParallel:
         total_length: The tokens of a pack, or of each batch row, before sharding.
         axis_name: The mesh axis, or a pair `(a2a axis, p2p axis)`, which `"a2a+p2p"` needs. With a
             pair, tokens are split over `(p2p axis, a2a axis)`.
-        strategy: `"p2p"`, `"all_gather"`, `"a2a"` or `"a2a+p2p"`. A GPU takes only `"a2a"`.
+        strategy: `"p2p"`, `"all_gather"`, `"a2a"` or `"a2a+p2p"`.
         layout: `"zigzag"`, `"contiguous"`, `"striped"`, `"balanced"` or `"document_zigzag"`.
         lengths: Document lengths that are known while tracing, and add up to `total_length`. The
             last two layouts place rows by them. They are the documents of a call without

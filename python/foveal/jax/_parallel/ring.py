@@ -10,6 +10,7 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 from foveal import _parallel
 from foveal.jax._call import PRIMAL_OF, Arrays, Call, so_far, statistics_dtype
@@ -52,7 +53,8 @@ class _Pass:
         own = self.schedule.own
         types = self.call._replace(stage=None).result_types({n: self.operands[n] for n in "qv"})
         for name, result in types.items():
-            self.sums[name] = self._filled(result.shape, 0 if name == "out" else -np.inf)
+            self.sums[name] = self._filled(result.shape, -np.inf)
+        self.sums |= self._carried("out", types["out"].shape)
 
         def attend(keys: Arrays, stages: list[Table]) -> None:
             for pieces in stages:
@@ -61,12 +63,13 @@ class _Pass:
         self._circulate(
             lambda: attend(self.own_keys, [own]), lambda round_, keys: attend(keys, round_.stages)
         )
-        return self.sums | {"out": self.sums["out"].astype(types["out"].dtype)}
+        return {name: self.sums[name] for name in types}
 
     def backward(self) -> Arrays:
         own, (first_half, second_half) = self.schedule.own, self.schedule.halves
         primals = {name: self.operands[PRIMAL_OF[name]] for name in self.call.results}
         self.sums = {name: self._filled(x.shape, 0) for name, x in primals.items()}
+        self.sums |= self._carried("dq", primals["dq"].shape)
         homeward: list[tuple[jax.Array, Arrays]] = []
 
         def attend_own(queries: Table) -> None:
@@ -82,7 +85,7 @@ class _Pass:
                     self.sums[name] = self.sums[name].at[where].add(share, mode="drop")
 
         def attend(round_: Round, keys: Arrays) -> None:
-            sums: Arrays = {name: self.sums[name] for name in ("dq", "dbias") if name in self.sums}
+            sums = {name: x for name, x in self.sums.items() if name not in ("dk", "dv", "dsink")}
             for name, x in keys.items():
                 sums[f"d{name}"] = self._filled(x.swapaxes(0, self.axis).shape, 0)
             for pieces in round_.stages:
@@ -150,10 +153,22 @@ class _Pass:
         operands |= {so_far(name): x for name, x in sums.items()}
         return mappable(launch_mapped, self.call._replace(results=tuple(sums)))(operands)
 
-    def _filled(self, shape: tuple[int, ...], value: float) -> jax.Array:
+    def _carried(self, name: str, shape: tuple[int, ...]) -> Arrays:
+        """out or dq, and the stages' notes on it."""
+        return {
+            name: self._filled(shape, 0, self.operands["q"].dtype),
+            f"{name}_sums": self._filled(shape, 0),
+            "keys_met": self._filled(shape[:-2], 0, np.int32),
+        }
+
+    def _filled(
+        self, shape: tuple[int, ...], value: float, dtype: DTypeLike | None = None
+    ) -> jax.Array:
         q = self.operands["q"]
         varying = jax.typeof(q).manual_axis_type.varying
-        return vary(jnp.full(shape, value, statistics_dtype(q)), varying)
+        return vary(
+            jnp.full(shape, value, statistics_dtype(q) if dtype is None else dtype), varying
+        )
 
 
 def _take(keys: Arrays, rows: jax.Array) -> Arrays:

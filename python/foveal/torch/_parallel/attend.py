@@ -32,7 +32,7 @@ def attend_across_ranks(cp: ContextParallel, *arguments: Any) -> Results:
     in_ring = pooled < cp._placement.ranks
 
     with agreement.agreed(groups, device) as fields:
-        inputs = _with_documents(cp, inputs, options, in_ring)
+        inputs = with_documents(cp, inputs, options)
         _parallel.check_heads(inputs.q.shape[-2], pooled)
         fields |= _description(cp, inputs, options, with_stats)
     if inputs.device_seed is not None:
@@ -60,7 +60,7 @@ def _attend_locally(with_stats: bool, inputs: Inputs, options: Options) -> Resul
     return results
 
 
-def _with_documents(cp: ContextParallel, inputs: Inputs, options: Options, in_ring: bool) -> Inputs:
+def with_documents(cp: ContextParallel, inputs: Inputs, options: Options) -> Inputs:
     """Checks the call, and adds the documents of the unsharded batch."""
     for name in DOCUMENT_ARRAYS:
         if getattr(inputs, name) is not None:
@@ -68,7 +68,7 @@ def _with_documents(cp: ContextParallel, inputs: Inputs, options: Options, in_ri
                 f"{name[:-2]} is given beside cp; expected cp alone, which has lengths"
             )
     q, k = inputs.q, inputs.k
-    _launch.check_stage((*inputs, *options), cp._batch.total, runs=in_ring)
+    _launch.check_stage((*inputs, *options), cp._batch.total)
     _parallel.check_rows(cp.rows, q=q.shape, k=k.shape)
     packed = q.ndim == 3
     if cp._batch_size is not None and (packed or len(q) != cp._batch_size):

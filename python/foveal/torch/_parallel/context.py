@@ -34,7 +34,7 @@ class ContextParallel:
         lengths: Host integers: each document's slot. One list for a pack, or for a batch whose rows
             are alike; otherwise one list per batch row.
         group: The ranks; by default all. For `"a2a+p2p"`, the pair `(a2a group, p2p group)`.
-        strategy: `"p2p"`, `"all_gather"`, `"a2a"` or `"a2a+p2p"`. A GPU takes only `"a2a"`.
+        strategy: `"p2p"`, `"all_gather"`, `"a2a"` or `"a2a+p2p"`.
         layout: `"balanced"`, or for data that is sharded already, `"contiguous"`, `"zigzag"`,
             `"document_zigzag"` or `"striped"`.
         seqlens: The real length of each slot, in the form of `lengths`. The rest is padding.

@@ -31,14 +31,17 @@ class _Ring:
     def __init__(
         self, group: dist.ProcessGroup, schedule: Schedule, inputs: Inputs, options: Options
     ) -> None:
-        self.group, self.schedule, self.inputs, self.options = group, schedule, inputs, options
+        self.group, self.schedule, self.given = group, schedule, inputs
+        ready = _launch.addressable_inputs(_launch.with_quick_bias((*inputs, *options)))
+        self.inputs = inputs = Inputs(*ready[: len(inputs)])
+        self.options = ready[len(inputs) :]
         self.axis = inputs.token_axis
         self.own_keys = [x.movedim(self.axis, 0) for x in (inputs.k, inputs.v)]
         self.wide = _launch.statistics_dtype(inputs.q)
 
     def forward(self) -> Results:
         q, own = self.inputs.q, self.schedule.own
-        out = q.new_zeros(*q.shape[:-1], self.inputs.v.shape[-1], dtype=self.wide)
+        out = self._carried(self.inputs.v.shape[-1])
         lse = q.new_full(q.shape[:-1], -math.inf, dtype=self.wide)
         max_logit = q.new_full(q.shape[-2:-1], -math.inf, dtype=self.wide)
 
@@ -49,15 +52,21 @@ class _Ring:
         self._circulate(
             lambda: attend(self.own_keys, [own]), lambda round_, keys: attend(keys, round_.stages)
         )
-        return out.to(q.dtype), lse, max_logit
+        return _launch.unpadded(out, self.given.v), lse, max_logit
 
     def backward(
-        self, given: Sequence[Tensor | None], with_dsink: bool, with_dbias: bool
+        self,
+        out: Tensor,
+        lse: Tensor,
+        dout: Tensor,
+        dlse: Tensor | None,
+        with_dsink: bool,
+        with_dbias: bool,
     ) -> list[Tensor | None]:
-        """`given` is out, lse, dout and dlse."""
+        given = _launch.addressable(out), lse, _launch.addressable(dout), dlse
         q, k, v, sink, bias = self.inputs[:5]
         own, (first_half, second_half) = self.schedule.own, self.schedule.halves
-        dq, dk, dv = map(self._zeros, (q, k, v))
+        dq, dk, dv = self._carried(q.shape[-1]), self._zeros(k), self._zeros(v)
         dsink = self._zeros(sink) if with_dsink and sink is not None else None
         dbias = self._zeros(bias) if with_dbias and bias is not None else None
         own_sums = [x.movedim(self.axis, 0) for x in (dk, dv)]
@@ -86,7 +95,11 @@ class _Ring:
         attend_own(second_half)
         if homeward:
             _add_arrivals(own_sums, *homeward.pop())
-        pairs = zip((dq, dk, dv, dsink, dbias), self.inputs, strict=False)
+        pairs = zip(
+            (*map(_launch.unpadded, (dq, dk, dv), self.given), dsink, dbias),
+            self.given,
+            strict=False,
+        )
         return [None if sums is None or x is None else sums.to(x.dtype) for sums, x in pairs]
 
     def _circulate(
@@ -114,8 +127,16 @@ class _Ring:
         self, keys: list[Tensor], query_pieces: Tensor, key_pieces: Tensor
     ) -> tuple[Sequence[Any], _launch.Stage]:
         k, v = (x.movedim(0, self.axis) for x in keys)
-        rows = query_pieces, key_pieces, self.schedule.step, self.schedule.total
+        rows = query_pieces, key_pieces, self.schedule.step, self.schedule.total, *self.notes
         return (*self.inputs._replace(k=k, v=v), *self.options), rows
+
+    def _carried(self, columns: int) -> Tensor:
+        """out or dq, which the stages carry with the help of `notes`."""
+        q = self.inputs.q
+        shape = *q.shape[:-1], columns
+        sums = torch.empty(shape, dtype=self.wide, device=q.device)
+        self.notes = sums, q.new_zeros(q.shape[:-2], dtype=torch.int32)
+        return torch.empty(shape, dtype=q.dtype, device=q.device)
 
     def _zeros(self, like: Tensor) -> Tensor:
         return like.new_zeros(like.shape, dtype=self.wide)
@@ -151,7 +172,7 @@ class FovealRingAttention(torch.autograd.Function):
             options = options._replace(deterministic=True)
         given = out, lse, torch.zeros_like(out) if dout is None else dout, dlse
         ring = _Ring(group, schedule, Inputs(*tensors), options)
-        gradients = ring.backward(given, *ctx.needs_input_grad[6:8])
+        gradients = ring.backward(*given, *ctx.needs_input_grad[6:8])
         return None, None, None, *gradients, *[None] * (len(tensors) - len(gradients))
 
 

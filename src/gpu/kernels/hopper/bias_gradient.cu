@@ -127,9 +127,7 @@ FOVEAL_DEVICE void stream_operands(const Params& params, const QueryRing& querie
   u32 step = 0;
   each_item(shared.board, [&](u32, const Work& work) {
     if (work.tiles != kTerm) return;
-    if constexpr (kLeads && kOptions.dropout) {
-      shared.options.words.fill(step, params.dropout.key_stream(), work.band_begin);
-    }
+    if constexpr (kLeads) shared.options.fill(params, work, step, work.band_begin);
 #pragma unroll 1
     for (int w = 0; w < kWarpgroups; ++w) {
       load_queries(queries, query_map, step, w, query_origin(params, work, w));
@@ -156,6 +154,8 @@ class Math {
       for (; board.await(item) == kTerm; board.release(item++)) add_term(board[item]);
       if (params_.bias_plan.key_sums != nullptr) {
         store_key_sums(board[item]);
+      } else if constexpr (kOptions.staged) {
+        add_to_stage(board[item]);
       } else {
         store(board[item]);
       }
@@ -210,6 +210,19 @@ class Math {
         place += (i % 2 == 0 ? 1 : 7) * view.key_stride;
       }
     }
+  }
+
+  FOVEAL_DEVICE void add_to_stage(const Work& work) {
+    const BiasView& view = params_.dbias;
+    const Query queries[2] = {{params_, work, 0}, {params_, work, 1}};
+    const int first = work.band_begin + thread_column();
+    sum_.each([&](float x, int half, int i) {
+      const Query& query = queries[half];
+      const int key = global_key(params_, first + column_step(i));
+      if (!query.real || key == kNoRow) return;
+      atomicAdd(
+          static_cast<float*>(view.data) + view.offset(query.batch, query.head, query.row, key), x);
+    });
   }
 
   /// Each warp leaves the sum of its own rows.

@@ -3,9 +3,10 @@
 // The copy engine would need aligned rows and an aligned first key, which neither odd lengths nor
 // packed documents give. So each math warp copies the aligned 16-byte pieces that cover its own
 // scores, and reads every row from where it really starts. No other warp touches that buffer.
-// With a bias, tiles fold no heads.
+// With a bias, tiles fold no heads. Keys of a stage that are not side by side come one by one.
 #pragma once
 
+#include "gpu/kernels/hopper/global_rows.cuh"
 #include "gpu/kernels/hopper/scheduler.cuh"
 #include "gpu/kernels/hopper/tile.cuh"
 
@@ -32,7 +33,7 @@ class BiasTile {
     const u32 head = kByQueries ? work.head : 0;
     origin_ = reinterpret_cast<u64>(params_.bias.data) +
               kSize * (params_.bias.offset(static_cast<u32>(work.batch), head, query, 0U) +
-                       (kByQueries ? 0 : resident * params_.bias.key_stride));
+                       (kByQueries || kOptions.staged ? 0 : resident * params_.bias.key_stride));
     room_ = kByQueries ? params_.shape.q_rows - static_cast<int>(query)
                        : params_.shape.k_rows - static_cast<int>(resident);
   }
@@ -41,19 +42,27 @@ class BiasTile {
   /// only where keys are resident. What lies outside the bias stays undefined.
   FOVEAL_DEVICE void fetch(u32 first, u32 head) {
     const BiasView& bias = params_.bias;
-    const u64 start =
-        origin_ + kSize * (kByQueries ? first * bias.key_stride : bias.offset(0, head, first, 0));
+    u64 start = origin_;
+    if constexpr (!kByQueries) start += kSize * bias.offset(0, head, first, 0);
+    if constexpr (kByQueries && !kOptions.staged) start += kSize * (first * bias.key_stride);
     const int queries =
         kByQueries ? room_ : params_.shape.q_rows - static_cast<int>(first + lane_query());
     const int keys =
         lesser(kByQueries ? params_.shape.k_rows - static_cast<int>(first) : room_, kKeys);
+    const int first_key = kByQueries ? static_cast<int>(first) : params_.shape.k_rows - room_;
+    bool scattered = false;
+    if constexpr (kOptions.staged) {
+      const int key = global_key(params_, first_key);
+      scattered = key == kNoRow || global_key(params_, first_key + keys - 1) - key != keys - 1;
+      if (!scattered) start += kSize * (key * bias.key_stride);
+    }
     const u32 target = buffer_ + lane_query() * kPitch;
     const i64 eight_rows = 8 * kSize * bias.query_stride;
     shift_ = start % 16;
 
     const u64 reach = start + (kQueries / 8 - 1) * eight_rows + kPitch;
-    if (__any_sync(kAllLanes, reach > params_.bias_piece_limit)) {
-      return gather(start, target + shift_, queries, keys);
+    if (__any_sync(kAllLanes, scattered || reach > params_.bias_piece_limit)) {
+      return gather(start, target + shift_, queries, keys, scattered ? first_key : -1);
     }
     __syncwarp();
     const int lane_offset = static_cast<int>(threadIdx.x % 4 * 16);
@@ -124,15 +133,19 @@ class BiasTile {
         : "memory");
   }
 
-  /// Element by element.
-  FOVEAL_DEVICE void gather(u64 start, u32 target, int queries, int keys) const {
+  /// Element by element. Unless `scattered_from` is negative, `start` is that of global key 0, and
+  /// the keys are a stage's from that local one on.
+  FOVEAL_DEVICE void gather(u64 start, u32 target, int queries, int keys,
+                            int scattered_from) const {
     const auto* values = reinterpret_cast<const char*>(start);  // NOLINT(performance-no-int-to-ptr)
     __syncwarp();
 #pragma unroll 1
     for (int row = 0; row < lesser(queries, kQueries); row += 8) {
 #pragma unroll 1
       for (int key = lane_index() % 4; key < keys; key += 4) {
-        const void* source = values + kSize * params_.bias.offset(0, 0, row, key);
+        const int column = scattered_from < 0 ? key : global_key(params_, scattered_from + key);
+        if (kOptions.staged && column == kNoRow) continue;
+        const void* source = values + kSize * params_.bias.offset(0, 0, row, column);
         const u32 place = target + row * kPitch + key * kSize;
         if constexpr (kSize == 4) {
           shared_at<float>(place) = __ldg(static_cast<const float*>(source));

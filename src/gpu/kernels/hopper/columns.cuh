@@ -31,22 +31,18 @@ struct Columns {
   [[nodiscard]] FOVEAL_DEVICE T at(int i) const { return group(i / 4).x[i % 4]; }
 };
 
-/// The dropout words of the streamed rows.
+/// A word for each streamed row. An unused ring takes no room.
 class WordRing {
  public:
-  FOVEAL_DEVICE constexpr explicit WordRing(Arena& arena)
-      : first_(arena.take(kOptions.dropout ? kStages * Columns<u32>::kBytes : 0)) {}
+  FOVEAL_DEVICE constexpr WordRing(Arena& arena, bool used)
+      : first_(arena.take(used ? kStages * Columns<u32>::kBytes : 0)) {}
 
   [[nodiscard]] FOVEAL_DEVICE Columns<u32> operator[](u32 step) const {
     return {first_ + step % kStages * Columns<u32>::kBytes};
   }
 
-  /// By the loader of the scores' operand, before it waits for that step's stage.
-  FOVEAL_DEVICE void fill(u32 step, u64 stream, int first_row) const {
-#pragma unroll 1
-    for (int column = lane_index(); column < kTileRows; column += 32) {
-      shared_at<u32>((*this)[step].place(column)) = Dropout::word(stream, first_row + column);
-    }
+  FOVEAL_DEVICE void set(u32 step, int column, u32 word) const {
+    shared_at<u32>((*this)[step].place(column)) = word;
   }
 
  private:

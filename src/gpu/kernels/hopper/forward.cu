@@ -158,9 +158,15 @@ class Math {
     for (int half = 0; half < 2; ++half) {
       const Query query(params_, work, half);
       if (query.real) top = fmaxf(top, softmax_.top(half));
-      const Softmax::Totals totals = softmax_.finish(half, sink);
+      const Visit visit = visit_of(params_, query);
+      float* lse = query.in<float>(params_.lse);
+      const float earlier = visit.continues ? *lse : -infinity();
+      const bool merges = kOptions.staged && earlier != -infinity();
+      const Softmax::Totals totals = softmax_.finish(half, merges ? earlier : sink);
+      earlier_shares_[half] = merges ? totals.sink_share : 0.0F;
       factors_[half] = kOptions.dropout ? totals.factor * params_.gain : totals.factor;
-      if (query.real && thread_column() == 0) *query.in<float>(params_.lse) = totals.lse;
+      const bool changes = query.real && !(kOptions.staged && totals.lse == -infinity());
+      if (changes && thread_column() == 0) *lse = totals.lse;
     }
     if (params_.max_logit != nullptr) raise_max_logit(params_.max_logit + head, top);
   }
@@ -178,8 +184,8 @@ class Math {
     FOVEAL_UNROLL
     for (int half = 0; half < 2; ++half) {
       const Query query(params_, shared_.board[item_ - 1], half);
-      store_row(out_, half, factors_[half], query.in<Element>(params_.result), params_.shape.dim_v,
-                query.real);
+      store_result(params_, query, out_, half, factors_[half], earlier_shares_[half],
+                   params_.result, params_.shape.dim_v);
     }
     shared_.board.release(item_ - 1);
   }
@@ -196,6 +202,7 @@ class Math {
   Operand<kTileRows> weights_;
   Sums<kDimV> out_;
   float factors_[2];
+  float earlier_shares_[2];  // Of the out that earlier stages left.
 };
 
 }  // namespace

@@ -51,16 +51,21 @@ struct Tiling {
   [[nodiscard]] FOVEAL_SHARED constexpr int threads() const { return 128 * (warpgroups + 1); }
 };
 
-/// The score options that a kernel is compiled with.
+/// The score options that a kernel is compiled with, and whether it serves stages.
 struct Options {
   bool softcap;
   bool alibi;
   bool dropout;
   int bias_bytes;  ///< Of one value; 0 without a bias.
+  bool staged;
 
   /// Whether terms are added to the scaled dot product.
   [[nodiscard]] FOVEAL_SHARED constexpr bool adds() const { return alibi || bias_bytes > 0; }
   [[nodiscard]] FOVEAL_SHARED constexpr bool any() const { return softcap || dropout || adds(); }
+  /// Whether the options read the global rows of a stage.
+  [[nodiscard]] FOVEAL_SHARED constexpr bool maps_rows() const {
+    return staged && (dropout || adds());
+  }
 };
 
 /// A CUtensorMap over [batch][row][head][column].
@@ -89,6 +94,7 @@ struct Params {  // NOLINT(clang-analyzer-optin.performance.Padding): grouped by
   const VisibleKeys* visible_keys;
   const Interval* visible_queries;
   View lse;
+  StagePlan stage;
 
   // Forward.
   View result;

@@ -197,8 +197,7 @@ class Math {
     FOVEAL_UNROLL
     for (int half = 0; half < 2; ++half) {
       const Query query(params_, shared_.board[item_ - 1], half);
-      store_row(dq_, half, params_.scale, query.in<Element>(params_.dq), params_.shape.dim,
-                query.real);
+      store_result(params_, query, dq_, half, params_.scale, 1.0F, params_.dq, params_.shape.dim);
     }
     shared_.board.release(item_ - 1);
   }

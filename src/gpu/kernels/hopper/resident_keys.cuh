@@ -206,11 +206,7 @@ FOVEAL_DEVICE void stream_queries(const Params& params, const Ring& ring, const 
       if constexpr (kLeads) shared.board.report_progress(walk.left(), total);
       const int real_rows = lesser(work.stream_scrub - walk.row(), kTileRows) << params.fold_log2;
       if constexpr (kLeads) load_statistics(params, walk.place(), shared.statistics(step));
-      if constexpr (kLeads && kOptions.dropout) {
-        const Dropout& dropout = params.dropout;
-        shared.options.words.fill(
-            step, dropout.query_stream(dropout.key_stream(), work.batch, walk.head()), walk.row());
-      }
+      if constexpr (kLeads) shared.options.fill(params, work, step, walk.row(), walk.head());
       if constexpr (kPass == Pass::dk) {  // Its two stages leave no time for a miss in L2.
         if (walk.left() > 3) ring.prefetch(map, {work.batch, walk.row(3), walk.head()});
       }

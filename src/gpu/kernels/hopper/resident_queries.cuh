@@ -29,6 +29,27 @@ struct Query {
   }
 };
 
+/// Without a stage, a real query meets all its keys at once.
+FOVEAL_DEVICE Visit visit_of(const Params& params, const Query& query) {
+  if constexpr (!kOptions.staged) return {false, false, query.real};
+  return query.real ? params.stage.visits[query.batch * params.shape.q_rows + query.row] : Visit{};
+}
+
+/// Writes a query's row of out or dq: `factor` times this call's sums, plus `earlier` times those
+/// of the stages before it.
+template <int kColumns>
+FOVEAL_DEVICE void store_result(const Params& params, const Query& query, Sums<kColumns>& sums,
+                                int half, float factor, float earlier, const View& result,
+                                int columns) {
+  const Visit visit = visit_of(params, query);
+  auto* row = query.in<Element>(result);
+  if (kOptions.staged && __any_sync(kAllLanes, visit.continues || visit.leaves)) {
+    merge_row(sums, half, factor, row, columns, visit, earlier, query.in<float>(params.stage.sums));
+  } else {
+    store_row(sums, half, factor, row, columns, visit.ends);
+  }
+}
+
 FOVEAL_DEVICE RowStatistics& statistics_of(const Params& params, const Query& query) {
   const u32 row = query.batch * params.shape.q_rows + query.row;
   return params.statistics[params.statistics_rows.index(row, query.head)];
@@ -59,8 +80,8 @@ FOVEAL_DEVICE void load_queries(const Ring& ring, const TensorMap& map, u32 item
   ring.copy(warpgroup).fill(item, map, origin, kWarpgroupRows);
 }
 
-/// A loader warp's whole life. The one for K also brings the keys' dropout words, and tells the
-/// scheduler how far it is.
+/// A loader warp's whole life. The one for K also brings the options' values of the keys, and tells
+/// the scheduler how far it is.
 template <bool kLeads, class Layout, class Ring>
 FOVEAL_DEVICE void stream_keys(const Params& params, const Ring& ring, const TensorMap& map) {
   constexpr Layout shared{};
@@ -72,9 +93,7 @@ FOVEAL_DEVICE void stream_keys(const Params& params, const Ring& ring, const Ten
       const int row = work.tile_begin(tile, kTileRows);
       const Origin origin{work.batch, row, work.kv_head};
       const int real_rows = work.stream_scrub - row;
-      if constexpr (kLeads && kOptions.dropout) {
-        shared.options.words.fill(step, params.dropout.key_stream(), row);
-      }
+      if constexpr (kLeads) shared.options.fill(params, work, step, row);
       ring.wait_empty(step);
       ring.fill(step, map, origin, real_rows);
     }

@@ -118,7 +118,7 @@ class Board {
     return tiles;
   }
 
-  /// Has the resident rows' intervals in L1 for the math warps.
+  /// Has the resident rows' intervals and visits in L1 for the math warps.
   FOVEAL_DEVICE static void warm_intervals(const Params& params, const Work& work) {
     for (int row = 2 * lane_index(); row < work.rows; row += 64) {
       const void* interval;
@@ -128,6 +128,10 @@ class Board {
         interval = params.visible_queries + (work.batch * params.shape.k_rows + work.row + row);
       }
       asm volatile("prefetch.global.L1 [%0];" ::"l"(interval));
+      if constexpr (kOptions.staged && kTiling.queries_resident()) {
+        asm volatile("prefetch.global.L1 [%0];" ::"l"(
+            params.stage.visits + (work.batch * params.shape.q_rows + work.row + row)));
+      }
     }
   }
 

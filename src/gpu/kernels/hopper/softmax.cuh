@@ -14,6 +14,7 @@ class Softmax {
   struct Totals {
     float factor;  ///< Turns the weighted sum of values into the output.
     float lse;
+    float sink_share;
   };
 
   /// Turns the scores of a row's first tile into weights. The turn is taken ahead of a branch,
@@ -73,7 +74,8 @@ class Softmax {
     const float total = sink_leads ? fmaf(sum, smaller, 1.0F) : sum + smaller;
     const float factor = (sink_leads ? smaller : 1.0F) * fast_reciprocal(total);
     const float lse = fmaf(fast_log2(total), kLn2, fmaxf(logit, sink));
-    return {sum == 0 ? 0.0F : factor, sum == 0 ? -infinity() : lse};
+    const float sink_share = (sink_leads ? 1.0F : smaller) * fast_reciprocal(total);
+    return {sum == 0 ? 0.0F : factor, sum == 0 ? -infinity() : lse, sum == 0 ? 1.0F : sink_share};
   }
 
  private:

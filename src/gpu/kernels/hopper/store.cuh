@@ -36,7 +36,34 @@ FOVEAL_DEVICE void store_row(Sums<kColumns>& sums, int half, float factor, Eleme
   }
 }
 
-/// The same, added to an fp32 row.
+/// Like store_row(), plus `earlier` times a stage's `carried` row, to where `visit` says.
+template <int kColumns>
+FOVEAL_DEVICE void merge_row(Sums<kColumns>& sums, int half, float factor, Element* row,
+                             int columns, Visit visit, float earlier, float* carried) {
+  constexpr int kPiece = 64;  // As many loads as there are registers for.
+  auto* pairs = reinterpret_cast<float2*>(carried + thread_column());
+  FOVEAL_UNROLL
+  for (int first = 0; first < kColumns; first += kPiece) {
+    Sums<kPiece> merged;
+    float2 old[kPiece / 8];
+    FOVEAL_UNROLL
+    for (int j = 0; j < kPiece / 8; ++j) {
+      const bool wanted = visit.continues && first + 8 * j < columns;
+      old[j] = wanted ? __ldcs(pairs + first / 2 + 4 * j) : float2{0, 0};
+    }
+    FOVEAL_UNROLL
+    for (int j = 0; j < kPiece / 8; ++j) {
+      const float2 pair{fmaf(old[j].x, earlier, sums.at(half, first / 4 + 2 * j) * factor),
+                        fmaf(old[j].y, earlier, sums.at(half, first / 4 + 2 * j + 1) * factor)};
+      if (visit.leaves && first + 8 * j < columns) __stcs(pairs + first / 2 + 4 * j, pair);
+      merged.at(half, 2 * j) = pair.x;
+      merged.at(half, 2 * j + 1) = pair.y;
+    }
+    store_row(merged, half, 1.0F, row + first, columns - first, visit.ends);
+  }
+}
+
+/// Like store_row(), added to an fp32 row.
 template <int kColumns>
 FOVEAL_DEVICE void add_row(Sums<kColumns>& sums, int half, float factor, float* row, int columns,
                            bool wanted) {

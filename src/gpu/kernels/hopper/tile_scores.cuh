@@ -8,12 +8,37 @@
 
 namespace foveal::gpu::hopper {
 
+/// A stage's rows need not be evenly spaced, so ALiBi reads each one's place.
+constexpr bool kListsPlaces = kOptions.alibi && kOptions.staged;
+
 /// The shared memory of the score options.
 struct OptionBuffers {
   FOVEAL_DEVICE constexpr explicit OptionBuffers(Arena& arena)
-      : words(arena), bias(arena.take(BiasTile::kBytes)) {}
+      : words(arena, kOptions.dropout),
+        places(arena, kListsPlaces),
+        bias(arena.take(BiasTile::kBytes)) {}
 
-  WordRing words;
+  /// For the streamed tile from row `first`. By the loader of the scores' operand, before it waits
+  /// for that step's buffer. `head` counts only where keys are resident.
+  FOVEAL_DEVICE void fill(const Params& params, const Work& work, u32 step, int first,
+                          int head = 0) const {
+    if constexpr (kOptions.dropout || kListsPlaces) {
+      constexpr bool kOfKeys = kTiling.queries_resident();
+      u64 stream = kOptions.dropout ? params.dropout.key_stream() : 0;
+      if (kOptions.dropout && !kOfKeys)
+        stream = params.dropout.query_stream(stream, work.batch, head);
+#pragma unroll 1
+      for (int column = lane_index(); column < kTileRows; column += 32) {
+        const int row =
+            kOfKeys ? global_key(params, first + column) : global_query(params, first + column);
+        if constexpr (kOptions.dropout) words.set(step, column, Dropout::word(stream, row));
+        if constexpr (kListsPlaces) places.set(step, column, row);
+      }
+    }
+  }
+
+  WordRing words;   ///< Dropout's.
+  WordRing places;  ///< Global rows.
   u32 bias;
 };
 
@@ -25,7 +50,10 @@ class TileScores {
   using Scores = Sums<kTileRows>;
 
   FOVEAL_DEVICE TileScores(const Params& params, const OptionBuffers& buffers)
-      : params_(params), word_ring_(buffers.words), bias_(params, buffers.bias) {}
+      : params_(params),
+        word_ring_(buffers.words),
+        place_ring_(buffers.places),
+        bias_(params, buffers.bias) {}
 
   FOVEAL_DEVICE void open(const Work& work) {
     item_mask_.open(params_, work);
@@ -41,7 +69,11 @@ class TileScores {
         stream = params_.dropout.query_stream(stream, work.batch, own_head(work));
       FOVEAL_UNROLL
       for (int half = 0; half < 2; ++half)
-        row_words_[half] = Dropout::word(stream, own_row(work, half));
+        row_words_[half] = Dropout::word(stream, own_global_row(work, half));
+    }
+    if constexpr (kListsPlaces) {
+      FOVEAL_UNROLL
+      for (int half = 0; half < 2; ++half) own_places_[half] = aligned_row(work, half);
     }
   }
 
@@ -55,14 +87,14 @@ class TileScores {
   FOVEAL_DEVICE void select(const Work& work, int tile, u32 step, int head = 0) {
     mask_ = item_mask_.of_tile(params_, work, tile);
     words_ = word_ring_[step];
-    if constexpr (kOptions.alibi) {
+    places_ = place_ring_[step];
+    if constexpr (kOptions.alibi)
       slope_ = __ldg(params_.alibi + (kByQueries ? own_head(work) : head));
+    if constexpr (kOptions.alibi && !kListsPlaces) {
       const int first = work.tile_begin(tile, kTileRows) + thread_column();
       FOVEAL_UNROLL
       for (int half = 0; half < 2; ++half) {
-        const int row = own_row(work, half);
-        const int aligned = kByQueries ? row + diagonal(work, row) : row - work.diagonal;
-        distance_[half] = static_cast<float>(first - aligned);
+        distance_[half] = static_cast<float>(first - static_cast<int>(aligned_row(work, half)));
       }
     }
   }
@@ -139,6 +171,17 @@ class TileScores {
     return work.row + (thread_row(half) >> (kByQueries ? params_.fold_log2 : 0));
   }
 
+  [[nodiscard]] FOVEAL_DEVICE int own_global_row(const Work& work, int half) const {
+    const int row = own_row(work, half);
+    return kByQueries ? global_query(params_, row) : global_key(params_, row);
+  }
+
+  /// The streamed side's row at the same position. It wraps for kNoRow.
+  [[nodiscard]] FOVEAL_DEVICE u32 aligned_row(const Work& work, int half) const {
+    const u32 row = own_global_row(work, half);
+    return kByQueries ? row + diagonal(work, own_row(work, half)) : row - work.diagonal;
+  }
+
   [[nodiscard]] FOVEAL_DEVICE int own_head(const Work& work) const {
     return work.head + (thread_row(0) & ((1 << params_.fold_log2) - 1));
   }
@@ -159,7 +202,10 @@ class TileScores {
   }
 
   [[nodiscard]] FOVEAL_DEVICE float with_alibi(float logit, int half, int i) const {
-    return fmaf(-slope_, fabsf(distance_[half] + static_cast<float>(column_step(i))), logit);
+    const float distance =
+        kListsPlaces ? static_cast<float>(static_cast<int>(places_.at(i) - own_places_[half]))
+                     : distance_[half] + static_cast<float>(column_step(i));
+    return fmaf(-slope_, fabsf(distance), logit);
   }
 
   /// What to_logits() does between the cap and the mask, for one score.
@@ -175,13 +221,16 @@ class TileScores {
 
   const Params& params_;
   const WordRing word_ring_;
+  const WordRing place_ring_;
   ItemMask item_mask_;
   BiasTile bias_;
   u32 row_words_[2] = {};
+  u32 own_places_[2] = {};
 
   // Of the current tile.
   TileMask mask_{};
   Columns<u32> words_{};
+  Columns<u32> places_{};
   float slope_ = 0;
   float distance_[2] = {};
 };
