@@ -420,6 +420,9 @@ def on_a_gpu(cases):
                 )
             except pytest.fail.Exception as failure:  # Only the judge fails, so all can go on.
                 failures.append(str(failure))
+            except Exception as error:
+                error.add_note(f"{case.name} on {ranks} ranks, {way['strategy']}")
+                raise
     assert not failures, "\n".join(failures)
 
 
