@@ -190,7 +190,8 @@ std::size_t workspace_bytes(const Call& call) {
 
 template <class Direction, class Buffers>
 void run(const Call& call, const Buffers& buffers, const Resources& resources) {
-  const Stream stream(call.device.index, resources.stream);
+  Stream stream(call.device.index, resources.stream);
+  if (call.stage.given()) stream.forbid_early_starts();
   stream.require_hopper();
   Workspace workspace(resources.workspace);
   Direction(call, workspace).launch(stream, buffers);

@@ -146,7 +146,7 @@ void Stream::launch(Function function, Grid grid, const void* params) const {
   if (grid.blocks > std::numeric_limits<int>::max()) {
     throw std::runtime_error("a launch needs " + std::to_string(grid.blocks) + " blocks");
   }
-  const LaunchAttribute early_start{kStartBeforePredecessorEnds, {1}};
+  const LaunchAttribute early_start{kStartBeforePredecessorEnds, {starts_early_ ? 1 : 0}};
   const LaunchConfig config{{static_cast<unsigned>(grid.blocks), 1, 1},
                             {static_cast<unsigned>(grid.threads), 1, 1},
                             static_cast<unsigned>(grid.shared_bytes),

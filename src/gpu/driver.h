@@ -42,11 +42,15 @@ class Stream {
   /// it has ended, and must call wait_for_earlier_kernels().
   void launch(Function function, Grid grid, const void* params) const;
   void zero(void* data, std::size_t bytes) const;
+  /// A kernel that starts early waits on the idle multiprocessors, and keeps other streams off
+  /// them.
+  void forbid_early_starts() { starts_early_ = false; }
 
  private:
   int device_;
   void* stream_;
   bool pushed_ = false;
+  bool starts_early_ = true;
 };
 
 // These need a live Stream.
