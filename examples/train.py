@@ -205,9 +205,6 @@ def check_shares(args: argparse.Namespace) -> None:
         raise SystemExit(f"error: --tp must divide the {kv_heads} key head(s), got {args.tp}")
     if args.cp == 1 and args.tokens % args.tp:  # Context parallelism would pad them.
         raise SystemExit(f"error: --tp must divide the {args.tokens} tokens, got {args.tp}")
-    heads = 2 * kv_heads // args.tp
-    if args.device == "cuda" and heads % args.cp:
-        raise SystemExit(f"error: on a GPU, --cp must divide a rank's {heads} heads, got {args.cp}")
 
 
 def run_and_report(args: argparse.Namespace) -> None:

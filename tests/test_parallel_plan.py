@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from benchmarks import context_parallel, workloads
+from benchmarks import context_parallel, rank_kernels, workloads
 
 from foveal import _parallel
 from foveal.torch import _launch, attention
@@ -25,6 +25,12 @@ def test_the_counts_of_a_plain_case():
     counted = context_parallel.counts([1024], "contiguous", 2)
     busiest = 2 * sum(range(513, 1025)) / sum(range(1, 1025))
     assert counted == {"busiest": busiest, "causal": 0.5, "window": 127 / 1024, "most": 512}
+
+
+def test_the_benchmark_runs_every_ranks_kernels(capsys):
+    rank_kernels.main(["--tokens", "64", "--ranks", "2", "--rounds", "1"])
+    rows = [line for line in capsys.readouterr().out.splitlines() if " ms" in line]
+    assert [row.count(" ms") for row in rows] == [3, 3]
 
 
 def test_the_benchmark_plans_every_layout(capsys):
