@@ -16,7 +16,7 @@ from torch.testing import assert_close
 import plot
 import train
 from corpus import pack
-from harness.ranks import LOOPBACK
+from harness.ranks import LOOPBACK, share_one_gpu
 from model import Model
 from optimizer import KeepFloat32
 
@@ -81,6 +81,7 @@ def launch(processes, *flags):
                 [sys.executable, train.__file__, *flags],
                 {"RANK": rank, "LOCAL_RANK": rank},
             )
+            share_one_gpu(rank, own)
             worker = subprocess.Popen(
                 command, env=settings | own, stdout=subprocess.PIPE, text=True
             )
@@ -101,6 +102,17 @@ def test_context_parallel_processes_follow_one_process(tmp_path):
     shared = [json.loads(line) for line in log.read_text().splitlines()]
     assert shared == [pytest.approx(record, rel=1e-3) for record in alone]
     assert max(record["max_logit"] for record in alone) > 2
+
+
+@pytest.mark.gpu
+def test_context_parallel_processes_follow_one_process_in_bf16(tmp_path):
+    flags = ["--steps", "30", "--tokens", "2001", "--threshold", "2", "--device", "cuda"]
+    alone, log = run(tmp_path, "alone", *flags), tmp_path / "shared.jsonl"
+    files = ["--data", tmp_path / "squares.txt", "--log", log, "--plot", tmp_path / "shared.png"]
+    launch(2, *TINY, *flags, *files, "--cp", "2")
+    losses = [json.loads(line)["loss"] for line in log.read_text().splitlines()]
+    assert losses == pytest.approx([record["loss"] for record in alone], rel=1e-2)
+    assert losses[-1] < 0.8 * losses[0]
 
 
 def test_documents_in_a_pack_do_not_see_each_other_or_the_future():

@@ -18,12 +18,12 @@ from harness.torch_front import differentiate, poisoned
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
 
-def share_one_gpu(rank):
+def share_one_gpu(rank, environment=os.environ):
     """NCCL takes ranks with different host ids for different machines."""
-    os.environ["NCCL_HOSTID"] = f"rank-{rank}"
-    os.environ["NCCL_SOCKET_IFNAME"] = LOOPBACK
+    environment["NCCL_HOSTID"] = f"rank-{rank}"
+    environment["NCCL_SOCKET_IFNAME"] = LOOPBACK
     for transport in ("P2P", "SHM", "IB"):
-        os.environ[f"NCCL_{transport}_DISABLE"] = "1"
+        environment[f"NCCL_{transport}_DISABLE"] = "1"
 
 
 def _run_rank(rank, ranks, backend, folder, scenarios):
