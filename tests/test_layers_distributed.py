@@ -434,8 +434,7 @@ def over_nccl_and_symmetric_memory():
 
 def test_over_gloo(tmp_path):
     (tmp_path / "squares.txt").write_text("".join(f"{n} * {n} = {n * n}\n" for n in range(1000)))
-    scenario = functools.update_wrapper(functools.partial(over_gloo, tmp_path), over_gloo)
-    run_ranks(RANKS, "gloo", tmp_path, [scenario])
+    run_ranks(RANKS, "gloo", tmp_path, [functools.partial(over_gloo, tmp_path)])
 
     train.main(example_flags(tmp_path, "alone"))
     alone, shared = (

@@ -1,9 +1,6 @@
 """QK-Clip on four gloo processes: every way of sharding must give the one-process weights."""
 
 import functools
-import os
-import sys
-from datetime import timedelta
 from math import inf, nan
 from unittest import mock
 
@@ -19,6 +16,7 @@ from torch.testing import assert_close
 
 from clip_layers import FORMS, Form, Projections, peak, tokens
 from foveal.torch import QKClip
+from harness.ranks import run_ranks
 
 RANKS = 4
 THRESHOLD = 2.0
@@ -152,8 +150,8 @@ def mistakes(form):
 
 
 SPLITTABLE = ["multi-head", "grouped", "interleaved-grouped", "latent"]
-SCENARIOS = {
-    f"{scenario.__name__}-{form}": functools.partial(scenario, form)
+SCENARIOS = [
+    functools.partial(scenario, form)
     for scenario, forms in {
         ddp: ["multi-head", "stacked-grouped"],
         fsdp: ["uneven", "tiny", "stacked-grouped", "interleaved", "latent"],
@@ -167,28 +165,8 @@ SCENARIOS = {
         mistakes: ["multi-head"],
     }.items()
     for form in forms
-}
-
-
-def run_rank(rank, folder):
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
-    os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    torch.set_num_threads(1)
-    store = dist.FileStore(str(folder / "store"), RANKS)
-    timeout = timedelta(seconds=120)
-    dist.init_process_group("gloo", store=store, rank=rank, world_size=RANKS, timeout=timeout)
-    for name, scenario in SCENARIOS.items():
-        try:
-            scenario()
-        except Exception as error:
-            error.add_note(f"in scenario {name}")
-            raise
-    (folder / f"passed.{rank}").touch()
-    dist.barrier()
-    dist.destroy_process_group()
+]
 
 
 def test_sharded_training_matches_one_process(tmp_path):
-    # One test, since starting the processes costs far more than all the scenarios.
-    torch.multiprocessing.spawn(run_rank, (tmp_path,), nprocs=RANKS)
-    assert len(list(tmp_path.glob("passed.*"))) == RANKS
+    run_ranks(RANKS, "gloo", tmp_path, SCENARIOS)

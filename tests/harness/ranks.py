@@ -16,6 +16,15 @@ from harness.parallel_tables import has_query_axis, lengths_of
 from harness.torch_front import differentiate, poisoned
 
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+# CPU ranks are forks of one clean process, which imports these once for all tests.
+_SLOW_IMPORTS = [
+    "foveal.torch",
+    "pytest",
+    "torch._dynamo",
+    "torch.distributed.checkpoint",
+    "torch.distributed.fsdp",
+    "torch.distributed.tensor.parallel",
+]
 
 
 def share_one_gpu(rank, environment=os.environ):
@@ -40,9 +49,8 @@ def _run_rank(rank, ranks, backend, folder, scenarios):
         try:
             scenario()
         except BaseException as error:  # pytest's failures are no Exception.
-            raise AssertionError(
-                f"{getattr(scenario, 'func', scenario).__name__} failed on rank {rank}"
-            ) from error
+            name = getattr(scenario, "__name__", scenario)  # A partial has none.
+            raise AssertionError(f"{name} failed on rank {rank}") from error
     (folder / f"passed.{rank}").touch()
     dist.barrier()
     dist.destroy_process_group()
@@ -50,7 +58,10 @@ def _run_rank(rank, ranks, backend, folder, scenarios):
 
 def run_ranks(ranks, backend, folder, scenarios):
     """Starting the processes costs more than most scenarios, so one start serves them all."""
-    torch.multiprocessing.spawn(_run_rank, (ranks, backend, folder, scenarios), nprocs=ranks)
+    torch.multiprocessing.set_forkserver_preload(_SLOW_IMPORTS)
+    method = "forkserver" if backend == "gloo" else "spawn"
+    arguments = ranks, backend, folder, scenarios
+    torch.multiprocessing.start_processes(_run_rank, arguments, ranks, start_method=method)
     assert len(list(folder.glob("passed.*"))) == ranks
 
 
