@@ -2,6 +2,7 @@
 
 import copy
 import math
+from functools import partial
 
 import pytest
 import torch
@@ -109,6 +110,20 @@ def test_a_hook_runs_in_both_passes_on_what_autocast_made():
     assert_close(x.grad, 2 * weight.sum((1, 2)).bfloat16().float().expand_as(x))
 
 
+@pytest.mark.parametrize(
+    "product",
+    [
+        lambda x, w: all_gather_matmul(x, [w], group=None)[0],
+        partial(matmul_reduce_scatter, group=None),
+    ],
+    ids=["gather", "scatter"],
+)
+def test_a_gradient_penalty_raises_and_is_not_dropped(product):
+    x, weight = (y.requires_grad_() for y in (normal(4, 3), normal(3, 2)))
+    with pytest.raises(NotImplementedError, match="no double backward"):
+        torch.autograd.grad(product(x, weight).sum(), x, create_graph=True)
+
+
 def test_a_seed_gives_one_layer_fused_or_not():
     def result(fused):
         torch.manual_seed(0)
@@ -143,10 +158,15 @@ def gather(x=X, weights=(W,), group=None, **options):
     return all_gather_matmul(x, weights, group=group, **options)
 
 
-def wrapped():
+class Adapted(torch.nn.Linear):
+    def forward(self, x):
+        return 2 * super().forward(x)
+
+
+def with_up(projection):
     layer = MLP(8, 8, matmul=torch.mm)
-    layer.up = torch.nn.Sequential(layer.up)
-    return layer
+    layer.up = projection
+    return layer(X)
 
 
 MISTAKES = {
@@ -162,7 +182,8 @@ MISTAKES = {
     "activation must be a function, got 'gelu'": lambda: MLP(8, 8, activation="gelu"),
     "group must be None, a ProcessGroup .* got 2": lambda: MLP(8, 8, group=2),
     r"x must be \[tokens, 6\] or .* got shape \(4, 8\)": lambda: MLP(6, 8)(X),
-    "up must stay an nn.Linear.* got a Sequential": lambda: wrapped()(X),
+    "up must stay a plain nn.Linear.* got a Sequential": lambda: with_up(torch.nn.Sequential()),
+    "up must stay a plain nn.Linear.* got a Adapted": lambda: with_up(Adapted(8, 8)),
     r"positions must have shape \(4,\).* got \(1,\)": lambda: SelfAttention(8, 2)(X, X[0, :1]),
     "positions must be None": lambda: SelfAttention(8, 2, rope_base=None)(X, X[:, 0]),
     "sink must be None": lambda: SelfAttention(8, 2, use_sink=True)(X, sink=W[0]),

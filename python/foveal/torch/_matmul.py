@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from foveal._tensor_parallel import check_function, check_split, name_weights, token_axis
 from foveal.torch._matmul_links import GroupLink, Link, Loopback
@@ -145,8 +144,13 @@ class FovealCollectiveMatmul(torch.autograd.Function):
         return tuple(_run(f"{kind}_forward", list(operands), [], group, overlap, matmul))
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, *douts: Tensor) -> tuple[Tensor | None, ...]:
+        # `once_differentiable` would silently drop the second derivative where douts are constants.
+        if torch.is_grad_enabled() and not torch.compiler.is_compiling():
+            raise NotImplementedError(
+                "create_graph is True; the collective matmuls, and so layers with a group or a "
+                "matmul, have no double backward, and expect False"
+            )
         wanted = list(ctx.needs_input_grad[4:])
         operands = [*ctx.saved_tensors, *douts]
         found = _run(f"{ctx.kind}_backward", operands, wanted, ctx.group, ctx.overlap, ctx.matmul)

@@ -103,10 +103,11 @@ class ParallelLayer(nn.Module):
 
     def _linear(self, name: str) -> nn.Linear:
         linear = getattr(self, name)
-        if not isinstance(linear, nn.Linear):
+        # Some adapters and quantisers are subclasses, whose own product would be left out.
+        if not isinstance(linear, nn.Linear) or type(linear).forward is not nn.Linear.forward:
             raise TypeError(
-                f"{name} must stay an nn.Linear, since a layer with a group or a matmul reads its "
-                f"weight and does not call it, got a {type(linear).__name__}"
+                f"{name} must stay a plain nn.Linear, since a layer with a group or a matmul reads "
+                f"its weight and does not call it, got a {type(linear).__name__}"
             )
         return linear
 
