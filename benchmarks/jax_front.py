@@ -1,12 +1,13 @@
 """Times Foveal's JAX front end beside its PyTorch front end and JAX's own attention.
 
 Rows are those of workloads.json on a GPU, and the `cpu` suite without one. A time is of forward +
-backward: the median of rounds in rotating order, each a queue of calls under the wall clock.
+backward: the median of rounds in every order, each a queue of calls under the wall clock.
 
 The exit status is 1 if Foveal fails or is wrong on a row.
 """
 
 import argparse
+import itertools
 import os
 import statistics
 import sys
@@ -26,7 +27,6 @@ from .check import Checker
 from .contenders import foveal
 from .problem import DROPOUT_SEED, Problem, RefusedError, describe
 from .report import markdown
-from .timing import rotated
 from .workloads import SUITES, Workload
 
 _ROUND_SECONDS = 0.1
@@ -135,10 +135,9 @@ def compare(workload: Workload, device: str, rounds: int) -> dict[str, float | s
                 runs[name] = run, max(1, round(_ROUND_SECONDS / _seconds(run, 1, device)))
         except Exception as error:
             outcome[name] = describe(error)
-    times = [
-        {name: _seconds(*runs[name], device) for name in rotated(runs, index)}
-        for index in range(rounds)
-    ]
+    # At the power limit a time depends on what ran before. Rotating would keep the neighbours.
+    orders = itertools.islice(itertools.cycle(itertools.permutations(runs)), rounds)
+    times = [{name: _seconds(*runs[name], device) for name in order} for order in orders]
     outcome |= {name: 1e3 * statistics.median(one[name] for one in times) for name in runs}
     return {name: outcome[name] for name in contenders}
 

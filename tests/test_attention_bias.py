@@ -44,6 +44,7 @@ def test_on_a_cpu(case):
     in_few_kernels(
         [*SMALL, *MEDIUM, *DETERMINISTIC, *(random_case(seed, HALVES) for seed in SEEDS)]
     )
+    + bias_tables.SOME_SCORES
 )
 def test_on_a_gpu(case):
     check(case, "cuda")

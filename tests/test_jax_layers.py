@@ -17,6 +17,7 @@ from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
 from foveal.jax import ContextParallel, all_gather_matmul, matmul_reduce_scatter, qk_clip
+from harness.jax_ranks import run_jax_ranks
 from layer_cases import (
     DROPOUT,
     FORMS,
@@ -146,7 +147,7 @@ def build(form, dtype=jnp.float64, **shared):
     )
 
 
-def compile_and_run(form, where, dtype=jnp.float64, **shared):
+def compile_and_run(form, where, dtype=jnp.float64, fetch=to_torch, **shared):
     """The results under PyTorch's names, and the compiled program."""
     structure, state = build(form, dtype, **shared)
     x, dout = (y.astype(dtype) for y in to_numpy(block_inputs(form)))
@@ -170,7 +171,7 @@ def compile_and_run(form, where, dtype=jnp.float64, **shared):
         return {"out": out, "max_logit": max_logit, "dx": dx, **by_torch_names(dstate)}
 
     program = jax.jit(both_passes).lower(state, x, dout).compile(QUICKLY)
-    return to_torch(program(state, x, dout)), program.as_text()
+    return fetch(program(state, x, dout)), program.as_text()
 
 
 def in_pytorch(form, dtype=torch.float64):
@@ -251,6 +252,22 @@ def test_bf16():
     with on_mesh(4):
         results, _ = compile_and_run(PACK, "jit", jnp.bfloat16, axis_name="tp", overlap="mlp")
     assert_as_accurate(results, in_pytorch(PACK, torch.bfloat16), in_pytorch(PACK))
+
+
+def on_two_gpu_ranks():
+    expected = in_pytorch(DROPOUT, torch.bfloat16), in_pytorch(DROPOUT)
+    run = partial(compile_and_run, DROPOUT, dtype=jnp.bfloat16)
+    assert_as_accurate(run("alone")[0], *expected)
+    with jax.set_mesh(jax.make_mesh((1, 2), ("dp", "tp"), (AxisType.Auto,) * 2)):
+        whole = jax.jit(lambda results: results, out_shardings=P())
+        for where, mode in (("jit", "disabled"), ("jit", "full"), ("shard_map", "mlp")):
+            results, _ = run(where, fetch=whole, axis_name="tp", overlap=mode)
+            assert_as_accurate(to_torch(results), *expected)
+
+
+@pytest.mark.gpu
+def test_on_one_card():
+    run_jax_ranks(2, on_two_gpu_ranks)
 
 
 @pytest.mark.parametrize("matmul", [None, jnp.matmul], ids=["plain", "hook"])

@@ -142,6 +142,22 @@ def _medium():
 MEDIUM = list(_medium())
 
 
+# Kernels that `in_few_kernels` would leave out: a bias with one or two of the score options.
+SOME_SCORES = [
+    Case(
+        f"bias-{'-'.join(names)}",
+        padded(300, [300, 67]),
+        sink=3,
+        dlse=True,
+        causal=True,
+        bias=Bias("1hqk"),
+        **{name: EVERY_SCORE[name] for name in names},
+    )
+    for count in (1, 2)
+    for names in itertools.combinations(SCORES, count)
+]
+
+
 def _deterministic():
     """Each way to sum dbias: over the batch, the heads, the queries and the keys."""
     pack = packed([900, 1, 0, 333, 1100], gap=3, before=2, after=70)
