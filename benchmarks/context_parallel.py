@@ -19,6 +19,7 @@ from foveal import _core, _parallel
 from foveal._arguments import Options
 from foveal.torch import ContextParallel, attention
 from foveal.torch._parallel.attend import schedule_for
+from foveal.torch._parallel.rows import global_rows
 
 from .report import markdown
 from .workloads import web_pack
@@ -40,17 +41,12 @@ def counts(lengths: list[int], layout: str, ranks: int) -> dict[str, float]:
     placement = batch.place(layout, ranks, 1)
     pairs = torch.zeros(ranks * placement.rows, dtype=torch.int64)
     pairs[: batch.total] = torch.cat([torch.arange(1, length + 1) for length in lengths])
-    work = [
-        sum(
-            int(pairs[first :: placement.step][:rows].sum()) for _, first, rows in placement.held(r)
-        )
-        for r in range(ranks)
-    ]
+    work = [int(pairs[global_rows(placement.held(r), placement.step)].sum()) for r in range(ranks)]
 
     def received(options: Options) -> list[int]:
         traffic = _parallel.traffic(placement, batch, options)
         return [
-            sum(_parallel.count(traffic.needed(r, owner)) for owner in range(ranks) if owner != r)
+            sum(traffic.needed(r, owner).rows for owner in range(ranks) if owner != r)
             for r in range(ranks)
         ]
 

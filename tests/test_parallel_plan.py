@@ -6,7 +6,6 @@ import pytest
 import torch
 from benchmarks import context_parallel, rank_kernels, workloads
 
-from foveal import _parallel
 from foveal.torch import _launch, attention
 from harness.accuracy import assert_accurate
 from harness.case import Case, dense, make_inputs
@@ -38,14 +37,16 @@ def test_the_benchmark_plans_every_layout(capsys):
     assert sum(" ms " in line for line in capsys.readouterr().out.splitlines()) == 10
 
 
-def piece_table(runs):
-    return torch.tensor(_parallel.pieces(runs), dtype=torch.int32)
+def piece_table(firsts, rows):
+    """Pieces that start at these global rows, and have `rows` each."""
+    pieces = [(index * rows, first) for index, first in enumerate([*firsts, 2**31 - 1])]
+    return torch.tensor(pieces, dtype=torch.int32)
 
 
 def in_stages(case, inputs, count):
     """All queries against `count` stages of keys."""
     tokens = len(inputs.q)
-    queries = piece_table([(0, 0, tokens)])
+    queries = piece_table([0], tokens)
     options = context_parallel.CAUSAL._replace(causal=case.causal)
 
     def stages():
@@ -53,9 +54,9 @@ def in_stages(case, inputs, count):
             rows = slice(first, None, count)
             keys = inputs.k[rows], inputs.v[rows]
             # Both sides have one step, so here each key is a piece.
-            runs = _parallel.end_to_end([(0, row, 1) for row in range(tokens)[rows]])
+            pieces = piece_table(range(tokens)[rows], 1)
             given = inputs.q, *keys, inputs.sink, *[None] * 9, *options
-            yield rows, (given, (queries, piece_table(runs), 1, tokens))
+            yield rows, (given, (queries, pieces, 1, tokens))
 
     out, dq, dk, dv = (torch.zeros(x.shape) for x in (inputs.dout, inputs.q, inputs.k, inputs.v))
     lse, max_logit = torch.full(out.shape[:-1], -math.inf), torch.full(out.shape[1:2], -math.inf)
@@ -86,7 +87,7 @@ def test_a_stage_leaves_rows_without_work_alone():
     q = torch.randn(8, 1, 4, generator=torch.Generator().manual_seed(0))
     options = context_parallel.CAUSAL._replace(window_left=2)
     out, lse = torch.full((8, 1, 4), 7.0), torch.full((8, 1), -math.inf)
-    stage = piece_table([(0, 0, 8)]), piece_table([(0, 3, 1)]), 1, 8
+    stage = piece_table([0], 8), piece_table([3], 1), 1, 8
     _launch.forward_stage((q, q[3:4], q[3:4], *[None] * 10, *options), stage, out, lse, None)
     assert lse.isfinite().flatten().tolist() == [row in (3, 4, 5) for row in range(8)]
     assert (out[:3] == 7).all()

@@ -1,6 +1,6 @@
 """Context parallelism for every front end: its arguments, and the planner's runs as stages.
 
-A run is `(local row, global row, rows)`, and src/core/stage.h says what pieces are.
+src/parallel/runs.h says what runs are, and src/core/stage.h what pieces are.
 """
 
 from __future__ import annotations
@@ -12,12 +12,10 @@ from typing import Any, Literal, TypeAlias, get_args
 
 from foveal import _core
 from foveal._arguments import Options, Reader
+from foveal._core import Runs
 
 Strategy: TypeAlias = Literal["p2p", "all_gather", "a2a", "a2a+p2p"]
 Layout: TypeAlias = Literal["balanced", "contiguous", "zigzag", "document_zigzag", "striped"]
-Run: TypeAlias = tuple[int, int, int]
-
-END = 2**31 - 1  # Piece::kEnd.
 
 _read = Reader()
 
@@ -109,43 +107,13 @@ def rounds(strategy: Strategy, traffic: _core.Traffic) -> list[list[int]]:
     return [distances] if strategy == "all_gather" and distances else [[d] for d in distances]
 
 
-def count(runs: Sequence[Run]) -> int:
-    return sum(rows for _, _, rows in runs)
-
-
-def end_to_end(runs: Sequence[Run], start: int = 0) -> list[Run]:
-    """The same rows, packed into a buffer from its row `start` on."""
-    packed = []
-    for _, first, rows in runs:
-        packed.append((start, first, rows))
-        start += rows
-    return packed
-
-
-def pieces(runs: Sequence[Run]) -> list[tuple[int, int]]:
-    """Of runs that lie end to end, in global order."""
-    end = runs[-1][0] + runs[-1][2] if runs else 0
-    return [*((local, first) for local, first, _ in runs), (end, END)]
-
-
-def halves(runs: Sequence[Run], step: int) -> tuple[list[Run], list[Run]]:
-    """A rank's own runs, cut in two."""
-    middle = count(runs) // 2
-    front, back = [], []
-    for local, first, rows in runs:
-        cut = max(0, min(rows, middle - local))
-        front.append((local, first, cut))
-        back.append((local + cut, first + cut * step, rows - cut))
-    return [run for run in front if run[2]], [run for run in back if run[2]]
-
-
-def stages(arrivals: Sequence[list[Run]], step: int) -> tuple[list[Run] | None, list[list[Run]]]:
+def stages(arrivals: list[Runs], step: int) -> tuple[Runs | None, list[Runs]]:
     """From each peer's runs in a buffer: the order to put its rows in, if any, and the stages then.
 
     Keys of several peers make one stage once they are in global order. Stripes stay apart, since
     together they would have no even step.
     """
     if len(arrivals) == 1 or step > 1:
-        return None, list(arrivals)
-    order = sorted((run for runs in arrivals for run in runs), key=lambda run: run[1])
-    return order, [end_to_end(order)]
+        return None, arrivals
+    order = Runs.joined(arrivals).in_global_order()
+    return order, [order.end_to_end(0)]

@@ -1,5 +1,6 @@
-// src/parallel for Python. A Run crosses as a tuple (local, global, rows).
+// src/parallel for Python. Runs stay on this side, and cross only as whole tables of int32.
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
@@ -9,17 +10,28 @@
 
 namespace nb = nanobind;
 
+NB_MAKE_OPAQUE(foveal::parallel::Runs)
+
 namespace foveal::bindings {
 namespace {
 
 using parallel::Batch;
 using parallel::Placement;
+using parallel::Runs;
 using parallel::Traffic;
 
-nb::list list_of(const std::vector<parallel::Run>& runs) {
-  nb::list list;
-  for (const auto [local, global, rows] : runs) list.append(nb::make_tuple(local, global, rows));
-  return list;
+template <class Row>
+nb::bytearray bytes_of(const std::vector<Row>& rows) {
+  return nb::bytearray(rows.data(), rows.size() * sizeof(Row));
+}
+
+Runs joined(const std::vector<const Runs*>& lists) {
+  std::size_t size = 0;
+  for (const Runs* runs : lists) size += runs->size();
+  Runs all;
+  all.reserve(size);
+  for (const Runs* runs : lists) all.insert(all.end(), runs->begin(), runs->end());
+  return all;
 }
 
 void construct(Traffic* self, const Placement& placement, const Batch& batch, bool known,
@@ -41,6 +53,16 @@ void bind_parallel(nb::module_& module) {
   // The frameworks' caches keep plans until the process ends, which is no leak.
   nb::set_leak_warnings(false);
 
+  nb::class_<Runs>(module, "Runs")
+      .def_static("joined", joined)
+      .def("__len__", [](const Runs& self) { return self.size(); })
+      .def_prop_ro("rows", parallel::count_rows)
+      .def("end_to_end", parallel::end_to_end)
+      .def("in_global_order", parallel::in_global_order)
+      .def("halves", parallel::halves)
+      .def("table", bytes_of<parallel::Run>)
+      .def("pieces", [](const Runs& self) { return bytes_of(parallel::pieces(self)); });
+
   nb::class_<Batch>(module, "Batch")
       .def(nb::init<const parallel::Lengths&, const std::optional<parallel::Lengths>&>(),
            arg("lengths"), arg("seqlens").none())
@@ -53,15 +75,14 @@ void bind_parallel(nb::module_& module) {
       .def_prop_ro("ranks", &Placement::ranks)
       .def_ro("rows", &Placement::rows)
       .def_ro("step", &Placement::step)
-      .def("held", [](const Placement& self, int rank) { return list_of(self.held.at(rank)); })
+      .def("held", [](const Placement& self, int rank) { return self.held.at(rank); })
       .def("pool", parallel::pool);
 
   nb::class_<Traffic>(module, "Traffic")
       .def("__init__", construct, nb::keep_alive<1, 2>(), arg("placement"), arg("batch"),
            arg("known"), arg("causal"), arg("window_left"), arg("window_right"),
            arg("chunk").none(), arg("keep_first"))
-      .def("needed", [](const Traffic& self, int receiver,
-                        int owner) { return list_of(self.needed(receiver, owner)); })
+      .def("needed", &Traffic::needed)
       .def("distances", &Traffic::distances);
 }
 

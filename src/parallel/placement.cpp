@@ -16,7 +16,12 @@ using api::refuse;
 /// Hands out the global rows in order.
 class Dealer {
  public:
-  Dealer(int ranks, int rows) : placement_{rows, 1, std::vector<std::vector<Run>>(ranks)} {}
+  Dealer(int ranks, int rows) : placement_{rows, 1, std::vector<Runs>(ranks)} {}
+
+  /// Makes room for this many runs of each rank, or as many as its rows allow.
+  void expect(std::size_t runs) {
+    for (Runs& held : placement_.held) held.reserve(std::min<std::size_t>(runs, placement_.rows));
+  }
 
   void give(int rank, int rows) {
     append(placement_.held[rank], {count(rank), next_, rows}, 1);
@@ -31,7 +36,7 @@ class Dealer {
 
  private:
   [[nodiscard]] int count(int rank) const {
-    const std::vector<Run>& runs = placement_.held[rank];
+    const Runs& runs = placement_.held[rank];
     return runs.empty() ? 0 : runs.back().local + runs.back().rows;
   }
 
@@ -42,16 +47,18 @@ class Dealer {
 /// Cuts each slot into 2 * ranks pieces, and gives rank r piece r from either end. Rows that do not
 /// divide go to the ranks in turn, across slots, so that no rank is ever two rows ahead of another.
 void deal_zigzag(Dealer& dealer, const std::vector<i64>& slots, int ranks) {
-  i64 turn = 0;
+  dealer.expect(2 * slots.size());
+  int turn = 0;
   for (const i64 slot : slots) {
-    const i64 pieces = 2 * i64{ranks};
+    const auto least = static_cast<int>(slot / (2 * i64{ranks}));
+    const i64 spare = slot % (2 * i64{ranks});
     const auto size = [&](int rank, int lap) {
-      const i64 place_in_line = (rank + ranks - turn) % ranks + i64{lap} * ranks;
-      return static_cast<int>(slot / pieces + (place_in_line < slot % pieces ? 1 : 0));
+      const i64 place_in_line = rank - turn + (i64{lap} + (rank < turn ? 1 : 0)) * ranks;
+      return least + (place_in_line < spare ? 1 : 0);
     };
     for (int rank = 0; rank < ranks; ++rank) dealer.give(rank, size(rank, 0));
     for (int rank = ranks - 1; rank >= 0; --rank) dealer.give(rank, size(rank, 1));
-    turn = (turn + slot) % ranks;
+    turn = static_cast<int>((turn + slot) % ranks);
   }
 }
 
@@ -64,7 +71,7 @@ std::vector<i64> shared_slots(const Batch& batch) {
 }
 
 Placement stripes(int ranks, int rows) {
-  Placement placement{rows, ranks, std::vector<std::vector<Run>>(ranks)};
+  Placement placement{rows, ranks, std::vector<Runs>(ranks)};
   for (int rank = 0; rank < ranks; ++rank) append(placement.held[rank], {0, rank, rows}, ranks);
   return placement;
 }
@@ -82,18 +89,6 @@ int rows_per_rank(int total, i64 ranks, i64 multiple_of) {
 }
 
 }  // namespace
-
-void append(std::vector<Run>& runs, Run run, int step) {
-  if (run.rows == 0) return;
-  if (!runs.empty()) {
-    Run& last = runs.back();
-    if (last.local + last.rows == run.local && last.global + i64{last.rows} * step == run.global) {
-      last.rows += run.rows;
-      return;
-    }
-  }
-  runs.push_back(run);
-}
 
 Layout layout_named(std::string_view name) {
   constexpr std::array<std::string_view, 5> kNames{"balanced", "contiguous", "zigzag",

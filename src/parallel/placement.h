@@ -6,20 +6,9 @@
 #include <vector>
 
 #include "parallel/batch.h"
+#include "parallel/runs.h"
 
 namespace foveal::parallel {
-
-/// Consecutive rows of one rank, whose global rows lie Placement::step apart.
-struct Run {
-  int local = 0;
-  int global = 0;
-  int rows = 0;
-
-  friend bool operator==(const Run&, const Run&) = default;
-};
-
-/// Adds `run` to `runs`, as part of the last one if it continues that. An empty one is left out.
-void append(std::vector<Run>& runs, Run run, int step);
 
 enum class Layout : std::uint8_t { balanced, contiguous, zigzag, document_zigzag, striped };
 
@@ -31,7 +20,7 @@ enum class Layout : std::uint8_t { balanced, contiguous, zigzag, document_zigzag
 struct Placement {
   int rows = 0;  ///< Of each rank.
   int step = 1;
-  std::vector<std::vector<Run>> held;  ///< By rank.
+  std::vector<Runs> held;  ///< By rank.
 
   [[nodiscard]] int ranks() const { return static_cast<int>(held.size()); }
 };

@@ -7,7 +7,28 @@ namespace {
 
 /// How many rows of `run` lie below a global row.
 int rows_below(const Run& run, int step, int global) {
-  return global <= run.global ? 0 : std::min(run.rows, ceil_div(global - run.global, step));
+  const int ahead = std::max(global - run.global, 0);
+  return std::min(run.rows, step == 1 ? ahead : ceil_div(ahead, step));
+}
+
+int last_row(const Run& run, int step) { return run.global + (run.rows - 1) * step; }
+
+/// Calls `visit(interval, part)` for each part of a run that lies in an interval, for as long as it
+/// returns true. Both lists ascend, so one pass over them finds all.
+bool overlaps(const Runs& runs, int step, const std::vector<Interval>& intervals,
+              const auto& visit) {
+  auto first = intervals.begin();
+  for (const Run& run : runs) {
+    while (first != intervals.end() && first->end <= run.global) ++first;
+    const int last = last_row(run, step);
+    for (auto rows = first; rows != intervals.end() && rows->begin <= last; ++rows) {
+      const int begin = rows_below(run, step, rows->begin);
+      const int end = rows_below(run, step, rows->end);
+      const Run part{run.local + begin, run.global + begin * step, end - begin};
+      if (begin < end && !visit(*rows, part)) return false;
+    }
+  }
+  return true;
 }
 
 /// Collects the keys that the queries of one rank see.
@@ -37,17 +58,16 @@ struct Survey {
     }
   }
 
-  void add(const std::vector<Interval>& documents, const Run& run) {
-    auto document = std::ranges::upper_bound(documents, run.global, {}, &Interval::end);
-    const int last = run.global + (run.rows - 1) * step;
-    for (; document != documents.end() && document->begin <= last; ++document) {
-      const int begin = rows_below(run, step, document->begin);
-      const int end = rows_below(run, step, document->end);
-      if (begin < end) add(*document, run.global + begin * step, run.global + (end - 1) * step);
-    }
+  void add(const std::vector<Interval>& documents, const Runs& runs) {
+    overlaps(runs, step, documents, [&](Interval document, const Run& queries) {
+      add(document, queries.global, last_row(queries, step));
+      return true;
+    });
   }
 
   std::vector<Interval> finish() {
+    // Without kept keys, one batch row comes in order, and is merged already.
+    if (std::ranges::is_sorted(seen, {}, &Interval::begin)) return std::move(seen);
     std::vector<Interval> all;
     all.swap(seen);
     std::ranges::sort(all, {}, &Interval::begin);
@@ -60,29 +80,23 @@ struct Survey {
 
 Traffic::Traffic(const Placement& placement, const Batch& batch, const MaskRule& mask)
     : placement_(placement) {
-  for (const std::vector<Run>& runs : placement.held) {
+  for (const Runs& runs : placement.held) {
     Survey survey{mask, placement.step, {}};
-    for (const std::vector<Interval>& documents : batch.documents) {
-      for (const Run& run : runs) survey.add(documents, run);
-    }
+    for (const std::vector<Interval>& documents : batch.documents) survey.add(documents, runs);
     seen_.push_back(survey.finish());
   }
 }
 
-std::vector<Run> Traffic::needed(int receiver, int owner) const {
+Runs Traffic::needed(int receiver, int owner) const {
   const int step = placement_.step;
   const std::vector<Interval>& seen = seen_.at(receiver);
-  std::vector<Run> runs;
-  auto first = seen.begin();
-  for (const Run& run : placement_.held.at(owner)) {
-    while (first != seen.end() && first->end <= run.global) ++first;
-    const int last = run.global + (run.rows - 1) * step;
-    for (auto keys = first; keys != seen.end() && keys->begin <= last; ++keys) {
-      const int begin = rows_below(run, step, keys->begin);
-      const int end = rows_below(run, step, keys->end);
-      append(runs, {run.local + begin, run.global + begin * step, end - begin}, step);
-    }
-  }
+  const Runs& held = placement_.held.at(owner);
+  Runs runs;
+  runs.reserve(std::max(seen.size(), held.size()));
+  overlaps(held, step, seen, [&](Interval, const Run& keys) {
+    append(runs, keys, step);
+    return true;
+  });
   return runs;
 }
 
@@ -91,7 +105,9 @@ std::vector<int> Traffic::distances() const {
   std::vector<int> found;
   for (int distance = 1; distance < ranks; ++distance) {
     for (int owner = 0; owner < ranks; ++owner) {
-      if (needed((owner + distance) % ranks, owner).empty()) continue;
+      const std::vector<Interval>& seen = seen_[(owner + distance) % ranks];
+      const auto stop = [](Interval, const Run&) { return false; };
+      if (overlaps(placement_.held[owner], placement_.step, seen, stop)) continue;
       found.push_back(distance);
       break;
     }

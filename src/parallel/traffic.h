@@ -13,7 +13,7 @@ class Traffic {
   Traffic(const Placement& placement, const Batch& batch, const MaskRule& mask);
 
   /// The rows of `owner` that some query of `receiver` sees, in some batch row.
-  [[nodiscard]] std::vector<Run> needed(int receiver, int owner) const;
+  [[nodiscard]] Runs needed(int receiver, int owner) const;
 
   /// Each d > 0 for which some rank r needs keys of rank r - d, around the ring. Ascending.
   [[nodiscard]] std::vector<int> distances() const;

@@ -104,6 +104,16 @@ double busiest_over_mean(const Batch& batch, const Placement& placement) {
   return most * placement.ranks() / std::accumulate(work.begin(), work.end(), 0.0);
 }
 
+TEST(Runs, AreCutPackedAndOrdered) {
+  using parallel::Runs;
+  const Runs own{{0, 1, 2}, {2, 21, 5}};
+  EXPECT_EQ(parallel::halves(own, 4), std::pair(Runs{{0, 1, 2}, {2, 21, 1}}, Runs{{3, 25, 4}}));
+  const Runs packed = parallel::end_to_end(parallel::in_global_order({{7, 30, 2}, {1, 9, 3}}), 10);
+  EXPECT_EQ(packed, (Runs{{10, 9, 3}, {13, 30, 2}}));
+  EXPECT_EQ(parallel::pieces(packed).back().local, 15);
+  EXPECT_EQ(parallel::pieces({}).back().global, Piece::kEnd);
+}
+
 TEST(Placement, DealsEveryRowOnceAndInOrder) {
   for_many_placements([](const Batch& batch, const Placement& placement, std::mt19937&) {
     Rows all;

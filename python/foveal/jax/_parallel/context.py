@@ -17,6 +17,7 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec, get_a
 from foveal import _core, _parallel
 from foveal._arguments import Reader
 from foveal._parallel import Layout, Strategy
+from foveal.jax._parallel.schedule import table_of
 
 _read = Reader(Array, np.ndarray)
 
@@ -120,7 +121,7 @@ class ContextParallel:
     def _global_rows(self) -> np.ndarray[Any, Any]:
         """Those of all devices, end to end."""
         placement = self._placement()
-        runs = (run for rank in range(placement.ranks) for run in placement.held(rank))
+        runs = table_of(_core.Runs.joined([*map(placement.held, range(placement.ranks))]))
         rows = [first + placement.step * np.arange(count) for _, first, count in runs]
         return np.concatenate([np.arange(0), *rows]).astype(np.int32)
 

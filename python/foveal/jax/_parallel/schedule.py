@@ -7,16 +7,28 @@ runs and not rows, which keeps the program small.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from foveal import _core, _parallel
-from foveal._parallel import END, Run, Strategy
+from foveal._core import Runs
+from foveal._parallel import Strategy
 
 Table: TypeAlias = np.ndarray[Any, Any]
+
+_NO_ROW = 2**31 - 1
+
+
+def table_of(runs: Runs) -> Table:
+    return np.frombuffer(runs.table(), np.int32).reshape(-1, 3)
+
+
+def _stacked(tables: list[Table], fill: Literal["constant", "edge"]) -> Table:
+    width = max(map(len, tables))
+    return np.stack([np.pad(table, ((0, width - len(table)), (0, 0)), fill) for table in tables])
 
 
 class Selection(NamedTuple):
@@ -26,17 +38,16 @@ class Selection(NamedTuple):
     size: int
 
     @staticmethod
-    def of(runs: Sequence[list[Run]]) -> Selection:
-        width = max(map(len, runs))
-        table = np.array([own + [(0, 0, 0)] * (width - len(own)) for own in runs], np.int32)
-        return Selection(table, max(map(_parallel.count, runs)))
+    def of(runs: Sequence[Runs]) -> Selection:
+        tables = [*map(table_of, runs)]
+        return Selection(_stacked(tables, "constant"), max(own.rows for own in runs))
 
     def rows_of(self, rank: jax.Array) -> jax.Array:
         """`[size]`, and out of any range after the device's last row."""
         first, _, rows = jnp.asarray(self.runs)[rank].T
         places, ends = jnp.arange(self.size, dtype=jnp.int32), rows.cumsum()
         index = places + jnp.repeat(first - (ends - rows), rows, total_repeat_length=self.size)
-        return jnp.where(places < ends[-1], index, END)
+        return jnp.where(places < ends[-1], index, _NO_ROW)
 
 
 class Hop(NamedTuple):
@@ -58,10 +69,8 @@ class Schedule(NamedTuple):
     rounds: list[Round]
 
 
-def _pieces(runs: Sequence[list[Run]]) -> Table:
-    lists = [_parallel.pieces(own) for own in runs]
-    width = max(map(len, lists))
-    return np.array([own + own[-1:] * (width - len(own)) for own in lists], np.int32)
+def _pieces(runs: Sequence[Runs]) -> Table:
+    return _stacked([np.frombuffer(own.pieces(), np.int32).reshape(-1, 2) for own in runs], "edge")
 
 
 def make_schedule(
@@ -71,19 +80,19 @@ def make_schedule(
 
     def make_round(distances: list[int]) -> Round:
         hops: list[Hop] = []
-        arrivals: list[list[list[Run]]] = [[] for _ in range(ranks)]
+        arrivals: list[list[Runs]] = [[] for _ in range(ranks)]
         for distance in distances:
             pairs = [(owner, (owner + distance) % ranks) for owner in range(ranks)]
             sent = [traffic.needed(receiver, owner) for owner, receiver in pairs]
             start = sum(hop.sent.size for hop in hops)
             for owner, receiver in pairs:
-                arrivals[receiver].append(_parallel.end_to_end(sent[owner], start))
+                arrivals[receiver].append(sent[owner].end_to_end(start))
             hops.append(Hop([pair for pair in pairs if sent[pair[0]]], Selection.of(sent)))
         orders, stages = zip(*(_parallel.stages(own, step) for own in arrivals), strict=True)
         order = None if orders[0] is None else Selection.of(orders)
         return Round(hops, order, [*map(_pieces, zip(*stages, strict=True))])
 
     held = [placement.held(rank) for rank in range(ranks)]
-    halves = zip(*(_parallel.halves(own, step) for own in held), strict=True)
+    halves = zip(*(own.halves(step) for own in held), strict=True)
     rounds = [make_round(distances) for distances in _parallel.rounds(strategy, traffic)]
     return Schedule(_pieces(held), [*map(_pieces, halves)], rounds)

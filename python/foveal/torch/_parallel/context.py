@@ -139,7 +139,7 @@ class ContextParallel:
         """The index that puts the rows of these ranks, laid end to end, in global order."""
 
         def make() -> Tensor:
-            runs = [run for r in range(first, first + ranks) for run in self._placement.held(r)]
+            runs = _core.Runs.joined([*map(self._placement.held, range(first, first + ranks))])
             return global_rows(runs, self._placement.step, device).argsort()
 
         return self._cached(("order", device, first, ranks), make)

@@ -6,36 +6,44 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from foveal._parallel import Run, count, pieces
+from foveal._core import Runs
 
 _HOST = torch.device("cpu")
 
 
-def _integers(values: Sequence[object], dtype: torch.dtype = torch.int64) -> Tensor:
-    return torch.tensor(values, dtype=dtype, device=_HOST)
+def _integers(values: Sequence[object]) -> Tensor:
+    return torch.tensor(values, dtype=torch.int64, device=_HOST)
 
 
-def _spelled_out(runs: Sequence[Run], column: int, step: int, device: torch.device) -> Tensor:
-    table, total = _integers(runs).view(len(runs), 3).to(device, non_blocking=True), count(runs)
-    firsts = table[:, column] - (table[:, 2].cumsum(0) - table[:, 2]) * step
-    spread = firsts.repeat_interleave(table[:, 2], output_size=total)
-    return spread.add_(torch.arange(total, device=device), alpha=step)
+def _table(integers: bytearray, columns: int, device: torch.device) -> Tensor:
+    table = torch.frombuffer(integers, dtype=torch.int32).view(-1, columns)
+    return table.to(device, non_blocking=True)
 
 
-def local_rows(lists: Sequence[Sequence[Run]], device: torch.device) -> Iterator[Tensor]:
+def _spelled_out(runs: Runs, column: int, step: int, device: torch.device) -> Tensor:
+    """The running sum of the distances from each row to the next."""
+    distances = torch.full((runs.rows,), step, dtype=torch.int64, device=device)
+    if runs:
+        table = _table(runs.table(), 3, device)
+        jumps, rows = table[:, column].long(), table[:, 2].long()
+        jumps[1:] -= (jumps + (rows - 1) * step)[:-1]
+        distances.index_copy_(0, rows.cumsum(0) - rows, jumps)
+    return distances.cumsum_(0)
+
+
+def local_rows(lists: list[Runs], device: torch.device) -> Iterator[Tensor]:
     """An index for each list. They reach the device in one small copy."""
-    index = _spelled_out([*itertools.chain(*lists)], 0, 1, device)
-    return iter(index.split_with_sizes([*map(count, lists)]))
+    index = _spelled_out(Runs.joined(lists), 0, 1, device)
+    return iter(index.split_with_sizes([runs.rows for runs in lists]))
 
 
-def global_rows(runs: Sequence[Run], step: int, device: torch.device = _HOST) -> Tensor:
+def global_rows(runs: Runs, step: int, device: torch.device = _HOST) -> Tensor:
     return _spelled_out(runs, 1, step, device)
 
 
-def piece_tables(lists: Sequence[Sequence[Run]], device: torch.device) -> Iterator[Tensor]:
-    tables = [*map(pieces, lists)]
-    joined = _integers([*itertools.chain(*tables)], torch.int32).to(device, non_blocking=True)
-    return iter(joined.split_with_sizes([*map(len, tables)]))
+def piece_tables(lists: list[Runs], device: torch.device) -> Iterator[Tensor]:
+    joined = _table(bytearray().join(runs.pieces() for runs in lists), 2, device)
+    return iter(joined.split_with_sizes([len(runs) + 1 for runs in lists]))
 
 
 class Documents:

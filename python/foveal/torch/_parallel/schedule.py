@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from foveal import _core, _parallel
-from foveal._parallel import Run, Strategy
+from foveal._core import Runs
+from foveal._parallel import Strategy
 from foveal.torch._parallel.rows import local_rows, piece_tables
 
 
@@ -34,30 +35,28 @@ class Schedule(NamedTuple):
 class _Planned(NamedTuple):
     """A `Round` in runs."""
 
-    sent: list[Run]
+    sent: Runs
     sent_rows: list[int]
     received_rows: list[int]
-    order: list[Run] | None
-    stages: list[list[Run]]
+    order: Runs | None
+    stages: list[Runs]
 
 
 def _plan_round(
     placement: _core.Placement, traffic: _core.Traffic, rank: int, distances: list[int]
 ) -> _Planned:
     ranks = placement.ranks
-    sent: list[Run] = []
-    arrivals = []
+    sent, arrivals = [], []
     sent_rows, received_rows = [0] * ranks, [0] * ranks
     for peer in sorted((rank + distance) % ranks for distance in distances):
-        runs = traffic.needed(peer, rank)
-        sent += runs
-        sent_rows[peer] = _parallel.count(runs)
+        sent.append(traffic.needed(peer, rank))
+        sent_rows[peer] = sent[-1].rows
     for peer in sorted((rank - distance) % ranks for distance in distances):
         if runs := traffic.needed(rank, peer):
-            arrivals.append(_parallel.end_to_end(runs, sum(received_rows)))
-            received_rows[peer] = _parallel.count(runs)
+            arrivals.append(runs.end_to_end(sum(received_rows)))
+            received_rows[peer] = runs.rows
     order, stages = _parallel.stages(arrivals, placement.step) if arrivals else (None, [])
-    return _Planned(sent, sent_rows, received_rows, order, stages)
+    return _Planned(Runs.joined(sent), sent_rows, received_rows, order, stages)
 
 
 def make_schedule(
@@ -71,7 +70,7 @@ def make_schedule(
     plans = [_plan_round(placement, traffic, rank, d) for d in _parallel.rounds(strategy, traffic)]
     held = placement.held(rank)
     stages = (stage for plan in plans for stage in plan.stages)
-    pieces = piece_tables([held, *_parallel.halves(held, placement.step), *stages], device)
+    pieces = piece_tables([held, *held.halves(placement.step), *stages], device)
     indices = local_rows(
         [x for plan in plans for x in (plan.sent, plan.order) if x is not None], device
     )
