@@ -47,44 +47,16 @@ def flash_attn_func(
     return _attend(q, k, v, None, *options, deterministic, return_attn_probs, learnable_sink)
 
 
-def flash_attn_kvpacked_func(
-    q: Tensor,
-    kv: Tensor,
-    dropout_p: float = 0.0,
-    softmax_scale: float | None = None,
-    causal: bool = False,
-    window_size: tuple[int, int] = (-1, -1),
-    softcap: float = 0.0,
-    alibi_slopes: Tensor | None = None,
-    deterministic: bool = False,
-    return_attn_probs: bool = False,
-    *,
-    learnable_sink: Tensor | None = None,
-) -> Any:
+def flash_attn_kvpacked_func(q: Tensor, kv: Tensor, *rest: Any, **options: Any) -> Any:
     """`flash_attn_func`, with k and v in one `[B, S, 2, H, D]` tensor."""
-    check_axes("q", q, "B, S, H, D")
     k, v = check_axes("kv", kv, "B, S, 2, H, D").unbind(-3)
-    options = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes
-    return _attend(q, k, v, None, *options, deterministic, return_attn_probs, learnable_sink)
+    return flash_attn_func(q, k, v, *rest, **options)
 
 
-def flash_attn_qkvpacked_func(
-    qkv: Tensor,
-    dropout_p: float = 0.0,
-    softmax_scale: float | None = None,
-    causal: bool = False,
-    window_size: tuple[int, int] = (-1, -1),
-    softcap: float = 0.0,
-    alibi_slopes: Tensor | None = None,
-    deterministic: bool = False,
-    return_attn_probs: bool = False,
-    *,
-    learnable_sink: Tensor | None = None,
-) -> Any:
+def flash_attn_qkvpacked_func(qkv: Tensor, *rest: Any, **options: Any) -> Any:
     """`flash_attn_func`, with q, k and v in one `[B, S, 3, H, D]` tensor."""
     q, k, v = check_axes("qkv", qkv, "B, S, 3, H, D").unbind(-3)
-    options = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes
-    return _attend(q, k, v, None, *options, deterministic, return_attn_probs, learnable_sink)
+    return flash_attn_func(q, k, v, *rest, **options)
 
 
 def flash_attn_varlen_func(
@@ -115,68 +87,33 @@ def flash_attn_varlen_func(
         raise ValueError("block_table is given; expected None, since Foveal has no paged cache")
     for name, x in (("q", q), ("k", k), ("v", v)):
         check_axes(name, x, "T, H, D")
-    offsets = _offsets(cu_seqlens_q, cu_seqlens_k)
+    for name, x in (("cu_seqlens_q", cu_seqlens_q), ("cu_seqlens_k", cu_seqlens_k)):
+        check_axes(name, x, "N + 1")
+    offsets = cu_seqlens_q, cu_seqlens_k
     options = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes
     return _attend(q, k, v, offsets, *options, deterministic, return_attn_probs, learnable_sink)
 
 
-def flash_attn_varlen_kvpacked_func(
-    q: Tensor,
-    kv: Tensor,
-    cu_seqlens_q: Tensor,
-    cu_seqlens_k: Tensor,
-    max_seqlen_q: int,
-    max_seqlen_k: int,
-    dropout_p: float = 0.0,
-    softmax_scale: float | None = None,
-    causal: bool = False,
-    window_size: tuple[int, int] = (-1, -1),
-    softcap: float = 0.0,
-    alibi_slopes: Tensor | None = None,
-    deterministic: bool = False,
-    return_attn_probs: bool = False,
-    *,
-    learnable_sink: Tensor | None = None,
-) -> Any:
+def flash_attn_varlen_kvpacked_func(q: Tensor, kv: Tensor, *rest: Any, **options: Any) -> Any:
     """`flash_attn_varlen_func`, with k and v in one `[T, 2, H, D]` tensor."""
-    check_axes("q", q, "T, H, D")
     k, v = check_axes("kv", kv, "T, 2, H, D").unbind(-3)
-    offsets = _offsets(cu_seqlens_q, cu_seqlens_k)
-    options = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes
-    return _attend(q, k, v, offsets, *options, deterministic, return_attn_probs, learnable_sink)
+    return flash_attn_varlen_func(q, k, v, *rest, **options)
 
 
 def flash_attn_varlen_qkvpacked_func(
-    qkv: Tensor,
-    cu_seqlens: Tensor,
-    max_seqlen: int,
-    dropout_p: float = 0.0,
-    softmax_scale: float | None = None,
-    causal: bool = False,
-    window_size: tuple[int, int] = (-1, -1),
-    softcap: float = 0.0,
-    alibi_slopes: Tensor | None = None,
-    deterministic: bool = False,
-    return_attn_probs: bool = False,
-    *,
-    learnable_sink: Tensor | None = None,
+    qkv: Tensor, cu_seqlens: Tensor, max_seqlen: int, *rest: Any, **options: Any
 ) -> Any:
     """`flash_attn_varlen_func`, with q, k and v in one `[T, 3, H, D]` tensor."""
     q, k, v = check_axes("qkv", qkv, "T, 3, H, D").unbind(-3)
-    offsets = check_axes("cu_seqlens", cu_seqlens, "N + 1")
-    options = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes
-    return _attend(q, k, v, offsets, *options, deterministic, return_attn_probs, learnable_sink)
-
-
-def _offsets(queries: Tensor, keys: Tensor) -> tuple[Tensor, Tensor]:
-    return check_axes("cu_seqlens_q", queries, "N + 1"), check_axes("cu_seqlens_k", keys, "N + 1")
+    documents = (check_axes("cu_seqlens", cu_seqlens, "N + 1"),) * 2
+    return flash_attn_varlen_func(q, k, v, *documents, max_seqlen, max_seqlen, *rest, **options)
 
 
 def _attend(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    cu_seqlens: Tensor | tuple[Tensor, Tensor] | None,
+    cu_seqlens: tuple[Tensor, Tensor] | None,
     dropout_p: float,
     softmax_scale: float | None,
     causal: bool,
