@@ -18,6 +18,7 @@ from transformers_models import (
     FAMILIES,
     LENGTHS,
     PADDING,
+    SHARED,
     assert_near,
     build,
     documents,
@@ -262,6 +263,14 @@ def test_a_compiled_model_records_for_the_clip_and_builds_no_square_mask():
 def test_what_cannot_be_honoured_is_refused_by_name(given, message):
     with pytest.raises(ValueError, match=message):
         build("llama")(tokens(), **given)
+
+
+@pytest.mark.parametrize("family", ["bloom", "mpt"])
+def test_a_model_with_attention_of_its_own_is_told_so(family):
+    config = transformers.AutoConfig.for_model(family, **SHARED)
+    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="foveal")
+    with pytest.raises((AttributeError, TypeError), match="treats its mask as a tensor"):
+        model(tokens())
 
 
 @pytest.mark.parametrize(

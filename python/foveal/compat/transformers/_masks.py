@@ -1,13 +1,18 @@
 """Turns the mask functions of transformers into options, so that no square mask is built."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 from torch._compile import _disable_dynamo
 from transformers import masking_utils
 from transformers.utils.import_utils import is_tracing
+
+_NO_TENSOR = (
+    'this model treats its mask as a tensor, which attn_implementation="foveal" never builds; '
+    "expected a model that leaves its mask to AttentionInterface. Use another attn_implementation"
+)
 
 
 class Mask:
@@ -26,6 +31,14 @@ class Mask:
         self.real_keys: Tensor | None = None  # [B, Sk]
         self.may_have_holes = False  # Whether a row's real keys may be more than one run.
         self.visible: Tensor | None = None  # [B, 1, Sq, Sk], where the options cannot say it.
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(_NO_TENSOR)
+
+    def _refuse(self, other: object) -> NoReturn:
+        raise TypeError(_NO_TENSOR)
+
+    __add__ = __radd__ = __getitem__ = _refuse
 
 
 def describe(*, attention_mask: Tensor | Mask | None = None, **others: Any) -> Mask:
