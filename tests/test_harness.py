@@ -122,9 +122,9 @@ def test_poison_reaches_results_workspace_and_padding(monkeypatch):
 
     dtypes = []
     with poisoned():
-        empty = torch.empty
-        assert empty(3).isnan().all()
-        assert empty(4, dtype=torch.uint8).view(torch.float32).isnan().all()
-    monkeypatch.setattr(torch, "empty", lambda *a, **k: dtypes.append(k["dtype"]) or empty(*a, **k))
+        assert torch.empty(3).isnan().all()
+        assert inputs.q.new_empty(4, dtype=torch.uint8).view(torch.float32).isnan().all()
+    fill = torch.Tensor.fill_
+    monkeypatch.setattr(torch.Tensor, "fill_", lambda x, y: dtypes.append(x.dtype) or fill(x, y))
     run(CASE, inputs)
     assert [dtypes.count(x) for x in (torch.bfloat16, torch.float32, torch.uint8)] == [5, 3, 2]
