@@ -49,21 +49,22 @@ def in_stages(case, inputs, count):
     queries = piece_table([0], tokens)
     options = context_parallel.CAUSAL._replace(causal=case.causal)
 
-    def stages():
+    def stages(carried):
+        notes = torch.empty(carried.shape), torch.zeros(tokens, dtype=torch.int32)
         for first in range(count):
             rows = slice(first, None, count)
             keys = inputs.k[rows], inputs.v[rows]
             # Both sides have one step, so here each key is a piece.
             pieces = piece_table(range(tokens)[rows], 1)
             given = inputs.q, *keys, inputs.sink, *[None] * 9, *options
-            yield rows, (given, (queries, pieces, 1, tokens))
+            yield rows, (given, (queries, pieces, 1, tokens, *notes))
 
-    out, dq, dk, dv = (torch.zeros(x.shape) for x in (inputs.dout, inputs.q, inputs.k, inputs.v))
+    out, dq = torch.empty_like(inputs.dout), torch.empty_like(inputs.q)
+    dk, dv, dsink = (torch.zeros(x.shape) for x in (inputs.k, inputs.v, inputs.sink))
     lse, max_logit = torch.full(out.shape[:-1], -math.inf), torch.full(out.shape[1:2], -math.inf)
-    for _, stage in stages():
+    for _, stage in stages(out):
         _launch.forward_stage(*stage, out, lse, max_logit)
-    out, dsink = out.to(case.dtype), torch.zeros(case.heads[0])
-    for rows, stage in stages():
+    for rows, stage in stages(dq):
         sums = dq, dk[rows], dv[rows], dsink if rows.start == 0 else None, None
         _launch.backward_stage(*stage, out, lse, inputs.dout, None, *sums)
     gradients = {"dq": dq, "dk": dk, "dv": dv}
@@ -86,10 +87,12 @@ def test_error_does_not_grow_with_the_stages(dtype):
 def test_a_stage_leaves_rows_without_work_alone():
     q = torch.randn(8, 1, 4, generator=torch.Generator().manual_seed(0))
     options = context_parallel.CAUSAL._replace(window_left=2)
-    out, lse = torch.full((8, 1, 4), 7.0), torch.full((8, 1), -math.inf)
-    stage = piece_table([0], 8), piece_table([3], 1), 1, 8
-    _launch.forward_stage((q, q[3:4], q[3:4], *[None] * 10, *options), stage, out, lse, None)
-    assert lse.isfinite().flatten().tolist() == [row in (3, 4, 5) for row in range(8)]
-    assert (out[:3] == 7).all()
-    assert (out[6:] == 7).all()
+    out, sums = torch.full((2, 8, 1, 4), 7.0)
+    lse, met = torch.full((8, 1), -math.inf), torch.zeros(8, dtype=torch.int32)
+    for key in (3, 7):
+        stage = piece_table([0], 8), piece_table([key], 1), 1, 8, sums, met
+        inputs = q, q[key, None], q[key, None], *[None] * 10, *options
+        _launch.forward_stage(inputs, stage, out, lse, None)
+    assert lse.isfinite().flatten().tolist() == [row in (3, 4, 5, 7) for row in range(8)]
+    assert (out[[0, 1, 2, 6]] == 0).all()
     assert torch.equal(out[3:6], attention(q[3:6], q[3:4], q[3:4]))

@@ -96,7 +96,7 @@ class _Ring:
         if homeward:
             _add_arrivals(own_sums, *homeward.pop())
         pairs = zip(
-            (*map(_launch.unpadded, (dq, dk, dv), self.given), dsink, dbias),
+            (*map(_launch.unpadded, (dq, dk, dv), self.given[:3]), dsink, dbias),
             self.given,
             strict=False,
         )
