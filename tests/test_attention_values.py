@@ -121,6 +121,14 @@ def test_padding_may_hold_anything(device, value):
     assert all(torch.equal(found[name], expected[name]) for name in ("out", "lse", "max_logit"))
 
 
+@pytest.mark.parametrize(("operand", "row"), [(0, 0), (0, 290), (1, 0), (1, 290)])
+def test_a_nan_logit_shows_in_its_heads_max_logit(device, operand, row):
+    qkv = torch.ones(3, 1, 300, 2, 64, dtype=torch.bfloat16, device=device)
+    qkv[operand, 0, row, 1, 5] = math.nan
+    _, stats = attention(*qkv, causal=True, return_stats=True)
+    assert stats.max_logit.tolist() == pytest.approx([8, math.nan], rel=1e-5, nan_ok=True)
+
+
 def test_results_do_not_depend_on_what_their_memory_held(device):
     case = Case("stale-memory", RAGGED, causal=True, sink=2)
     inputs = make_inputs(case, device)

@@ -28,7 +28,7 @@ def is_main(variant: str) -> bool:
     """In bf16, every tiling, with no score options or with all. At head size 128, also the most
     common options, fp16 and stages."""
     options = "-".join(word for word in variant.split("-") if word in _OPTIONS)
-    if variant.endswith("-stage"):
+    if "-stage" in variant:
         return "-128x128-bf16" in variant and options in (_EXTREMES[0], _EXTREMES[-1])
     if "-bf16" not in variant:
         return variant == "plan" or (not options and "-128x128" in variant)

@@ -158,6 +158,10 @@ class Math {
     for (int half = 0; half < 2; ++half) {
       const Query query(params_, work, half);
       if (query.real) top = fmaxf(top, softmax_.top(half));
+      // No later atomic_max() replaces it.
+      if (query.real && softmax_.met_nan(half) && params_.max_logit != nullptr) {
+        params_.max_logit[head] = not_a_number();
+      }
       const Visit visit = visit_of(params_, query);
       float* lse = query.in<float>(params_.lse);
       const float earlier = visit.continues ? *lse : -infinity();

@@ -65,6 +65,11 @@ class Softmax {
     return (reference_[half] + excess(half)) * kLn2;
   }
 
+  /// Whether one of those logits was NaN, which maxima pass over.
+  [[nodiscard]] FOVEAL_DEVICE bool met_nan(int half) const {
+    return sum_[half] != sum_[half] && reference_[half] != infinity();
+  }
+
   /// `sink` is -inf where there is none.
   [[nodiscard]] FOVEAL_DEVICE Totals finish(int half, float sink) const {
     const float sum = sum_over_lanes(sum_[half], 1, 4);
