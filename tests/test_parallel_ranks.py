@@ -264,7 +264,10 @@ def shards_and_positions():
     cp = ContextParallel(torch.tensor([[2, 3], [4, 0]]))
     assert cp.unshard(cp.positions, 1).tolist() == [[0, 1, 0, 1, 2], [0, 1, 2, 3, 0]]
     assert torch.equal(cp.shard(torch.ones(2, 5), 1) == 1, cp.valid)
+    assert torch.equal(cp.shard(torch.ones(2, 5, 1), 1)[..., 0] == 1, cp.valid)
+    # Biases with as many heads as there are batch rows.
     assert cp.unshard(cp.shard(torch.ones(2, 5, 5), 1), 1).all()
+    assert cp.unshard(cp.shard(torch.ones(2, 5, 1), -2), -2).all()
 
     x = torch.ones(2, 5, requires_grad=True)
     cp.unshard(cp.shard(x, 1), -1).sum().backward()

@@ -104,16 +104,18 @@ class ContextParallel:
 
         Padding becomes `fill`. Where batch rows differ in their padding, `x` must be
         `[B, tokens, ...]` for that; in any other `x`, only rows that no batch row uses are filled.
+        A bias is such another: `[heads, tokens, tokens]`, or with `dim=-2` `[heads, tokens, 1]`.
         """
         total = self._batch.total
-        dim = _token_axis(x, dim, total, "all")
+        given_dim, dim = dim, _token_axis(x, dim, total, "all")
         index = self._cached(
             ("own", x.device),
             lambda: self._own.clamp(max=total - 1).to(x.device, non_blocking=True),
         )
         valid = self.valid.to(x.device)
-        # Axis 0 of a [heads, tokens, tokens] bias can have the batch's size by chance.
-        if valid.ndim == 2 and (dim != 1 or len(x) != len(valid) or x.shape[2:] == (total,)):
+        # The heads of a bias can be as many as the batch rows by chance.
+        like_bias = x.shape[2:] == (total,) or (given_dim == -2 and x.shape[2:] == (1,))
+        if valid.ndim == 2 and (dim != 1 or len(x) != len(valid) or like_bias):
             valid = valid.any(0)
         valid = valid.view(*valid.shape, *[1] * (x.ndim - dim - 1))
         return x.index_select(dim, index).masked_fill_(~valid, fill)
