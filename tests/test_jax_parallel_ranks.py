@@ -17,6 +17,7 @@ WAYS = {
     "everything": ("p2p", "balanced"),
     "everything-batched": ("all_gather", "striped"),
     "odd-sizes": ("p2p", "zigzag"),
+    "long-kept": ("p2p", "zigzag"),
     "uneven": ("a2a", "contiguous"),
 }
 

@@ -50,7 +50,7 @@ def in_stages(case, inputs, count):
     options = context_parallel.CAUSAL._replace(causal=case.causal)
 
     def stages(carried):
-        notes = torch.empty(carried.shape), torch.zeros(tokens, dtype=torch.int32)
+        notes = torch.empty(carried.shape), torch.zeros(tokens, dtype=torch.int32), None
         for first in range(count):
             rows = slice(first, None, count)
             keys = inputs.k[rows], inputs.v[rows]
@@ -90,7 +90,7 @@ def test_a_stage_leaves_rows_without_work_alone():
     out, sums = torch.full((2, 8, 1, 4), 7.0)
     lse, met = torch.full((8, 1), -math.inf), torch.zeros(8, dtype=torch.int32)
     for key in (3, 7):
-        stage = piece_table([0], 8), piece_table([key], 1), 1, 8, sums, met
+        stage = piece_table([0], 8), piece_table([key], 1), 1, 8, sums, met, None
         inputs = q, q[key, None], q[key, None], *[None] * 10, *options
         _launch.forward_stage(inputs, stage, out, lse, None)
     assert lse.isfinite().flatten().tolist() == [row in (3, 4, 5, 7) for row in range(8)]

@@ -430,7 +430,7 @@ def on_a_gpu(cases):
 
 
 def determinism_on_a_gpu():
-    case = tables.ON_GPU[-1].but(deterministic=True)
+    case = tables.LONG_HIDDEN
     for way in on_all_ranks():
         first, second = (differentiate_across(case, device="cuda", **way)[1] for _ in range(2))
         assert_close(first, second, rtol=0, atol=0)

@@ -12,7 +12,7 @@ from harness.ranks import differentiate_across
 from harness.threads import run_threads
 
 WAYS = [(3, "p2p"), (4, "all_gather"), (8, "p2p"), (2, "all_gather"), (5, "p2p")]
-SANITIZED = ("everything", "everything-batched", "odd-sizes", "bias-by-query", "fused-64")
+SANITIZED = ("everything", "everything-batched", "odd-sizes", "long-kept", "fused-64")
 
 
 def check(case, device, ranks, **way):

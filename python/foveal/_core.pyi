@@ -14,7 +14,9 @@ _Tensor: TypeAlias = tuple[int, DType, int, tuple[int, ...], tuple[int, ...]]
 # Workspace address, workspace bytes, CUDA stream, CPU threads.
 _Resources: TypeAlias = tuple[int, int, int, int]
 # The pieces of the queries and of the keys, their step, and the rows of the unsharded problem.
-_Stage: TypeAlias = tuple[_Tensor, _Tensor, int, int, _Tensor | None, _Tensor | None]
+_Stage: TypeAlias = tuple[
+    _Tensor, _Tensor, int, int, _Tensor | None, _Tensor | None, _Tensor | None
+]
 # The first local row, its global row, and how many rows there are.
 
 def addressable(tensor: _Tensor, /) -> bool: ...

@@ -216,6 +216,10 @@ void attach_notes(Call& call, const StageRows* stage, const Tensor& result) {
   rows.values[--rows.rank] = 0;
   api::check_matches("keys_met", stage->keys_met, rows, DType::int32, call.device);
   call.stage.keys_met = static_cast<int*>(stage->keys_met.data);
+  if (stage->segments.data == nullptr) return;
+  const api::Axes runs{2, {1 + call.shape.batch * stage->total, 4}};
+  api::check_matches("segments", stage->segments, runs, DType::int32, call.device);
+  call.stage.segments = static_cast<int*>(stage->segments.data);
 }
 
 }  // namespace

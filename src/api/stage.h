@@ -12,9 +12,10 @@ struct StageRows {
   Tensor key_pieces;
   std::int64_t step = 1;
   std::int64_t total = 0;
-  // A workspace's size needs neither of these. Both are trusted to be contiguous.
+  // A workspace's size needs none of these. All are trusted to be contiguous.
   Tensor sums;
   Tensor keys_met;  ///< int32, of q's shape without its last two axes.
+  Tensor segments;  ///< int32
 };
 
 // With a null `stage`, these are the public functions.

@@ -71,16 +71,17 @@ struct Checked : Problem {
 std::optional<api::StageRows> stage_from(nb::handle description) {
   if (description.is_none()) return {};
   const auto fields = nb::cast<nb::tuple>(description);
-  if (fields.size() != 6) {
+  if (fields.size() != 7) {
     throw nb::type_error(
-        "expected a tuple (query pieces, key pieces, step, total, sums, keys met)");
+        "expected a tuple (query pieces, key pieces, step, total, sums, keys met, segments)");
   }
   return api::StageRows{tensor_from(fields[0]),
                         tensor_from(fields[1]),
                         nb::cast<std::int64_t>(fields[2]),
                         nb::cast<std::int64_t>(fields[3]),
                         tensor_from(fields[4]),
-                        tensor_from(fields[5])};
+                        tensor_from(fields[5]),
+                        tensor_from(fields[6])};
 }
 
 void construct(Checked* self, nb::handle q, nb::handle k, nb::handle v, nb::handle sink,

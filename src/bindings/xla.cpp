@@ -140,7 +140,8 @@ std::optional<api::StageRows> stage_of(const Frame& frame, std::string_view sums
                         frame.option<std::int64_t>("step"),
                         *total,
                         frame.result(sums),
-                        frame.result("keys_met")};
+                        frame.result("keys_met"),
+                        frame.result("segments")};
 }
 
 void run_forward(const Frame& frame) {

@@ -113,6 +113,9 @@ struct Stage {
   // The back end's notes from one stage of a pass to the next.
   View sums;                ///< Like out or dq, in the statistics dtype. May start as anything.
   int* keys_met = nullptr;  ///< [batch * q_rows]. Starts as zeros.
+  /// Optional: [1 + batch * global rows][4], aligned to that. Starts as zeros. A GPU keeps the runs
+  /// of the segment ids here, or every stage would read all of those.
+  int* segments = nullptr;
 
   [[nodiscard]] FOVEAL_SHARED bool given() const { return queries.count > 0; }
 };

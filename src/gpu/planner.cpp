@@ -38,6 +38,11 @@ void reserve_stage(const Call& call, PlanParams& plan, Workspace& workspace) {
   plan.queries.map = call.stage.queries;
   plan.keys.map = call.stage.keys;
   plan.keys_met = call.stage.keys_met;
+  if (int* notes = call.stage.segments; notes != nullptr && same(call.queries, call.keys)) {
+    plan.runs_found = notes;
+    plan.queries.run_count = plan.keys.run_count = notes + 1;
+    plan.queries.runs = plan.keys.runs = reinterpret_cast<Run*>(notes) + 1;
+  }
   plan.stage.sums = call.stage.sums;
   plan.stage.visits = workspace.take<Visit>(i64{shape.batch} * shape.q_rows);
   if (call.bias.given || call.scores.has_alibi || call.dropout.on()) {

@@ -62,6 +62,15 @@ LONG = _case(
 
 _SIXTEEN_BITS = (torch.bfloat16, torch.float16)
 _MIXED = packed([700, 3, 1290, 129, 0, 411], gap=5, after=9)
+_LONG_ROWS = segments([(1, 700), (0, 30), (2, 900)], [(0, 5), (3, 1500)])
+LONG_HIDDEN = _case(
+    "long-hidden",
+    packed([500, 300], gap=3),
+    sink=0,
+    dlse=True,
+    deterministic=True,
+    bias=Bias("hqk", holes=0.9, hidden_rows=True),
+)
 # The small cases, and those with many tiles to a stage, for each pass and head size.
 ON_GPU = [
     *(case if case.dtype in _SIXTEEN_BITS else case.but(dtype=torch.bfloat16) for case in CASES),
@@ -75,6 +84,10 @@ ON_GPU = [
     EVERYTHING.but(name="everything-128", queries=_MIXED, window=(600, 0), dims=(128, 128)),
     _case("aligned-bias", dense(2, 1536), causal=True, bias=Bias("1hqk")),
     _case("long-bias-by-key", padded(900, [900, 333]), bias=Bias("b11k", float32=True)),
+    _case("lowest-keys", dense(600), bias=Bias("1hqk", lowest_keys=350)),
+    _case("long-by-query", padded(600, [600, 0, 333]), sink=2, dlse=True, bias=Bias("bhq1")),
+    _case("long-kept", _LONG_ROWS, window=(90, 40), chunk=300, keep_first=200, dtype=torch.float16),
+    LONG_HIDDEN,
     _case("long-alibi", _MIXED, alibi=0.05),
     _case("long-dropout", _MIXED, causal=True, dropout=0.2),
 ]

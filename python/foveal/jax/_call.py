@@ -44,7 +44,12 @@ def so_far(result: str) -> str:
 
 
 # The stages' notes on out or dq (src/core/stage.h).
-NOTES = {"out_sums": AXES["out"], "dq_sums": AXES["dq"], "keys_met": ("batch", "queries")}
+NOTES = {
+    "out_sums": AXES["out"],
+    "dq_sums": AXES["dq"],
+    "keys_met": ("batch", "queries"),
+    "segments": ("runs", "run"),
+}
 AXES |= NOTES
 AXES |= {so_far(name): AXES[name] for name in ("out", "lse", "max_logit", *PRIMAL_OF, *NOTES)}
 

@@ -42,7 +42,7 @@ def problem(
     arguments: dict[str, Any] = {name: describe(name) for name in _INPUTS} | options._asdict()
     if stage:
         pieces = 0, _core.DType.int32, _DEVICE[platform], (1, 2), (2, 1)
-        arguments["stage"] = pieces, pieces, *stage, None, None
+        arguments["stage"] = pieces, pieces, *stage, None, None, None
     return _core.Problem(device_seed=None, **arguments)
 
 

@@ -25,7 +25,7 @@ _GPU_HEAD_MULTIPLE = 8
 _Gradients: TypeAlias = tuple[Tensor, Tensor, Tensor, Tensor, Tensor]
 # The fields of src/api/stage.h: the pieces of the queries and of the keys, their step, the rows of
 # the unsharded problem, the sums and the keys met.
-Stage: TypeAlias = tuple[Tensor, Tensor, int, int, Tensor, Tensor]
+Stage: TypeAlias = tuple[Tensor, Tensor, int, int, Tensor, Tensor, Tensor | None]
 _DTYPES = {getattr(torch, name): dtype for name, dtype in _core.DType.__members__.items()}
 
 
@@ -187,7 +187,7 @@ def backward(
 def check_stage(inputs: Sequence[Any], total: int) -> None:
     """Validates one rank's part of a problem of `total` rows."""
     pieces = 0, _core.DType.int32, inputs[0].get_device(), (1, 2), (2, 1)
-    _problem(inputs, stage=(pieces, pieces, 1, total, None, None))
+    _problem(inputs, stage=(pieces, pieces, 1, total, None, None, None))
 
 
 def forward_stage(inputs: Sequence[Any], stage: Stage, *results: Tensor | None) -> None:
@@ -203,7 +203,7 @@ def backward_stage(inputs: Sequence[Any], stage: Stage, *tensors: Tensor | None)
 def _run_stage(
     direction: str, inputs: Sequence[Any], stage: Stage, tensors: Sequence[Tensor | None]
 ) -> None:
-    fields: Any = tuple(x if isinstance(x, int) else _describe(x) for x in stage)
+    fields: Any = tuple(_describe(x) if isinstance(x, Tensor) else x for x in stage)
     problem = _problem(inputs, stage=fields)
     size = getattr(problem, f"{direction}_workspace_bytes")()
     workspace = torch.empty(size, dtype=torch.uint8, device=inputs[0].device)

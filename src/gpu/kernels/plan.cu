@@ -135,10 +135,11 @@ extern "C" __global__ __launch_bounds__(kPlanThreads) void foveal_plan_documents
   if (threadIdx.x == 0) faulty = 0;
   wait_for_earlier_kernels();
   __syncthreads();
-  find_documents(params, faulty);
+  if (params.runs_found == nullptr || *params.runs_found == 0) find_documents(params, faulty);
   __syncthreads();
   if (threadIdx.x == 0) {
     *params.faulty = faulty;
+    if (params.runs_found != nullptr) *params.runs_found = 1 - faulty;
     if (params.sink_blocks_done != nullptr) *params.sink_blocks_done = 0;
   }
   if (params.max_logit != nullptr && (faulty != 0 || !params.stage.given())) {

@@ -116,7 +116,8 @@ struct PlanParams {
   Side queries;
   Side keys;  ///< Shares the queries' runs where the boundaries are the same.
   StagePlan stage;
-  int* keys_met;  ///< Stage::keys_met
+  int* keys_met;    ///< Stage::keys_met
+  int* runs_found;  ///< If not null, whether an earlier stage has left both sides' runs.
   WorkList lists[kMaxWorkLists];
   int list_count;
   int* faulty;

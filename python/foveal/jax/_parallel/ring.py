@@ -10,7 +10,6 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.typing import DTypeLike
 
 from foveal import _parallel
 from foveal.jax._call import PRIMAL_OF, Arrays, Call, so_far, statistics_dtype
@@ -155,20 +154,21 @@ class _Pass:
 
     def _carried(self, name: str, shape: tuple[int, ...]) -> Arrays:
         """out or dq, and the stages' notes on it."""
-        return {
-            name: self._filled(shape, 0, self.operands["q"].dtype),
-            f"{name}_sums": self._filled(shape, 0),
-            "keys_met": self._filled(shape[:-2], 0, np.int32),
+        q, ids = self.operands["q"], self.operands.get("segment_ids_q")
+        notes = {
+            name: jax.lax.empty(shape, q.dtype),
+            f"{name}_sums": jax.lax.empty(shape, statistics_dtype(q)),
+            "keys_met": jnp.zeros(shape[:-2], np.int32),
         }
+        if ids is not None:
+            notes["segments"] = jnp.zeros((1 + ids.size, 4), np.int32)
+        return {name: self._like_q(x) for name, x in notes.items()}
 
-    def _filled(
-        self, shape: tuple[int, ...], value: float, dtype: DTypeLike | None = None
-    ) -> jax.Array:
-        q = self.operands["q"]
-        varying = jax.typeof(q).manual_axis_type.varying
-        return vary(
-            jnp.full(shape, value, statistics_dtype(q) if dtype is None else dtype), varying
-        )
+    def _filled(self, shape: tuple[int, ...], value: float) -> jax.Array:
+        return self._like_q(jnp.full(shape, value, statistics_dtype(self.operands["q"])))
+
+    def _like_q(self, x: jax.Array) -> jax.Array:
+        return vary(x, jax.typeof(self.operands["q"]).manual_axis_type.varying)
 
 
 def _take(keys: Arrays, rows: jax.Array) -> Arrays:

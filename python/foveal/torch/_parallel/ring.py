@@ -132,10 +132,11 @@ class _Ring:
 
     def _carried(self, columns: int) -> Tensor:
         """out or dq, which the stages carry with the help of `notes`."""
-        q = self.inputs.q
+        q, ids = self.inputs.q, self.inputs.segment_ids_q
         shape = *q.shape[:-1], columns
         sums = torch.empty(shape, dtype=self.wide, device=q.device)
-        self.notes = sums, q.new_zeros(q.shape[:-2], dtype=torch.int32)
+        segments = None if ids is None else q.new_zeros(1 + ids.numel(), 4, dtype=torch.int32)
+        self.notes = sums, q.new_zeros(q.shape[:-2], dtype=torch.int32), segments
         return torch.empty(shape, dtype=q.dtype, device=q.device)
 
     def _zeros(self, like: Tensor) -> Tensor:
