@@ -2,7 +2,8 @@
 
 The attention layers have gpt-oss's sizes, and are windowed and full in turn. The experts and the
 vocabulary are small. A step is forward, backward and AdamW, by the wall clock. The exit status is 1
-if Foveal fails, or if its gradients differ from those of every peer that ran.
+if Foveal fails, or if its gradients differ from those of every peer that ran. Compiling
+flex_attention takes minutes; `--peers eager` leaves it out.
 """
 
 import argparse
@@ -117,6 +118,7 @@ def compare(name: str, lengths: tuple[int, ...], flags: argparse.Namespace) -> l
     results = [Result(name, implementation) for implementation in ("foveal", *flags.peers)]
     ours = None
     for result in results:
+        print(f"{name}: {result.implementation}", file=sys.stderr, flush=True)
         try:
             batch = _batch(lengths, flags.device)
             model = _model(result.implementation, flags.layers, flags.device)

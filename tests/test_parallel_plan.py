@@ -6,11 +6,15 @@ import pytest
 import torch
 from benchmarks import context_parallel, rank_kernels, workloads
 
+from foveal import _core
 from foveal.torch import _launch, attention
+from foveal.torch._parallel.rows import global_rows, local_rows, piece_tables
 from harness.accuracy import assert_accurate
 from harness.case import Case, dense, make_inputs
 from harness.reference import solve
 from harness.torch_front import run
+
+END = 2**31 - 1  # Piece::kEnd.
 
 
 def test_the_web_pack_is_balanced_and_moves_few_keys():
@@ -37,9 +41,20 @@ def test_the_benchmark_plans_every_layout(capsys):
     assert sum(" ms " in line for line in capsys.readouterr().out.splitlines()) == 10
 
 
+def test_runs_become_indices_and_pieces(device):
+    batch, device = _core.Batch([[4, 8]], None), torch.device(device)
+    zigzag, stripes = (batch.place(name, 2, 1).held(0) for name in ("document_zigzag", "striped"))
+    assert global_rows(zigzag, 1, device).tolist() == [0, 3, 4, 5, 10, 11]
+    assert global_rows(stripes, 2, device).tolist() == [0, 2, 4, 6, 8, 10]
+    lists = [zigzag.halves(1)[1], _core.Runs.joined([]), stripes.halves(2)[0]]
+    assert [x.tolist() for x in local_rows(lists, device)] == [[3, 4, 5], [], [0, 1, 2]]
+    pieces = [[[3, 5], [4, 10], [6, END]], [[0, END]], [[0, 0], [3, END]]]
+    assert [x.tolist() for x in piece_tables(lists, device)] == pieces
+
+
 def piece_table(firsts, rows):
     """Pieces that start at these global rows, and have `rows` each."""
-    pieces = [(index * rows, first) for index, first in enumerate([*firsts, 2**31 - 1])]
+    pieces = [(index * rows, first) for index, first in enumerate([*firsts, END])]
     return torch.tensor(pieces, dtype=torch.int32)
 
 
