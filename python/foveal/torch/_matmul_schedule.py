@@ -96,14 +96,13 @@ class Schedule:
             distance: link.shift(x, self._piece(whole, -distance), distance)
             for distance in range(1, link.size)
         }
-        with self._lanes(x.device) as lane:
-            for distance in range(link.size):
-                with lane(distance):
-                    if distance:
-                        arrivals[distance]()
-                    rows = self._piece(whole, -distance) if distance else x
-                    for weight, out in zip(weights, outs, strict=True):
-                        self._product(rows, weight, self._piece(out, -distance))
+        # On one stream: on two, these pieces are no quicker, and narrow ones are slower.
+        for distance in range(link.size):
+            if distance:
+                arrivals[distance]()
+            rows = self._piece(whole, -distance) if distance else x
+            for weight, out in zip(weights, outs, strict=True):
+                self._product(rows, weight, self._piece(out, -distance))
         if keep:
             self._piece(whole, 0).copy_(x)
         return whole, outs
