@@ -34,6 +34,8 @@ unsigned long __cvta_generic_to_shared(const void*);
 template <class T> T __ldg(const T*);
 template <class T> T __ldca(const T*);
 template <class T> T __ldcg(const T*);
+template <class T> T __ldcs(const T*);
+template <class T> void __stcs(T*, T);
 
 int __any_sync(unsigned, int);
 int __all_sync(unsigned, int);

@@ -163,8 +163,8 @@ class Math {
         params_.max_logit[head] = not_a_number();
       }
       const Visit visit = visit_of(params_, query);
-      float* lse = query.in<float>(params_.lse);
-      const float earlier = visit.continues ? *lse : -infinity();
+      auto* lse = query.in<float>(params_.lse);
+      [[maybe_unused]] const float earlier = visit.continues ? *lse : -infinity();
       const bool merges = kOptions.staged && earlier != -infinity();
       const Softmax::Totals totals = softmax_.finish(half, merges ? earlier : sink);
       earlier_shares_[half] = merges ? totals.sink_share : 0.0F;
