@@ -1,9 +1,12 @@
 """Runs clang-tidy on all host and device C++: tidy.py CLANG_TIDY BUILD_DIRECTORY."""
 
+import json
 import os
 import re
+import shlex
 import subprocess
 import sys
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -21,10 +24,27 @@ DEVICE_FLAGS = [
 ]
 
 
-def host_jobs(build: str) -> list[list[str]]:
-    sources = [path for root in ("tests", "src") for path in sorted(Path(root).rglob("*.cpp"))]
-    example = ["examples/cpp/main.cpp", "--", "-std=c++20", "-Iinclude"]
-    return [example, *([str(path), "-p", build] for path in sources)]
+def host_groups(build: str) -> dict[tuple[str, ...], list[Path]]:
+    """The files of each folder that share their flags."""
+    commands = json.loads(Path(build, "compile_commands.json").read_text())
+    by_file = {Path(entry["file"]).resolve(): entry["command"] for entry in reversed(commands)}
+    groups = {("-std=c++20", "-Iinclude"): [Path("examples/cpp/main.cpp")]}
+    for path in (path for root in ("tests", "src") for path in sorted(Path(root).rglob("*.cpp"))):
+        if path.resolve() not in by_file:
+            sys.exit(f"{build} has no command that compiles {path}")
+        words = shlex.split(by_file[path.resolve()])
+        flags = *words[1 : words.index("-o")], f"-iquote{path.parent.resolve()}"
+        groups.setdefault(flags, []).append(path)
+    return groups
+
+
+def joined(paths: list[Path]) -> str:
+    """As one file. Most of clang-tidy's time goes to the headers, which it then reads once."""
+    lines: list[str] = []
+    for path in paths:
+        included = {line for line in lines if line.startswith("#include")}
+        lines += (line for line in path.read_text().splitlines() if line not in included)
+    return "\n".join(lines)
 
 
 def device_jobs() -> list[list[str]]:
@@ -37,6 +57,7 @@ def device_jobs() -> list[list[str]]:
             path = KERNELS / "hopper" / FILE_OF_PASS.get(name, FILE_OF_OTHER_PASSES)
             options = "true,true,true,4" if with_options and name != "dq_dk_dv" else "0,0,0,0"
             options = "0,0,0,2" if name == "dbias" and not with_options else options
+            options += ",true" if with_options else ",false"
             variant = f"-DFOVEAL_TILING=Pass::{name},{fields}", f"-DFOVEAL_OPTIONS={options}"
             jobs.append([str(path), *DEVICE_FLAGS, *variant])
     if missed := {str(path) for path in KERNELS.rglob("*.cu")} - {job[0] for job in jobs}:
@@ -47,14 +68,27 @@ def device_jobs() -> list[list[str]]:
 def main() -> int:
     clang_tidy, build = sys.argv[1:]
 
-    def passes(job: list[str]) -> bool:
+    def passes(job: list[str], report: bool = True) -> bool:
         run = subprocess.run([clang_tidy, "--quiet", *job], capture_output=True, text=True)
-        if run.returncode != 0:
+        if run.returncode != 0 and report:
             print(f"{' '.join(job)}\n{run.stdout}{run.stderr}", flush=True)
         return run.returncode == 0
 
+    def each_passes(flags: tuple[str, ...], paths: list[Path]) -> list[bool]:
+        if len(paths) > 1:
+            with tempfile.NamedTemporaryFile("w", suffix=".cpp") as whole:
+                print(joined(paths), file=whole, flush=True)
+                if passes(["--config-file=.clang-tidy", whole.name, "--", *flags], report=False):
+                    return [True] * len(paths)
+            # Names may clash only once they are joined, so each file has the last word.
+            print(f"clang-tidy: checking the files of {paths[0].parent} one by one", flush=True)
+        return [passes([str(path), "--", *flags]) for path in paths]
+
+    groups = host_groups(build)
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        results = list(pool.map(passes, host_jobs(build) + device_jobs()))
+        host = pool.map(each_passes, groups, groups.values())
+        device = pool.map(passes, device_jobs())
+        results = [*(result for group in host for result in group), *device]
     print(f"clang-tidy: {sum(results)} of {len(results)} translation units are clean")
     return int(not all(results))
 

@@ -9,6 +9,9 @@ pytest.register_assert_rewrite("harness")
 # JAX shares the card with PyTorch and with other workers, and shards over CPU devices.
 os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
 os.environ["JAX_NUM_CPU_DEVICES"] = "4"
+if not torch.cuda.is_available():
+    # Optimising XLA's machine code would take a third of the JAX tests' time.
+    os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 
 collect_ignore_glob = [] if importlib.util.find_spec("transformers") else ["test_transformers*.py"]
 

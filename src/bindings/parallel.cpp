@@ -34,9 +34,9 @@ Runs joined(const std::vector<const Runs*>& lists) {
   return all;
 }
 
-void construct(Traffic* self, const Placement& placement, const Batch& batch, bool known,
-               bool causal, std::int64_t window_left, std::int64_t window_right,
-               std::optional<std::int64_t> chunk, std::int64_t keep_first) {
+void make_traffic(Traffic* self, const Placement& placement, const Batch& batch, bool known,
+                  bool causal, std::int64_t window_left, std::int64_t window_right,
+                  std::optional<std::int64_t> chunk, std::int64_t keep_first) {
   const MaskRule mask = api::mask_of({causal, window_left, window_right, chunk, keep_first});
   if (known) {
     new (self) Traffic(placement, batch, mask);
@@ -79,7 +79,7 @@ void bind_parallel(nb::module_& module) {
       .def("pool", parallel::pool);
 
   nb::class_<Traffic>(module, "Traffic")
-      .def("__init__", construct, nb::keep_alive<1, 2>(), arg("placement"), arg("batch"),
+      .def("__init__", make_traffic, nb::keep_alive<1, 2>(), arg("placement"), arg("batch"),
            arg("known"), arg("causal"), arg("window_left"), arg("window_right"),
            arg("chunk").none(), arg("keep_first"))
       .def("needed", &Traffic::needed)

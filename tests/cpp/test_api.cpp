@@ -66,7 +66,7 @@ struct Arguments {
   Resources resources;
 };
 
-void expect_reference(const Case& test, const Tensors& tensors) {
+void expect_both_passes(const Case& test, const Tensors& tensors) {
   const Reference reference(test, tensors);
   reference.expect_forward(tensors);
   reference.expect_backward(tensors);
@@ -115,7 +115,7 @@ TEST(Api, EveryOptionReachesTheKernels) {
       SCOPED_TRACE(test.name);
       Tensors tensors(test, dtype);
       Arguments(test, tensors).run();
-      expect_reference(test, tensors);
+      expect_both_passes(test, tensors);
     }
   }
 }
@@ -127,7 +127,7 @@ TEST(Api, CallsMayOverlap) {
   callers.reserve(copies.size());
   for (Tensors& tensors : copies) callers.emplace_back([&] { Arguments(test, tensors).run(); });
   for (std::thread& caller : callers) caller.join();
-  for (const Tensors& tensors : copies) expect_reference(test, tensors);
+  for (const Tensors& tensors : copies) expect_both_passes(test, tensors);
 }
 
 TEST(Api, OffsetsPass32Bits) {
@@ -167,7 +167,7 @@ TEST(Api, OffsetsPass32Bits) {
   far.run();
   copy_rows(far, near);
   munmap(memory, kBytes);
-  expect_reference(test, tensors);
+  expect_both_passes(test, tensors);
 }
 
 TEST(Api, ABadArgumentIsNamed) {

@@ -1,5 +1,6 @@
 """The accuracy rule of docs/attention.md, and short reports of where results break it."""
 
+import contextlib
 import math
 
 import pytest
@@ -90,6 +91,18 @@ def _judge(case, name, value, reference, figures):
     )
 
 
+@contextlib.contextmanager
+def _one_thread():
+    """The reference's blocks are so small that threads only wait for each other."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+
+
+@_one_thread()
 def violations(case, inputs, results, without=()):
     """{result: what is wrong with it}. Each of the reference's must be there, or in `without`."""
     reference = solve(case, inputs)
