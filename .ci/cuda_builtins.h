@@ -54,6 +54,7 @@ template <class T, class U, class V> T atomicCAS(T*, U, V);
 // clang-format on
 
 int max(int, int);
+unsigned __byte_perm(unsigned, unsigned, unsigned);
 int __ffs(int);
 int __clz(int);
 int __popc(unsigned);

@@ -48,16 +48,21 @@ def joined(paths: list[Path]) -> str:
 
 
 def device_jobs() -> list[list[str]]:
-    """The helper kernels, and each pass's first tiling and its last, which takes every option."""
+    """The helpers, FP8, and each pass's first tiling and its last, which takes every option."""
     jobs = [[str(path), *DEVICE_FLAGS] for path in sorted(KERNELS.glob("*.cu"))]
-    rows = re.findall(r"Tiling\{Pass::(\w+),([^}]*)\}", Path("src/gpu/tilings.cpp").read_text())
+    jobs.append([str(KERNELS / "hopper/encode.cu"), *DEVICE_FLAGS])
+    tables = Path("src/gpu/tilings.cpp").read_text()
+    fp8 = re.findall(r"kFp8Tilings\{\s*Tiling\{([^}]*)\}", tables)[0].replace("kShared", "false")
+    variant = f"-DFOVEAL_TILING={fp8}", "-DFOVEAL_OPTIONS=0,0,0,0,false,true"
+    jobs.append([str(KERNELS / "hopper/forward.cu"), *DEVICE_FLAGS, *variant])
+    rows = re.findall(r"Tiling\{Pass::(\w+),([^}]*)\}", tables)
     for tilings, with_options in ((dict(reversed(rows)), False), (dict(rows), True)):
         for name, fields in tilings.items():
             fields = fields.replace("kShared", "false").replace("kRegs", "true")
             path = KERNELS / "hopper" / FILE_OF_PASS.get(name, FILE_OF_OTHER_PASSES)
             options = "true,true,true,4" if with_options and name != "dq_dk_dv" else "0,0,0,0"
             options = "0,0,0,2" if name == "dbias" and not with_options else options
-            options += ",true" if with_options else ",false"
+            options += ",true,false" if with_options else ",false,false"
             variant = f"-DFOVEAL_TILING=Pass::{name},{fields}", f"-DFOVEAL_OPTIONS={options}"
             jobs.append([str(path), *DEVICE_FLAGS, *variant])
     if missed := {str(path) for path in KERNELS.rglob("*.cu")} - {job[0] for job in jobs}:

@@ -121,9 +121,9 @@ def _run_norms(x: Tensor) -> Tensor:
 class Checker:
     """Computes a problem's reference once, for all its contenders."""
 
-    def __init__(self, problem: Problem) -> None:
+    def __init__(self, problem: Problem, tolerance: float | None = None) -> None:
         workload = problem.workload
-        self._tolerance = _TOLERANCE[problem.q.dtype]
+        self._tolerance = tolerance or _TOLERANCE[problem.q.dtype]
         self._kv_heads = sorted({0, workload.kv_heads - 1})
         self._start = 0
         if workload.causal:
@@ -132,10 +132,13 @@ class Checker:
             self._start = int((scores_from_row > _MAX_SCORES).sum())
         self._reference = functools.cache(functools.partial(_reference, problem))
 
-    def fault(self, results: dict[str, Tensor], norms_only: bool = False) -> str | None:
-        """What is wrong with the results, if anything. They have a sink if they hold "dsink"."""
+    def fault(
+        self, results: dict[str, Tensor], norms_only: bool = False, sink: bool = False
+    ) -> str | None:
+        """What is wrong with the results, if anything. Holding "dsink" implies `sink`."""
         references = [
-            self._reference(kv_head, self._start, "dsink" in results) for kv_head in self._kv_heads
+            self._reference(kv_head, self._start, sink or "dsink" in results)
+            for kv_head in self._kv_heads
         ]
         for name, result in results.items():
             if not result.isfinite().all():

@@ -19,7 +19,7 @@ _FA3_MODULE = "flash_attn_interface"
 _NOT_REPEATABLE = "PyTorch's call has no deterministic option"
 
 
-def foveal_with(problem: Problem, *, sink: bool, stats: bool) -> Attention:
+def foveal_with(problem: Problem, *, sink: bool, stats: bool, **more: Any) -> Attention:
     from foveal.torch import attention
 
     workload = problem.workload
@@ -30,6 +30,7 @@ def foveal_with(problem: Problem, *, sink: bool, stats: bool) -> Attention:
         "bias": problem.bias,
         "sink": problem.sink if sink else None,
         "deterministic": workload.deterministic,
+        **more,
     }
     if workload.dropout:
         options |= {"dropout": workload.dropout, "seed": DROPOUT_SEED}

@@ -33,8 +33,8 @@ class Block(nn.Module):
         self.mlp_norm = nn.RMSNorm(width)
         self.mlp = MLP(width, 2 * width, fused=True, **split)
 
-    def forward(self, x: Tensor, **documents: Any) -> Tensor:
-        x = x + self.attention(self.attention_norm(x), causal=True, window=self.window, **documents)
+    def forward(self, x: Tensor, **options: Any) -> Tensor:
+        x = x + self.attention(self.attention_norm(x), causal=True, window=self.window, **options)
         out: Tensor = x + self.mlp(self.mlp_norm(x))
         return out
 
@@ -53,13 +53,13 @@ class Model(nn.Module):
             if isinstance(module, SelfAttention):
                 module.add_to(clip, name)
 
-    def forward(self, tokens: Tensor, **documents: Any) -> Tensor:
+    def forward(self, tokens: Tensor, **options: Any) -> Tensor:
         """The `[T, VOCABULARY]` scores of each token's successor.
 
-        `documents` tells the attention layers where those lie, such as by `cu_seqlens`.
+        `options` go to the attention layers, and say where documents lie, such as by `cu_seqlens`.
         """
         x = self.embedding(tokens)
         for block in self.blocks:
-            x = block(x, **documents)
+            x = block(x, **options)
         scores: Tensor = self.head(self.norm(x))
         return scores

@@ -50,7 +50,7 @@ def loss_of(
     if mesh is not None:
         tokens, labels = (x.chunk(args.tp)[mesh.get_local_rank("tp")] for x in (tokens, labels))
     with torch.autocast(args.device, torch.bfloat16, enabled=args.device == "cuda"):
-        scores = model(tokens, **documents)
+        scores = model(tokens, fp8=args.fp8, **documents)
     return F.cross_entropy(scores.float(), labels, reduction="sum") / len(batch.labels)
 
 
@@ -177,6 +177,7 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--weight-decay", type=not_negative, default=0.1, help="Muon's (%(default)s)")
     add("--threshold", type=positive, default=30.0, help="QK-Clip's max logit (%(default)s)")
     add("--no-clip", action="store_true", help="measure the max logit, but never clip")
+    add("--fp8", action="store_true", help="quantise attention's q, k and v to e4m3")
     add("--seed", type=seed, default=0, help="of the weights and the data order (%(default)s)")
     add("--device", choices=list(SIZES), help="(cuda if there is a Hopper GPU)")
     add("--cp", type=count, default=1, help="processes that share the tokens, under torchrun (1)")

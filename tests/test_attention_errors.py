@@ -177,8 +177,8 @@ def core_call(device, **changes):
         described[name] = None if change is None else tuple((fields | change).values())
     operands = [described.pop(name) for name in ("q", "k", "v", "sink", "bias")]
     scores = [described.pop(name) for name in ("alibi", "device_seed")]
-    options = False, -1, -1, None, 0, "end", None, None, 0.0, 0, 0, 0, None, False
-    problem = _core.Problem(*operands, *[None] * 6, *scores, *options)
+    options = False, -1, -1, None, 0, "end", False, None, None, 0.0, 0, 0, 0, None, False
+    problem = _core.Problem(*operands, *[None] * 6, *scores, *[None] * 3, *options)
     problem.backward(**described, resources=(0, 0, 0, 0))
 
 

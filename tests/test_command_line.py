@@ -105,7 +105,7 @@ def test_warm_takes_the_kernels_of_both_bias_dtypes_or_of_neither(monkeypatch):
 
 
 def test_warm_can_take_every_variant():
-    assert _warm.needed(None, None, _warm.SCORES, stages=True) == _core.variants()
+    assert _warm.needed(None, None, _warm.SCORES, stages=True, fp8=True) == _core.variants()
 
 
 @pytest.mark.parametrize(
@@ -113,6 +113,7 @@ def test_warm_can_take_every_variant():
     [
         ([], [""]),
         (["--cp"], ["", "-stage"]),
+        (["--fp8"], ["", "-fp8"]),
         (["--scores", "alibi"], ["", "-alibi"]),
         (["--scores", "dropout", "softcap"], ["", "-dropout", "-softcap", "-softcap-dropout"]),
     ],
@@ -138,7 +139,9 @@ def test_warm_takes_each_combination_of_the_chosen_scores(monkeypatch, flags, su
     ],
 )
 def test_warm_takes_the_smallest_kernels_that_hold_a_head(sizes, kernel):
-    expected = {name for name in _core.variants() if f"-{kernel}-fp16" in name}
+    expected = {
+        name for name in _core.variants() if f"-{kernel}-fp16" in name and "fp8" not in name
+    }
     shared = {name for name in _core.variants() if name.startswith("row") and "-fp16" in name}
     assert len(expected) >= 3
     assert set(_warm.needed([sizes], ["fp16"], _warm.SCORES, True)) == expected | shared | {"plan"}

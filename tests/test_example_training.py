@@ -61,6 +61,11 @@ def test_clip_holds_the_max_logit_while_the_model_learns(tmp_path, capsys):
     assert both.read_bytes().startswith(PNG)
 
 
+def test_fp8_changes_the_loss_a_little(tmp_path):
+    plain, fp8 = (run(tmp_path, "run", "--steps", "10", *flag)[-1] for flag in ([], ["--fp8"]))
+    assert 0 < abs(fp8["loss"] / plain["loss"] - 1) < 0.01
+
+
 def launch(processes, *flags):
     """As torchrun does, but with a store that listens on loopback alone."""
     listener = socket.create_server(("127.0.0.1", 0))

@@ -16,6 +16,7 @@ RANKS = 2
 WAYS = {
     "everything": ("p2p", "balanced"),
     "everything-batched": ("all_gather", "striped"),
+    "everything-fp8": ("p2p", "zigzag"),
     "odd-sizes": ("p2p", "zigzag"),
     "long-kept": ("p2p", "zigzag"),
     "uneven": ("a2a", "contiguous"),

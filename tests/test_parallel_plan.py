@@ -71,7 +71,7 @@ def in_stages(case, inputs, count):
             keys = inputs.k[rows], inputs.v[rows]
             # Both sides have one step, so here each key is a piece.
             pieces = piece_table(range(tokens)[rows], 1)
-            given = inputs.q, *keys, inputs.sink, *[None] * 9, *options
+            given = inputs.q, *keys, inputs.sink, *[None] * 12, *options
             yield rows, (given, (queries, pieces, 1, tokens, *notes))
 
     out, dq = torch.empty_like(inputs.dout), torch.empty_like(inputs.q)
@@ -106,7 +106,7 @@ def test_a_stage_leaves_rows_without_work_alone():
     lse, met = torch.full((8, 1), -math.inf), torch.zeros(8, dtype=torch.int32)
     for key in (3, 7):
         stage = piece_table([0], 8), piece_table([key], 1), 1, 8, sums, met, None
-        inputs = q, q[key, None], q[key, None], *[None] * 10, *options
+        inputs = q, q[key, None], q[key, None], *[None] * 13, *options
         _launch.forward_stage(inputs, stage, out, lse, None)
     assert lse.isfinite().flatten().tolist() == [row in (3, 4, 5, 7) for row in range(8)]
     assert (out[[0, 1, 2, 6]] == 0).all()

@@ -24,6 +24,7 @@ from foveal.torch import ContextParallel, SelfAttention, _launch, attention
 from harness import parallel_tables as tables
 from harness.accuracy import assert_accurate
 from harness.case import dense, make_inputs
+from harness.fp8 import encode, with_a_giant
 from harness.parallel_tables import EVERYTHING, EVERYTHING_BATCHED, LAYOUTS, STRATEGIES
 from harness.ranks import differentiate_across, run_ranks
 
@@ -110,6 +111,33 @@ def dropout_without_a_seed_follows_rank_0():
         cp = ContextParallel(LENGTHS, **way)
         torch.manual_seed(dist.get_rank())
         assert_close(cp.unshard(attention(*operands(cp), dropout=0.5, cp=cp)), expected)
+
+
+def fp8_rounds_alike_on_every_rank(device="cpu"):
+    """A GPU rounds weights by the order of their tiles, so there each query sees one key."""
+    lengths = [*LENGTHS, 1]
+    offsets = torch.tensor([0, *itertools.accumulate(lengths)], device=device)
+    dtype, window = (torch.float32, None) if device == "cpu" else (torch.bfloat16, (0, 0))
+    *whole, dout = (x.to(device, dtype) for x in with_a_giant(sum(lengths)))
+
+    def results(q, k, v, dout, **where):
+        leaves = [x.detach().requires_grad_() for x in (q, k, v)]
+        out, stats = attention(*leaves, window=window, fp8=True, return_stats=True, **where)
+        seeds = (dout * (window is None), dout[..., 0].float())
+        return out, stats.lse, *torch.autograd.grad((out, stats.lse), leaves, seeds)
+
+    expected = results(*whole, dout, cu_seqlens=offsets)
+    codes, scales = zip(*(encode(x[:-1], per_head=True) for x in whole), strict=True)
+    of_codes = attention(*codes, window=window, fp8=scales)
+    for way in on_all_ranks():
+        cp = ContextParallel(lengths, **way)
+        own = results(*(cp.shard(x, fill=1e30) for x in (*whole, dout)), cp=cp)
+        assert_close([*map(cp.unshard, own)], expected)
+        cp = ContextParallel([sum(LENGTHS)], **way)
+        out = attention(*map(cp.shard, codes), window=window, fp8=scales, cp=cp)
+        assert_close(cp.unshard(out), of_codes)
+    with pytest.raises(ValueError, match="expected float8_e4m3fn input, or no scales"):
+        attention(*(cp.shard(x[:-1]) for x in whole), fp8=scales, cp=cp)
 
 
 def a_nan_logit_reaches_every_rank():
@@ -384,6 +412,7 @@ def test_on_gloo(tmp_path):
         sizes_that_do_not_divide,
         groups_of_one_rank,
         dropout_without_a_seed_follows_rank_0,
+        fp8_rounds_alike_on_every_rank,
         a_nan_logit_reaches_every_rank,
         exchanges_run_beside_kernels_and_survive_delay,
         empty_stages_vanish_and_only_needed_keys_travel,
@@ -447,4 +476,5 @@ def disagreement_on_a_gpu():
 @pytest.mark.parametrize("staged_cases", [tables.ON_GPU], ids=[""])
 def test_on_nccl(tmp_path, staged_cases):
     scenarios = [partial(on_a_gpu, staged_cases), determinism_on_a_gpu, disagreement_on_a_gpu]
+    scenarios.append(partial(fp8_rounds_alike_on_every_rank, "cuda"))
     run_ranks(RANKS, "nccl", tmp_path, scenarios)

@@ -26,8 +26,11 @@ def complaints(report: str) -> list[str]:
 
 def is_main(variant: str) -> bool:
     """In bf16, every tiling, with no score options or with all. At head size 128, also the most
-    common options, fp16 and stages."""
+    common options, fp16 and stages. With fp8, each plain tiling and one with everything."""
     options = "-".join(word for word in variant.split("-") if word in _OPTIONS)
+    if "-fp8" in variant:
+        fullest = options == _EXTREMES[-1] and "-128x128" in variant
+        return "-bf16" in variant and (fullest if "-stage" in variant else not options)
     if "-stage" in variant:
         return "-128x128-bf16" in variant and options in (_EXTREMES[0], _EXTREMES[-1])
     if "-bf16" not in variant:

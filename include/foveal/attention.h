@@ -36,7 +36,7 @@ struct Visibility {
 enum class Backend : std::uint8_t { automatic, cpu, hopper };
 
 /// The inputs of one attention call. "Statistics dtype" below is float64 for float64 input and
-/// float32 otherwise.
+/// float32 otherwise. Beside e4m3 input, "q's dtype" is bfloat16.
 struct Problem {
   Tensor q;  ///< [B,Sq,H,D], or packed [Tq,H,D].
   Tensor k;  ///< [B,Sk,Hkv,D], or packed.
@@ -58,6 +58,10 @@ struct Problem {
   Tensor device_offsets;          ///< Optional: [2] int64 on q's device, added to those two.
   bool deterministic = false;     ///< Make gradients bitwise repeatable. The forward always is.
   Backend backend = Backend::automatic;
+  bool fp8 = false;  ///< Quantise q, k and v to e4m3, unless they are that already.
+  /// With e4m3 input, and only then: what its values are multiplied by. float32, of shape [] or one
+  /// per head of the operand. dq, dk and dv are the gradients of those products.
+  Tensor q_scale{}, k_scale{}, v_scale{};
 };
 
 /// What forward() writes and backward() reads.
@@ -91,7 +95,7 @@ void validate(const Problem& problem);
 
 /// Whether kernels can use the view in place as q, k, v, out or a gradient of those. On a CPU they
 /// always can. A GPU needs a contiguous last axis, and its length, the other strides and the
-/// address to be multiples of 16 bytes.
+/// address to be multiples of 8 elements.
 [[nodiscard]] bool addressable(const Tensor& tensor);
 
 /// Workspace sizes follow from shapes, dtypes and options alone.

@@ -6,7 +6,15 @@
 
 namespace foveal {
 
-enum class DType : std::uint8_t { float16, bfloat16, float32, float64, int32, int64 };
+enum class DType : std::uint8_t {
+  float16,
+  bfloat16,
+  float32,
+  float64,
+  int32,
+  int64,
+  float8_e4m3fn
+};
 
 enum class DeviceKind : std::uint8_t { cpu, cuda };
 

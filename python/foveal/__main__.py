@@ -55,6 +55,7 @@ def _parser() -> argparse.ArgumentParser:
     warm.add_argument(
         "--cp", action="store_true", help="also compile for the strategies that exchange keys"
     )
+    warm.add_argument("--fp8", action="store_true", help="also compile for calls with fp8")
     warm.add_argument(
         "--jobs",
         type=_positive,
@@ -70,7 +71,9 @@ def _main() -> None:
     if arguments.command == "info":
         print(_info.report())
         return
-    variants = _warm.needed(arguments.head_size, arguments.dtype, arguments.scores, arguments.cp)
+    variants = _warm.needed(
+        arguments.head_size, arguments.dtype, arguments.scores, arguments.cp, arguments.fp8
+    )
     try:
         _warm.warm(variants, arguments.jobs)
     except RuntimeError as error:

@@ -3,6 +3,7 @@
 The rules on values live in C++.
 """
 
+import math
 import numbers
 from typing import Any, NamedTuple
 
@@ -10,6 +11,7 @@ INT64_MAX = 2**63 - 1
 DOCUMENT_ARRAYS = tuple(
     f"{name}_{side}" for name in ("cu_seqlens", "seqlens", "segment_ids") for side in "qk"
 )
+FP8_SCALES = ("q_scale", "k_scale", "v_scale")
 
 
 class Options(NamedTuple):
@@ -21,6 +23,7 @@ class Options(NamedTuple):
     chunk: int | None
     keep_first: int
     align: str
+    fp8: bool
     scale: float | None
     softcap: float | None
     dropout: float
@@ -35,6 +38,8 @@ def unknown_dtype(name: str, dtype: object) -> ValueError:
     """The error for a dtype that C++ has no name for."""
     floats = "bfloat16 or float16, or on a CPU also float32 or float64"
     accepted = floats if name in ("q", "k", "v", "sink", "alibi") else "int32 or int64"
+    if name in ("q", "k", "v"):
+        accepted += "; or float8_e4m3fn with its scales in fp8"
     if name == "bias":
         accepted = "float32 or q's dtype, with -inf for a hidden key"
     return ValueError(f"{name} has dtype {dtype}; expected {accepted}")
@@ -78,6 +83,20 @@ class Reader:
             *self.sides("segment_ids", segment_ids),
         )
 
+    def fp8_scales(self, fp8: object) -> tuple[Any, ...]:
+        """The tensors or numbers of `FP8_SCALES`, or nothing."""
+        if isinstance(fp8, bool):
+            return ()
+        if not isinstance(fp8, (tuple, list)) or len(fp8) != 3:
+            accepted = "True, False, or (q_scale, k_scale, v_scale) for float8_e4m3fn input"
+            raise self.wrong_type("fp8", fp8, accepted)
+        for name, scale in zip(FP8_SCALES, fp8, strict=True):
+            if not (
+                isinstance(scale, self.tensor_types) or 0 <= self.number(name, scale) < math.inf
+            ):
+                raise ValueError(f"{name} is {scale}; expected a finite number, 0 or more")
+        return tuple(fp8)
+
     def options(
         self,
         *,
@@ -86,6 +105,7 @@ class Reader:
         chunk: object,
         keep_first: object,
         align: object,
+        fp8: object,
         scale: object,
         softcap: object,
         dropout: object,
@@ -105,6 +125,7 @@ class Reader:
             None if chunk is None else self.integer("chunk", chunk),
             self.integer("keep_first", keep_first),
             align,
+            fp8 is not False,
             None if scale is None else self.number("scale", scale),
             None if softcap is None else self.number("softcap", softcap),
             # With dynamic shapes, a traced float makes torch.compile start over. So the default is

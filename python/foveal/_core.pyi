@@ -8,6 +8,7 @@ class DType(enum.Enum):
     float64 = 3
     int32 = 4
     int64 = 5
+    float8_e4m3fn = 6
 
 # Address, dtype, CUDA device index (-1 for the CPU), shape, and strides in elements.
 _Tensor: TypeAlias = tuple[int, DType, int, tuple[int, ...], tuple[int, ...]]
@@ -47,12 +48,16 @@ class Problem:
         segment_ids_k: _Tensor | None,
         alibi: _Tensor | None,
         device_seed: _Tensor | None,
+        q_scale: _Tensor | None,
+        k_scale: _Tensor | None,
+        v_scale: _Tensor | None,
         causal: bool,
         window_left: int,
         window_right: int,
         chunk: int | None,
         keep_first: int,
         align: str,
+        fp8: bool,
         scale: float | None,
         softcap: float | None,
         dropout: float,

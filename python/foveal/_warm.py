@@ -29,9 +29,11 @@ def needed(
     dtypes: Sequence[str] | None,
     scores: Sequence[str] = (),
     stages: bool = False,
+    fp8: bool = False,
 ) -> list[str]:
     """The variants that calls with these (D, Dv) and dtypes can use, with any of these score
-    options on or off. None stands for all. `stages` adds those of context parallelism."""
+    options on or off. None stands for all. `stages` adds those of context parallelism, and `fp8`
+    those of that option."""
     variants = _core.variants()
     listed = sorted({sizes for sizes in map(_sizes_of, variants) if sizes})
     kept = {
@@ -39,7 +41,7 @@ def needed(
         for dim, dim_v in head_sizes or listed
     }
     unwanted = {*DTYPES, *SCORES}.difference(dtypes or DTYPES, scores)
-    unwanted |= set() if stages else {"stage"}
+    unwanted |= {word for word, wanted in (("stage", stages), ("fp8", fp8)) if not wanted}
     return [
         variant
         for variant in variants

@@ -76,6 +76,16 @@ Bias bias_of(const Tensor& bias) {
 
 const void* data_of(const Tensor& tensor) { return tensor.given() ? tensor.data : nullptr; }
 
+HeadScales scales_of(const Tensor& scale) {
+  return {static_cast<const float*>(data_of(scale)), scale.rank == 2 ? scale.strides[0] : 0,
+          scale.rank > 0 ? scale.strides[scale.rank - 1] : 0};
+}
+
+Fp8 fp8_of(const Problem& problem) {
+  return {problem.fp8, problem.q.dtype == DType::float8_e4m3fn, scales_of(problem.q_scale),
+          scales_of(problem.k_scale), scales_of(problem.v_scale)};
+}
+
 bool is_packed(const Problem& problem) { return problem.q.rank == 3; }
 
 RowMap row_map_of(const Tensor& pieces, i64 step) {
@@ -106,7 +116,7 @@ Call lower(const Problem& problem, const StageRows* stage) {
                     .dim_v = from_end(problem.v, 1)};
   return {
       .device = problem.q.device,
-      .dtype = problem.q.dtype,
+      .dtype = api::output_dtype(problem.q.dtype),
       .shape = shape,
       .q = view_of(problem.q, packed),
       .k = view_of(problem.k, packed),
@@ -124,7 +134,8 @@ Call lower(const Problem& problem, const StageRows* stage) {
                   static_cast<const i64*>(data_of(problem.device_seed)), problem.batch_offset,
                   problem.head_offset, static_cast<const i64*>(data_of(problem.device_offsets))},
       .sink = data_of(problem.sink),
-      .deterministic = problem.deterministic};
+      .deterministic = problem.deterministic,
+      .fp8 = fp8_of(problem)};
 }
 
 const Kernels& kernels_for(const Call& call) {
@@ -145,6 +156,9 @@ void check_input_memory(const Problem& problem) {
   api::check_per_head("sink", problem.sink);
   api::check_memory("device_seed", problem.device_seed, Access::read);
   api::check_per_head("device_offsets", problem.device_offsets);
+  api::check_memory("q_scale", problem.q_scale, Access::read);
+  api::check_memory("k_scale", problem.k_scale, Access::read);
+  api::check_memory("v_scale", problem.v_scale, Access::read);
   for (const Documents* documents : {&problem.query_documents, &problem.key_documents}) {
     api::check_memory("cu_seqlens", documents->cu_seqlens, Access::read);
     api::check_memory("seqlens", documents->seqlens, Access::read);

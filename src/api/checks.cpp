@@ -7,7 +7,7 @@
 namespace foveal {
 namespace {
 
-constexpr std::int64_t kGpuAlignment = 16;
+std::int64_t gpu_alignment(DType dtype) { return dtype == DType::float8_e4m3fn ? 8 : 16; }
 
 bool aligned(const void* data, std::int64_t bytes) {
   return reinterpret_cast<std::uintptr_t>(data) % static_cast<std::uintptr_t>(bytes) == 0;
@@ -25,7 +25,8 @@ bool addressable(const Tensor& tensor) {
   if (tensor.device.kind == DeviceKind::cpu) return true;
   if (tensor.rank < 1 || tensor.rank > Tensor::kMaxRank) return false;
 
-  const std::int64_t unit = kGpuAlignment / api::element_bytes(tensor.dtype);
+  const std::int64_t bytes = gpu_alignment(tensor.dtype);
+  const std::int64_t unit = bytes / api::element_bytes(tensor.dtype);
   const int last = tensor.rank - 1;
   if (tensor.shape[last] % unit != 0) return false;
   if (api::is_empty(tensor)) return true;
@@ -33,7 +34,7 @@ bool addressable(const Tensor& tensor) {
     const std::int64_t stride = tensor.strides[axis];
     if (tensor.shape[axis] > 1 && (stride < 0 || stride % unit != 0)) return false;
   }
-  return tensor.strides[last] == 1 && aligned(tensor.data, kGpuAlignment);
+  return tensor.strides[last] == 1 && aligned(tensor.data, bytes);
 }
 
 namespace api {
@@ -50,8 +51,13 @@ bool is_empty(const Tensor& tensor) {
 }
 
 std::int64_t element_bytes(DType dtype) {
+  if (dtype == DType::float8_e4m3fn) return 1;
   if (dtype == DType::float16 || dtype == DType::bfloat16) return 2;
   return dtype == DType::float32 || dtype == DType::int32 ? 4 : 8;
+}
+
+DType output_dtype(DType dtype_of_q) {
+  return dtype_of_q == DType::float8_e4m3fn ? DType::bfloat16 : dtype_of_q;
 }
 
 DType statistics_dtype(DType dtype) {
@@ -80,6 +86,8 @@ std::ostream& operator<<(std::ostream& stream, DType dtype) {
       return stream << "int32";
     case DType::int64:
       return stream << "int64";
+    case DType::float8_e4m3fn:
+      return stream << "float8_e4m3fn";
   }
   return stream << static_cast<int>(dtype);
 }
@@ -146,7 +154,7 @@ void check_operand(const char* name, const Tensor& tensor, Access access) {
   if (tensor.given() && !addressable(tensor)) {
     refuse(name, " has shape ", shape_of(tensor), ", strides ", strides_of(tensor), " and address ",
            tensor.data, "; on a GPU, expected a contiguous last axis, and its length, the other ",
-           "strides and the address to be multiples of ", kGpuAlignment, " bytes");
+           "strides and the address to be multiples of ", gpu_alignment(tensor.dtype), " bytes");
   }
 }
 

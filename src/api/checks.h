@@ -22,6 +22,7 @@ struct Axes {
 [[nodiscard]] Axes strides_of(const Tensor& tensor);
 [[nodiscard]] bool is_empty(const Tensor& tensor);
 [[nodiscard]] std::int64_t element_bytes(DType dtype);
+[[nodiscard]] DType output_dtype(DType dtype_of_q);
 [[nodiscard]] DType statistics_dtype(DType dtype);
 
 std::ostream& operator<<(std::ostream& stream, const Axes& axes);

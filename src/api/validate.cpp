@@ -44,7 +44,7 @@ void check_queries(const Tensor& q) {
     refuse("q has dtype ", q.dtype, "; expected bfloat16 or float16, or on a CPU also float32 or ",
            "float64");
   }
-  if (q.device.kind == DeviceKind::cuda && element_bytes(q.dtype) != 2) {
+  if (q.device.kind == DeviceKind::cuda && element_bytes(q.dtype) > 2) {
     refuse("q has dtype ", q.dtype, "; on a GPU, expected bfloat16 or float16");
   }
   check_limits("q", q);
@@ -189,8 +189,10 @@ void check_softcap(double softcap) {
 
 void check_bias(const Tensor& bias, const Tensor& q, const Tensor& k) {
   check_given("bias", bias);
-  if (bias.dtype != q.dtype && bias.dtype != DType::float32) {
-    refuse("bias has dtype ", bias.dtype, "; expected float32 or q's dtype, ", q.dtype);
+  const DType dtype = output_dtype(q.dtype);
+  if (bias.dtype != dtype && bias.dtype != DType::float32) {
+    refuse("bias has dtype ", bias.dtype, "; expected float32 or ",
+           dtype == q.dtype ? "q's dtype, " : "", dtype);
   }
   check_device("bias", bias, q.device);
   const Axes scores = is_packed(q) ? Axes{3, {heads_of(q), rows_of(q), rows_of(k)}}
@@ -229,6 +231,29 @@ void check_one_per_head(const char* name, const Tensor& values, const Tensor& q)
   check_matches(name, values, {1, {heads_of(q)}}, statistics_dtype(q.dtype), q.device);
 }
 
+void check_fp8_scale(const char* name, const Tensor& scale, const Tensor& operand, bool fp8,
+                     bool staged) {
+  if (operand.dtype != DType::float8_e4m3fn) {
+    if (!scale.given()) return;
+    if (staged) {
+      const Axes heads = is_packed(operand) ? Axes{1, {heads_of(operand)}}
+                                            : Axes{2, {operand.shape[0], heads_of(operand)}};
+      return check_matches(name, scale, heads, DType::float32, operand.device);
+    }
+    refuse("fp8 has a ", name, " for input of dtype ", operand.dtype,
+           "; expected float8_e4m3fn input, or no scales");
+  }
+  if (!fp8 || !scale.given()) {
+    refuse("q has dtype ", operand.dtype, "; expected fp8 to give q_scale, k_scale and v_scale");
+  }
+  check_given(name, scale);
+  if (scale.rank > 0 && shape_of(scale) != Axes{1, {heads_of(operand)}}) {
+    refuse(name, " has shape ", shape_of(scale), "; expected [], or [", heads_of(operand),
+           "] for one scale per head");
+  }
+  check_matches(name, scale, shape_of(scale), DType::float32, operand.device);
+}
+
 void check_backend(Backend backend, const Device& device) {
   if (backend == Backend::cpu && device.kind != DeviceKind::cpu) {
     refuse("backend is \"cpu\" with q on ", device, "; expected \"hopper\", or CPU tensors");
@@ -264,6 +289,9 @@ void validate(const Problem& problem, const StageRows* stage) {
   check_one_per_head("alibi", problem.alibi, q);
   check_one_per_head("sink", problem.sink, q);
   check_dropout(problem);
+  check_fp8_scale("q_scale", problem.q_scale, q, problem.fp8, stage != nullptr);
+  check_fp8_scale("k_scale", problem.k_scale, problem.k, problem.fp8, stage != nullptr);
+  check_fp8_scale("v_scale", problem.v_scale, problem.v, problem.fp8, stage != nullptr);
   check_backend(problem.backend, q.device);
   if (stage != nullptr) {
     check_pieces("query_pieces", stage->query_pieces, q.device);

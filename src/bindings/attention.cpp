@@ -87,10 +87,11 @@ std::optional<api::StageRows> stage_from(nb::handle description) {
 void construct(Checked* self, nb::handle q, nb::handle k, nb::handle v, nb::handle sink,
                nb::handle bias, nb::handle cu_seqlens_q, nb::handle cu_seqlens_k,
                nb::handle seqlens_q, nb::handle seqlens_k, nb::handle segment_ids_q,
-               nb::handle segment_ids_k, nb::handle alibi, nb::handle device_seed, bool causal,
+               nb::handle segment_ids_k, nb::handle alibi, nb::handle device_seed,
+               nb::handle q_scale, nb::handle k_scale, nb::handle v_scale, bool causal,
                std::int64_t window_left, std::int64_t window_right,
                std::optional<std::int64_t> chunk, std::int64_t keep_first, std::string_view align,
-               std::optional<double> scale, std::optional<double> softcap, double dropout,
+               bool fp8, std::optional<double> scale, std::optional<double> softcap, double dropout,
                std::int64_t seed, std::int64_t batch_offset, std::int64_t head_offset,
                std::optional<std::string_view> backend, bool deterministic, nb::handle stage) {
   const Problem problem{
@@ -114,7 +115,11 @@ void construct(Checked* self, nb::handle q, nb::handle k, nb::handle v, nb::hand
       .head_offset = head_offset,
       .device_offsets = {},
       .deterministic = deterministic,
-      .backend = backend_from(backend)};
+      .backend = backend_from(backend),
+      .fp8 = fp8,
+      .q_scale = tensor_from(q_scale),
+      .k_scale = tensor_from(k_scale),
+      .v_scale = tensor_from(v_scale)};
   new (self) Checked{problem, stage_from(stage)};
   api::validate(*self, self->stage());
 }
@@ -160,7 +165,8 @@ void bind_attention(nb::module_& module) {
       .value("float32", DType::float32)
       .value("float64", DType::float64)
       .value("int32", DType::int32)
-      .value("int64", DType::int64);
+      .value("int64", DType::int64)
+      .value("float8_e4m3fn", DType::float8_e4m3fn);
 
   module.def("addressable", [](nb::handle tensor) { return addressable(tensor_from(tensor)); });
 
@@ -169,10 +175,11 @@ void bind_attention(nb::module_& module) {
            arg("bias").none(), arg("cu_seqlens_q").none(), arg("cu_seqlens_k").none(),
            arg("seqlens_q").none(), arg("seqlens_k").none(), arg("segment_ids_q").none(),
            arg("segment_ids_k").none(), arg("alibi").none(), arg("device_seed").none(),
-           arg("causal"), arg("window_left"), arg("window_right"), arg("chunk").none(),
-           arg("keep_first"), arg("align"), arg("scale").none(), arg("softcap").none(),
-           arg("dropout"), arg("seed"), arg("batch_offset"), arg("head_offset"),
-           arg("backend").none(), arg("deterministic"), arg("stage") = nb::none())
+           arg("q_scale").none(), arg("k_scale").none(), arg("v_scale").none(), arg("causal"),
+           arg("window_left"), arg("window_right"), arg("chunk").none(), arg("keep_first"),
+           arg("align"), arg("fp8"), arg("scale").none(), arg("softcap").none(), arg("dropout"),
+           arg("seed"), arg("batch_offset"), arg("head_offset"), arg("backend").none(),
+           arg("deterministic"), arg("stage") = nb::none())
       .def("addressable",
            [](const Checked& self) {
              return addressable(self.q) && addressable(self.k) && addressable(self.v);

@@ -38,6 +38,8 @@ DType dtype_of(const ffi::AnyBuffer& buffer) {
       return DType::int32;
     case ffi::DataType::S64:
       return DType::int64;
+    case ffi::DataType::F8E4M3FN:
+      return DType::float8_e4m3fn;
     default:
       throw std::invalid_argument("a buffer has a dtype that no argument of attention takes");
   }
@@ -128,6 +130,10 @@ Problem problem_of(const Frame& frame) {
   problem.dropout = frame.option<double>("dropout");
   frame.set_counters(problem);
   problem.deterministic = frame.option<bool>("deterministic");
+  problem.fp8 = frame.option<bool>("fp8");
+  problem.q_scale = frame.operand("q_scale");
+  problem.k_scale = frame.operand("k_scale");
+  problem.v_scale = frame.operand("v_scale");
   return problem;
 }
 

@@ -1,10 +1,12 @@
 // A validated call in one canonical form: what the public API hands to a back end.
 #pragma once
 
+#include <array>
 #include <cstddef>
 
 #include "core/bias.h"
 #include "core/boundaries.h"
+#include "core/fp8.h"
 #include "core/mask.h"
 #include "core/scores.h"
 #include "core/stage.h"
@@ -16,7 +18,7 @@ namespace foveal {
 /// Any of batch, q_rows and k_rows may be 0; heads and head sizes are positive.
 struct Call {
   Device device;
-  DType dtype = DType::float32;
+  DType dtype = DType::float32;  ///< Of out, and of q, k and v unless they are encoded.
   Shape shape;
   View q, k, v;
   Boundaries queries, keys;  ///< Both have segment_ids, or else both have the same slot count.
@@ -28,6 +30,14 @@ struct Call {
   Dropout dropout;
   const void* sink = nullptr;  ///< [heads], statistics dtype, or null.
   bool deterministic = false;  ///< Gradients must be bitwise repeatable. The forward always is.
+  Fp8 fp8{};
+
+  [[nodiscard]] std::array<Fp8Operand, 3> fp8_operands() const {
+    const RealRows real_keys{keys, stage.keys};
+    return {{{q, fp8.q, {queries, stage.queries}, shape.q_rows, shape.heads, shape.dim},
+             {k, fp8.k, real_keys, shape.k_rows, shape.kv_heads, shape.dim},
+             {v, fp8.v, real_keys, shape.k_rows, shape.kv_heads, shape.dim_v}}};
+  }
 };
 
 struct ForwardBuffers {

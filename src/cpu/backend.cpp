@@ -1,5 +1,6 @@
 #include "cpu/backend.h"
 
+#include "cpu/fp8.h"
 #include "cpu/passes.h"
 
 namespace foveal::cpu {
@@ -24,12 +25,21 @@ std::vector<const InstructionSet*> supported_instruction_sets() {
 const Kernels& kernels() {
   static const InstructionSet* const fastest = supported_instruction_sets().front();
   static constexpr Kernels kKernels{
-      .forward_workspace_bytes = [](const Call&) { return std::size_t{0}; },
-      .backward_workspace_bytes = backward_workspace_bytes,
-      .forward = [](const Call& call, const ForwardBuffers& buffers,
-                    const Resources& resources) { forward(*fastest, call, buffers, resources); },
-      .backward = [](const Call& call, const BackwardBuffers& buffers,
-                     const Resources& resources) { backward(*fastest, call, buffers, resources); },
+      .forward_workspace_bytes = quantized_bytes,
+      .backward_workspace_bytes =
+          [](const Call& call) { return quantized_bytes(call) + backward_workspace_bytes(call); },
+      .forward =
+          [](const Call& call, const ForwardBuffers& buffers, const Resources& resources) {
+            Resources rest = resources;
+            const Call on_copies = quantized(*fastest, call, rest);
+            forward(*fastest, on_copies, buffers, rest);
+          },
+      .backward =
+          [](const Call& call, const BackwardBuffers& buffers, const Resources& resources) {
+            Resources rest = resources;
+            const Call on_copies = quantized(*fastest, call, rest);
+            backward(*fastest, on_copies, buffers, rest);
+          },
   };
   return kKernels;
 }

@@ -1,8 +1,8 @@
 # Device code is not compiled here: its text goes into the library, for NVRTC.
 file(GLOB_RECURSE kernel_sources CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR}/src
      kernels/*.cu kernels/*.cuh kernels/*.h)
-list(APPEND kernel_sources core/bias.h core/boundaries.h core/mask.h core/portable.h core/scores.h
-     core/stage.h core/view.h)
+list(APPEND kernel_sources core/bias.h core/boundaries.h core/fp8.h core/mask.h core/portable.h
+     core/scores.h core/stage.h core/view.h)
 
 set(entries "")
 foreach(name IN LISTS kernel_sources)
@@ -14,5 +14,5 @@ configure_file(sources.cpp.in sources.cpp @ONLY)
 
 target_sources(foveal PRIVATE
   backend.cpp bias_gradient.cpp cache.cpp compiler.cpp driver.cpp hopper_launch.cpp planner.cpp
-  tilings.cpp variants.cpp ${CMAKE_CURRENT_BINARY_DIR}/sources.cpp)
+  quantizer.cpp tilings.cpp variants.cpp ${CMAKE_CURRENT_BINARY_DIR}/sources.cpp)
 target_link_libraries(foveal PRIVATE ${CMAKE_DL_LIBS})

@@ -6,6 +6,7 @@
 #include "gpu/bias_gradient.h"
 #include "gpu/hopper_launch.h"
 #include "gpu/planner.h"
+#include "gpu/quantizer.h"
 #include "gpu/variants.h"
 
 namespace foveal::gpu {
@@ -13,9 +14,12 @@ namespace {
 
 class Forward {
  public:
+  static Formats formats(const Call& call) { return forward_formats(call); }
+
   Forward(const Call& call, Workspace& workspace)
       : call_(call), step_(forward_schedule(call)), plan_(reserve_plan(call, workspace)) {
     reserve_work(plan_, step_, workspace);
+    if (options_of(call).fp8_values(step_.tiling)) plan_.key_group = kKeyGroup;
   }
 
   void launch(const Stream& stream, const ForwardBuffers& buffers) {
@@ -41,6 +45,8 @@ class Forward {
 
 class Backward {
  public:
+  static Formats formats(const Call& /*call*/) { return kRoundedFormats; }
+
   Backward(const Call& call, Workspace& workspace)
       : call_(call),
         shape_(call.shape),
@@ -184,7 +190,8 @@ class Backward {
 template <class Direction>
 std::size_t workspace_bytes(const Call& call) {
   Workspace workspace;
-  const Direction direction(call, workspace);
+  const Quantizer quantizer(call, Direction::formats(call), workspace);
+  const Direction direction(quantizer.call(), workspace);
   return workspace.bytes();
 }
 
@@ -194,7 +201,10 @@ void run(const Call& call, const Buffers& buffers, const Resources& resources) {
   if (call.stage.given()) stream.forbid_early_starts();
   stream.require_hopper();
   Workspace workspace(resources.workspace);
-  Direction(call, workspace).launch(stream, buffers);
+  const Quantizer quantizer(call, Direction::formats(call), workspace);
+  Direction direction(quantizer.call(), workspace);
+  quantizer.launch(stream);
+  direction.launch(stream, buffers);
 }
 
 }  // namespace

@@ -15,6 +15,8 @@ constexpr int kCapabilityMajor = 75;
 constexpr int kCapabilityMinor = 76;
 constexpr int kMaxDynamicSharedBytes = 8;
 constexpr int kMapUint16 = 1;
+constexpr int kMapUint64 = 4;
+constexpr int kMapNoSwizzle = 0;
 constexpr int kMapSwizzle128 = 3;
 constexpr int kMapPromote128 = 2;
 constexpr int kStartBeforePredecessorEnds = 6;
@@ -178,9 +180,10 @@ void encode_tensor_map(void* map, const BoxedArray& array) {
   constexpr std::array<std::uint32_t, 4> kEveryElement{1, 1, 1, 1};
   constexpr int kNoInterleave = 0;
   constexpr int kZerosOutside = 0;
-  call(driver().encode_map, map, kMapUint16, 4U, array.data, array.shape.data(),
-       array.outer_strides.data(), array.box.data(), kEveryElement.data(), kNoInterleave,
-       kMapSwizzle128, kMapPromote128, kZerosOutside);
+  call(driver().encode_map, map, array.swizzled ? kMapUint16 : kMapUint64, 4U, array.data,
+       array.shape.data(), array.outer_strides.data(), array.box.data(), kEveryElement.data(),
+       kNoInterleave, array.swizzled ? kMapSwizzle128 : kMapNoSwizzle, kMapPromote128,
+       kZerosOutside);
 }
 
 }  // namespace foveal::gpu

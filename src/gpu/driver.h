@@ -17,12 +17,13 @@ struct Grid {
   int shared_bytes = 0;
 };
 
-/// A four-axis array of 16-bit elements, innermost axis first, copied in swizzled boxes.
+/// A four-axis array, innermost axis first, copied in boxes.
 struct BoxedArray {
   void* data = nullptr;
   std::array<std::uint64_t, 4> shape{};
   std::array<std::uint64_t, 3> outer_strides{};  ///< In bytes.
   std::array<std::uint32_t, 4> box{};
+  bool swizzled = true;  ///< Then its elements have 16 bits, and else 64.
 };
 
 /// One stream of one device, whose primary context is current for as long as this object lives.

@@ -17,20 +17,37 @@ struct Boxes {
   int fold_log2;
 };
 
-hopper::TensorMap map_of(const View& view, const Boxes& boxes, int columns) {
+/// The copy engine takes elements of one byte in pairs.
+hopper::TensorMap map_of(const View& view, const Boxes& boxes, int columns, int bytes = 2) {
   // An axis of length one may have any stride, but the driver wants a multiple of 16 bytes.
-  const auto stride = [](int length, i64 elements) {
-    return static_cast<std::uint64_t>(length > 1 ? 2 * elements : 16);
+  const auto stride = [&](int length, i64 elements) {
+    return static_cast<std::uint64_t>(length > 1 ? bytes * elements : 16);
   };
   const auto size = [](int length) { return static_cast<std::uint32_t>(length); };
   hopper::TensorMap map{};
-  encode_tensor_map(&map,
-                    {view.data,
-                     {size(columns), size(boxes.heads), size(boxes.rows), size(boxes.batch)},
-                     {stride(boxes.heads, view.head_stride), stride(boxes.rows, view.row_stride),
-                      stride(boxes.batch, view.batch_stride)},
-                     {hopper::kPanelColumns, size(1 << boxes.fold_log2),
-                      size(boxes.tile_rows >> boxes.fold_log2), 1}});
+  encode_tensor_map(
+      &map, {view.data,
+             {size(columns * bytes / 2), size(boxes.heads), size(boxes.rows), size(boxes.batch)},
+             {stride(boxes.heads, view.head_stride), stride(boxes.rows, view.row_stride),
+              stride(boxes.batch, view.batch_stride)},
+             {hopper::kPanelColumns, size(1 << boxes.fold_log2),
+              size(boxes.tile_rows >> boxes.fold_log2), 1}});
+  return map;
+}
+
+/// Of Format::transposed, which the copy engine takes in elements of eight keys.
+hopper::TensorMap transposed_map(const View& view, const Shape& shape,
+                                 const hopper::Tiling& tiling) {
+  const auto size = [](int length) { return static_cast<std::uint32_t>(length); };
+  const auto stride = [](i64 bytes) { return static_cast<std::uint64_t>(bytes); };
+  hopper::TensorMap map{};
+  encode_tensor_map(
+      &map, {view.data,
+             {size(2 * shape.dim_v), size(ceil_div(shape.k_rows, kKeyGroup)), size(shape.kv_heads),
+              size(shape.batch)},
+             {stride(view.row_stride), stride(view.head_stride), stride(view.batch_stride)},
+             {size(2 * tiling.dim_v), size(tiling.tile_rows / kKeyGroup), 1, 1},
+             false});
   return map;
 }
 
@@ -56,6 +73,7 @@ void set_scores(hopper::Params& params, const Call& call) {
   params.alibi = static_cast<const float*>(call.scores.alibi);
   params.bias = call.bias.view;
   params.bias_piece_limit = piece_limit(call.bias);
+  params.fp8 = call.fp8;
   params.dropout = call.dropout;
   params.gain = static_cast<float>(call.dropout.gain());
 }
@@ -72,9 +90,10 @@ void launch_step(const Stream& stream, const Call& call, const PlanParams& plan,
                       by_queries ? hopper::kWarpgroupRows : tiling.tile_rows, step.heads.fold_log2};
   const Boxes keys{shape.batch, shape.k_rows, shape.kv_heads,
                    by_queries ? tiling.tile_rows : hopper::kWarpgroupRows, 0};
-  params.q = map_of(call.q, queries, shape.dim);
-  params.k = map_of(call.k, keys, shape.dim);
-  params.v = map_of(call.v, keys, shape.dim_v);
+  params.q = map_of(call.q, queries, shape.dim, call.fp8.on ? 1 : 2);
+  params.k = map_of(call.k, keys, shape.dim, call.fp8.on ? 1 : 2);
+  params.v = options_of(call).fp8_values(tiling) ? transposed_map(call.v, shape, tiling)
+                                                 : map_of(call.v, keys, shape.dim_v);
   if (tiling.pass != hopper::Pass::forward) params.dout = map_of(dout, queries, shape.dim_v);
   if (tiling.writes_statistics()) params.out = map_of(out, queries, shape.dim_v);
 

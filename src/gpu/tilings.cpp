@@ -43,6 +43,12 @@ constexpr std::array kNarrowTilings{
     Tiling{Pass::forward,  64,  64,  3, 80,  6, 6, 2, kRegs,   kShared, 0, Turn::exponentials},
 };
 
+// With fp8 and no score options, these also take V in e4m3: see Options::fp8_values().
+constexpr std::array kFp8Tilings{
+    Tiling{Pass::forward,  128, 128, 2, 128, 4, 4, 2, kShared, kShared, 0, Turn::none},
+    Tiling{Pass::forward,  192, 128, 2, 128, 3, 3, 2, kShared, kShared, 0, Turn::none},
+};
+
 // Score options need registers that these tilings' counterparts lack.
 constexpr std::array kRoomyTilings{
     Tiling{Pass::forward,  64,  64,  2, 128, 4, 4, 2, kShared, kShared, 0, Turn::none},
@@ -176,13 +182,15 @@ HeadGrouping key_heads(const Call& call, const Tiling& tiling) {
 
 hopper::Options options_of(const Call& call) {
   const int bias_bytes = call.bias.float32 ? 4 : 2;
-  return {call.scores.softcap > 0, call.scores.has_alibi, call.dropout.on(),
-          call.bias.given ? bias_bytes : 0, call.stage.given()};
+  return {call.scores.softcap > 0,          call.scores.has_alibi, call.dropout.on(),
+          call.bias.given ? bias_bytes : 0, call.stage.given(),    call.fp8.on};
 }
 
 std::span<const Tiling> tilings_for(hopper::Options options) {
   static const std::vector<Tiling> roomy = unfused(kTilings, kRoomyTilings);
   static const std::vector<Tiling> lean = unfused(kBiasTilings, kLeanBiasTilings);
+  static const std::vector<Tiling> fp8 = unfused(kTilings, kFp8Tilings);
+  if (options.fp8 && !options.any()) return fp8;
   const bool others = options.softcap || options.alibi || options.dropout;
   if (options.bias_bytes == 2 && !others) return lean;
   if (options.bias_bytes > 0) return kBiasTilings;
@@ -193,6 +201,11 @@ std::span<const Tiling> tilings_for(hopper::Options options) {
 std::span<const Tiling> narrow_tilings() { return kNarrowTilings; }
 
 Step forward_schedule(const Call& call) { return query_step(Pass::forward, call); }
+
+Formats forward_formats(const Call& call) {
+  const bool values = options_of(call).fp8_values(forward_schedule(call).tiling);
+  return {Format::codes, Format::codes, values ? Format::transposed : Format::rounded};
+}
 
 Step bias_gradient_step(const Call& call) { return query_step(Pass::dbias, call); }
 

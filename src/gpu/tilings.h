@@ -6,6 +6,7 @@
 
 #include "core/call.h"
 #include "gpu/kernels/hopper/params.h"
+#include "gpu/quantizer.h"
 
 namespace foveal::gpu {
 
@@ -27,6 +28,8 @@ std::span<const hopper::Tiling> tilings_for(hopper::Options options);
 std::span<const hopper::Tiling> narrow_tilings();
 
 Step forward_schedule(const Call& call);
+/// In which that step reads q, k and v under fp8.
+Formats forward_formats(const Call& call);
 Step bias_gradient_step(const Call& call);
 
 /// In launch order. Keys are resident in the last step, and all such steps group heads alike.

@@ -59,7 +59,7 @@ auto fields_of(const Tiling& t) {
 auto fields_of(Options options) {
   return std::array{static_cast<int>(options.softcap), static_cast<int>(options.alibi),
                     static_cast<int>(options.dropout), options.bias_bytes,
-                    static_cast<int>(options.staged)};
+                    static_cast<int>(options.staged),  static_cast<int>(options.fp8)};
 }
 
 /// Initialisers that suit enumerations too.
@@ -81,7 +81,7 @@ std::string name_of(const Tiling& tiling, Options options, const std::string& dt
          std::to_string(tiling.dim_v) + dtype_suffix + (options.softcap ? "-softcap" : "") +
          (options.alibi ? "-alibi" : "") + (options.dropout ? "-dropout" : "") +
          (options.bias_bytes > 0 ? "-bias" : "") + (options.bias_bytes == 4 ? "32" : "") +
-         (options.staged ? "-stage" : "");
+         (options.staged ? "-stage" : "") + (options.fp8 ? "-fp8" : "");
 }
 
 /// Where keys are resident, only global rows set a stage's code apart.
@@ -152,6 +152,24 @@ const BiasRowKernels& bias_row_kernels(const Stream& stream, DType dtype) {
   });
 }
 
+const QuantizeKernels& quantize_kernels(const Stream& stream, DType dtype) {
+  static Loaded<std::pair<int, DType>, QuantizeKernels> loaded;
+  return loaded.get({stream.device(), dtype}, [&] {
+    Module module = load_module(cached_binary(program_of("quantize.cu", dtype)));
+    return QuantizeKernels{find_function(module, "foveal_mark_tokens", 0),
+                           find_function(module, "foveal_find_largest", 0),
+                           find_function(module, "foveal_round_operands", 0)};
+  });
+}
+
+Function encode_kernel(const Stream& stream, DType dtype) {
+  static Loaded<std::pair<int, DType>, Function> loaded;
+  return loaded.get({stream.device(), dtype}, [&] {
+    Module module = load_module(cached_binary(program_of("hopper/encode.cu", dtype)));
+    return find_function(module, "foveal_encode_operands", 0);
+  });
+}
+
 Function hopper_kernel(const Stream& stream, DType dtype, const Tiling& tiling, Options options) {
   options = effective(options, tiling);
   static Loaded<std::tuple<int, DType, decltype(fields_of(tiling)), decltype(fields_of(options))>,
@@ -169,10 +187,13 @@ std::map<std::string, Program> all_programs() {
     const std::string suffix = dtype == DType::float16 ? "-fp16" : "-bf16";
     programs["rowwise" + suffix] = program_of("rowwise.cu", dtype);
     programs["rows" + suffix + "-bias"] = program_of("bias_rows.cu", dtype);
-    for (int bits = 0; bits < 3 * 16; ++bits) {
-      const Options options{(bits & 1) != 0, (bits & 2) != 0, (bits & 4) != 0, bits / 16 * 2,
-                            (bits & 8) != 0};
+    programs["quantize" + suffix + "-fp8"] = program_of("quantize.cu", dtype);
+    programs["encode" + suffix + "-fp8"] = program_of("hopper/encode.cu", dtype);
+    for (int bits = 0; bits < 3 * 32; ++bits) {
+      const Options options{(bits & 1) != 0, (bits & 2) != 0, (bits & 4) != 0,
+                            bits / 32 * 2,   (bits & 8) != 0, (bits & 16) != 0};
       const auto add = [&](Tiling tiling, const char* ending) {
+        if (options.fp8 && tiling.pass != Pass::forward) return;
         const Options own = effective(options, tiling);
         programs[name_of(tiling, own, suffix) + ending] = program_of(tiling, own, dtype);
       };

@@ -23,10 +23,16 @@ struct BiasRowKernels {
   Function spans, sums;
 };
 
+struct QuantizeKernels {
+  Function mark, largest, round;
+};
+
 // Each compiles, or reads the cache, on its first use for a device.
 const PlanKernels& plan_kernels(const Stream& stream);
 const RowwiseKernels& rowwise_kernels(const Stream& stream, DType dtype);
 const BiasRowKernels& bias_row_kernels(const Stream& stream, DType dtype);
+const QuantizeKernels& quantize_kernels(const Stream& stream, DType dtype);
+Function encode_kernel(const Stream& stream, DType dtype);
 Function hopper_kernel(const Stream& stream, DType dtype, const hopper::Tiling& tiling,
                        hopper::Options options);
 

@@ -1,12 +1,14 @@
 """The accuracy rule of docs/attention.md, and short reports of where results break it."""
 
 import contextlib
+import dataclasses
 import math
 
 import pytest
 import torch
 
 from harness.case import statistics_dtype
+from harness.fp8 import on_quantized_values
 from harness.reference import solve
 
 _STATISTICS = ("lse", "max_logit")
@@ -30,12 +32,16 @@ def _dtype(case, name):
 
 def _allowance(case, name, reference):
     exact, s = reference.exact[name], reference.largest_score
+    on_fp8_cores = case.fp8 and exact.is_cuda
+    summing = 2**-12 if on_fp8_cores else 2**-21
     if name in _STATISTICS:
-        added = 2**-21 * (1 + s)
+        added = 2**-21 + summing * s
     else:
         u = max(torch.finfo(dtype).eps for dtype in (case.dtype, _dtype(case, name))) / 2
         m = torch.maximum(_norms(exact), _norms(reference.spread[name]))
-        added = (3 * u + 2**-21 * s) * m + (2**-24 if case.dtype == torch.float16 else 0)
+        added = (3 * u + summing * s) * m + (2**-24 if case.dtype == torch.float16 else 0)
+    if on_fp8_cores and name == "out":
+        added = added + m * m.new_tensor([2**-3, 2**-5])
     return 2 * _norms(_error(reference.baseline[name], exact)) + added
 
 
@@ -91,6 +97,18 @@ def _judge(case, name, value, reference, figures):
     )
 
 
+def _solve_fp8(case, inputs, out):
+    """On a GPU, `out` carries the rounding of the weights. The gradients are held to what follows
+    from that `out`: its error enters them exactly as a gradient of lse does."""
+    inputs = on_quantized_values(case, inputs)
+    forward = solve(case, inputs)
+    if not out.is_cuda:
+        return forward
+    dlse = ((forward.exact["out"] - out) * inputs.dout).sum(-1).nan_to_num(0, 0, 0)
+    dlse = dlse if inputs.dlse is None else dlse + inputs.dlse
+    return solve(case, dataclasses.replace(inputs, dlse=dlse))
+
+
 @contextlib.contextmanager
 def _one_thread():
     """The reference's blocks are so small that threads only wait for each other."""
@@ -105,7 +123,7 @@ def _one_thread():
 @_one_thread()
 def violations(case, inputs, results, without=()):
     """{result: what is wrong with it}. Each of the reference's must be there, or in `without`."""
-    reference = solve(case, inputs)
+    reference = _solve_fp8(case, inputs, results["out"]) if case.fp8 else solve(case, inputs)
     verdicts, figures = {}, {}
     for name, exact in reference.exact.items():
         if name in without:

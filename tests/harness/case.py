@@ -8,6 +8,7 @@ import zlib
 import torch
 
 from harness.bias import Bias, make_bias
+from harness.fp8 import encode
 
 INDEX_ARRAYS = ("cu_seqlens", "seqlens", "segment_ids")
 
@@ -92,6 +93,7 @@ class Case:
     batch_offset: int = 0
     head_offset: int = 0
     deterministic: bool = False
+    fp8: bool | str = False  # "tensor" or "head": e4m3 input, with such scales.
     dlse: bool = False  # Whether a gradient flows through lse.
     gain: float = 1.0  # The standard deviation of q, k and v.
     shift: float = 0.0  # Added to q and taken from k.
@@ -108,6 +110,7 @@ class Case:
     @property
     def options(self):
         names = ("causal", "window", "chunk", "keep_first", "align", "scale", "deterministic")
+        names += ("fp8",) if self.fp8 is True else ()
         names += ("softcap",) if self.softcap else ()
         names += ("dropout", "seed", "batch_offset", "head_offset") if self.dropout else ()
         return {name: getattr(self, name) for name in names}
@@ -138,6 +141,7 @@ class Inputs:
     documents: dict = dataclasses.field(default_factory=dict)  # The index arrays, by argument.
     alibi: torch.Tensor | None = None
     bias: torch.Tensor | None = None
+    fp8: tuple | None = None  # The scales of e4m3 input.
 
 
 def statistics_dtype(dtype):
@@ -177,6 +181,9 @@ def make_inputs(case, device):
         inputs.dlse = per_row(q_padding, heads, dtype=statistics)
     if case.bias is not None:
         inputs.bias = make_bias(case, generator, device)
+    if isinstance(case.fp8, str):
+        encoded = [encode(x, per_head=case.fp8 == "head") for x in (inputs.q, inputs.k, inputs.v)]
+        (inputs.q, inputs.k, inputs.v), inputs.fp8 = zip(*encoded, strict=True)
     return inputs
 
 

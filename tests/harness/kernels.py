@@ -28,6 +28,9 @@ def needed(cases, staged_cases=()):
     """Their variants, and those that serve every head size."""
     families = {*map(_family, [*cases, *staged_cases])}
     families |= {f"{_family(case)}-stage" for case in staged_cases}
+    # With fp8, the forward has variants of its own, and the backward the usual ones.
+    families |= {f"{_family(case)}-fp8" for case in [*cases, *staged_cases] if case.fp8}
+    families |= {f"{_family(case)}-stage-fp8" for case in staged_cases if case.fp8}
     return [
         name
         for name in _core.variants()

@@ -54,6 +54,8 @@ CASES = [
     _case("bias-by-query", _UNEVEN, sink=2, bias=Bias("q1", float32=True)),
     _case("fixed-bias", _UNEVEN, bias=Bias("qk", gradient=False, layout="transposed")),
     _case("very-negative", dense(90), causal=True, shift=5.5),
+    EVERYTHING.but(name="everything-fp8", fp8=True),
+    _case("fp8", _ROWS, causal=True, sink=20, gain=2.0, fp8=True),
 ]
 SEVEN_KEY_HEADS = _case("28-7", _UNEVEN, causal=True, heads=(28, 7), dropout=0.1)
 LONG = _case(
@@ -89,6 +91,10 @@ ON_GPU = [
     _case("long-kept", _LONG_ROWS, window=(90, 40), chunk=300, keep_first=200, dtype=torch.float16),
     LONG_HIDDEN,
     _case("long-alibi", _MIXED, alibi=0.05),
+    _case(
+        "long-fp8", _MIXED, causal=True, keep_first=3, window=(900, 0), dims=(128, 128), fp8=True
+    ),
+    _case("256-fp8", _MIXED, causal=True, dims=(256, 256), sink=2, fp8=True),
     _case("long-dropout", _MIXED, causal=True, dropout=0.2),
 ]
 

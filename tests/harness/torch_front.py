@@ -30,6 +30,10 @@ def poisoned(value=math.nan):
         yield
 
 
+def _scales(inputs):
+    return {"fp8": inputs.fp8} if inputs.fp8 else {}
+
+
 def differentiate(case, inputs, function=attention):
     """Every result of one forward and one backward pass, by name."""
     q, k, v, dout = arrange(case.layout, inputs.q, inputs.k, inputs.v, inputs.dout)
@@ -37,7 +41,9 @@ def differentiate(case, inputs, function=attention):
     leaves |= {"dbias": inputs.bias} if case.with_dbias else {}
     leaves = {name: x.detach().requires_grad_() for name, x in leaves.items()}
     q, k, v, *_ = leaves.values()
-    options = {"alibi": inputs.alibi, **inputs.documents, **case.options}
+    if inputs.fp8:
+        q.grad_dtype = k.grad_dtype = v.grad_dtype = case.dtype
+    options = {"alibi": inputs.alibi, **_scales(inputs), **inputs.documents, **case.options}
     options["bias"] = leaves.get("dbias", inputs.bias)
     out, stats = function(q, k, v, sink=leaves.get("dsink"), return_stats=True, **options)
     roots = [(out, dout)] + ([] if inputs.dlse is None else [(stats.lse, inputs.dlse)])
@@ -61,7 +67,7 @@ def check(case, device, inputs=None):
     q, k, v, _ = arrange(case.layout, inputs.q, inputs.k, inputs.v, inputs.dout)
     with poisoned(), torch.no_grad():
         scores = {"bias": inputs.bias, "alibi": inputs.alibi, "sink": inputs.sink}
-        again = attention(q, k, v, **scores, **inputs.documents, **case.options)
+        again = attention(q, k, v, **scores, **_scales(inputs), **inputs.documents, **case.options)
     if not torch.equal(again, results["out"]):
         where = (again != results["out"]).nonzero()
         report = f"{len(where)} elements of out, the first at {where[0].tolist()}"

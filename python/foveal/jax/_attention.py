@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from foveal._arguments import DOCUMENT_ARRAYS, Reader, not_floating
+from foveal._arguments import DOCUMENT_ARRAYS, FP8_SCALES, Reader, not_floating
 from foveal.jax import _counters
 from foveal.jax._call import Arrays, Call, statistics_dtype
 from foveal.jax._gradient import foveal_attention
@@ -20,6 +20,7 @@ _Array: TypeAlias = Array | np.ndarray[Any, Any]
 _Sides: TypeAlias = _Array | tuple[_Array, _Array] | None
 _Lengths: TypeAlias = _Array | tuple[_Array | None, _Array | None] | None
 _Window: TypeAlias = tuple[int | None, int | None] | None
+_Fp8: TypeAlias = bool | tuple[_Array | float, _Array | float, _Array | float]
 
 _DETERMINISM_FLAG = re.compile(
     r"--(xla_gpu_deterministic_ops|xla_gpu_exclude_nondeterministic_ops)(?:=(\S*))?(?!\S)"
@@ -56,6 +57,7 @@ class _Options(TypedDict, total=False):
     batch_offset: int | _Array
     head_offset: int | _Array
     deterministic: bool
+    fp8: _Fp8
     backend: Literal["cpu", "hopper"] | None
     cp: ContextParallel | None
 
@@ -95,6 +97,7 @@ def attention(
     batch_offset: int | _Array = 0,
     head_offset: int | _Array = 0,
     deterministic: bool = False,
+    fp8: _Fp8 = False,
     backend: Literal["cpu", "hopper"] | None = None,
     cp: ContextParallel | None = None,
     return_stats: bool = False,
@@ -130,6 +133,7 @@ def attention(
         chunk=chunk,
         keep_first=keep_first,
         align=align,
+        fp8=fp8,
         scale=scale,
         softcap=softcap,
         dropout=dropout,
@@ -145,6 +149,8 @@ def attention(
     for name, values in (("sink", sink), ("alibi", alibi)):
         if values is not None:
             operands[name] = _per_head(name, values, operands["q"])
+    for name, factor in zip(FP8_SCALES, read.fp8_scales(fp8), strict=False):
+        operands[name] = _fp8_scale(name, factor, operands[name[0]])
     # A CPU takes all that a GPU does. Lowering, which knows the platform, checks the rest.
     on_any_platform = options._replace(backend=None) if backend == "hopper" else options
     if cp is None:
@@ -204,6 +210,14 @@ def _per_head(name: str, values: _Array, q: Array) -> Array:
     if not jnp.issubdtype(values.dtype, jnp.floating):
         raise not_floating(name, values.dtype)
     return jnp.asarray(values, statistics_dtype(q))
+
+
+def _fp8_scale(name: str, scale: _Array | float, operand: Array) -> Array:
+    """One per head, so that it is sharded like its operand."""
+    if isinstance(scale, (Array, np.ndarray)) and not jnp.issubdtype(scale.dtype, jnp.floating):
+        raise not_floating(name, scale.dtype)
+    scale = jnp.asarray(scale, jnp.float32)
+    return scale if scale.ndim else jnp.broadcast_to(scale, operand.shape[-2:-1])
 
 
 def _xla_is_deterministic() -> bool:

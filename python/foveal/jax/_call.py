@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from foveal._arguments import Options
@@ -20,6 +21,9 @@ AXES = {
     "sink": ("heads",),
     "bias": ("batch", "heads", "queries", "keys"),
     "alibi": ("heads",),
+    "q_scale": ("heads",),
+    "k_scale": ("kv_heads",),
+    "v_scale": ("kv_heads",),
     "counters": ("counters", "halves"),
     "cu_seqlens_q": ("offsets",),
     "cu_seqlens_k": ("offsets",),
@@ -52,6 +56,10 @@ NOTES = {
 }
 AXES |= NOTES
 AXES |= {so_far(name): AXES[name] for name in ("out", "lse", "max_logit", *PRIMAL_OF, *NOTES)}
+
+
+def output_dtype(q: jax.Array) -> np.dtype[Any]:
+    return np.dtype(jnp.bfloat16 if q.dtype == jnp.float8_e4m3fn else q.dtype)
 
 
 def statistics_dtype(q: jax.Array) -> np.dtype[Any]:
@@ -98,7 +106,7 @@ class Call(NamedTuple):
 
         def describe(name: str) -> Any:
             axes = self.axes(name)
-            dtype = q.dtype if axes[-1] in ("dim", "dim_v") else statistics_dtype(q)
+            dtype = output_dtype(q) if axes[-1] in ("dim", "dim_v") else statistics_dtype(q)
             if name == "dbias":
                 dtype = operands["bias"].dtype
             return jax.ShapeDtypeStruct([sizes[axis] for axis in axes], dtype)

@@ -40,6 +40,12 @@ def _attend(call: Call, operands: Arrays) -> Arrays:
 
 def _forward(call: Call, primals: dict[str, Any]) -> tuple[Arrays, _Residuals]:
     operands = {name: primal.value for name, primal in primals.items()}
+    encoded = operands["q"].dtype == jnp.float8_e4m3fn
+    if encoded and (moved := [name for name in "qkv" if primals[name].perturbed]):
+        raise ValueError(
+            f"{moved[0]} has dtype float8_e4m3fn and is differentiated, but that cannot hold a "
+            "gradient; expected 16-bit input with fp8=True"
+        )
     results = _run(call, operands)
     # Named here, since a policy has to save the very values that the backward pass reads.
     kept = {
@@ -61,7 +67,8 @@ def _backward(
         seeds["dlse"] = dlse
     results = _run(call._replace(direction="backward", results=tuple(wanted)), saved | seeds)
     inputs = dict.fromkeys(name for name in saved if name not in call.results)
-    return (inputs | {PRIMAL_OF[name]: gradient for name, gradient in results.items()},)
+    gradients = {PRIMAL_OF[name]: gradient for name, gradient in results.items()}
+    return (inputs | {n: x for n, x in gradients.items() if saved[n].dtype != jnp.float8_e4m3fn},)
 
 
 _attend.defvjp(_forward, _backward, symbolic_zeros=True)

@@ -17,10 +17,10 @@ from jax.interpreters import mlir
 from jax.sharding import PartitionSpec
 
 from foveal import _core
-from foveal._arguments import DOCUMENT_ARRAYS, Options, unknown_dtype
+from foveal._arguments import DOCUMENT_ARRAYS, FP8_SCALES, Options, unknown_dtype
 from foveal.jax._call import AXES, DIFFERENTIABLE, Arrays, Call, so_far
 
-_INPUTS = (*DIFFERENTIABLE, "alibi", *DOCUMENT_ARRAYS)
+_INPUTS = (*DIFFERENTIABLE, "alibi", *DOCUMENT_ARRAYS, *FP8_SCALES)
 _DEVICE = {"cpu": -1, "cuda": 0}
 _HEAD_MULTIPLE = {"cpu": 1, "cuda": 8}
 

@@ -122,6 +122,8 @@ def _on_device(call: Call, mesh: Mesh | AbstractMesh, split: _Split, operands: A
     if sharing and held > 1:
         own = jax.lax.axis_index(sharing) // (_devices(mesh, sharing) // held)
         one_head = {name: jax.lax.dynamic_index_in_dim(operands[name], own, -2) for name in "kv"}
+        for name in operands.keys() & {"k_scale", "v_scale"}:
+            one_head[name] = jax.lax.dynamic_index_in_dim(operands[name], own, -1)
         results = launch_mapped(call, operands | one_head)
         for name in {"dk", "dv"}.intersection(results):
             results[name] = jnp.where(jnp.arange(held)[:, None] == own, results[name], 0)

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple, TypeAlias, TypedDict, Unpack, overload
 import torch
 from torch import Tensor
 
-from foveal._arguments import INT64_MAX, Reader, not_floating
+from foveal._arguments import FP8_SCALES, INT64_MAX, Reader, not_floating
 from foveal.torch import _operator
 from foveal.torch._launch import statistics_dtype
 from foveal.torch._parallel.attend import attend_across_ranks
@@ -15,7 +15,9 @@ from foveal.torch._parallel.context import ContextParallel
 _Sides: TypeAlias = Tensor | tuple[Tensor, Tensor] | None
 _Lengths: TypeAlias = Tensor | tuple[Tensor | None, Tensor | None] | None
 _Window: TypeAlias = tuple[int | None, int | None] | None
+_Fp8: TypeAlias = bool | tuple[Tensor | float, Tensor | float, Tensor | float]
 
+_NO_SCALES = (None, None, None)
 _read = Reader(Tensor)
 
 
@@ -47,6 +49,7 @@ class _Options(TypedDict, total=False):
     batch_offset: int
     head_offset: int
     deterministic: bool
+    fp8: _Fp8
     backend: Literal["cpu", "hopper"] | None
     cp: ContextParallel | None
 
@@ -86,6 +89,7 @@ def attention(
     batch_offset: int = 0,
     head_offset: int = 0,
     deterministic: bool = False,
+    fp8: _Fp8 = False,
     backend: Literal["cpu", "hopper"] | None = None,
     cp: ContextParallel | None = None,
     return_stats: bool = False,
@@ -130,6 +134,9 @@ def attention(
         head_offset: The same for the first query head.
         deterministic: Make gradients bitwise repeatable, as the forward pass always is.
             `torch.use_deterministic_algorithms(True)` does the same.
+        fp8: `True` quantises q, k and v to e4m3, which Hopper's forward pass multiplies faster.
+            For q, k and v that are `float8_e4m3fn` already, `(q_scale, k_scale, v_scale)`: what
+            their values are multiplied by, each a number or one per head. `out` is then bfloat16.
         backend: Forces a back end; `None` picks it from q's device.
         cp: Attend across ranks, in place of the three document arguments. q, k, v and the query
             axis of `bias` hold this rank's rows.
@@ -152,6 +159,7 @@ def attention(
         chunk=chunk,
         keep_first=keep_first,
         align=align,
+        fp8=fp8,
         scale=scale,
         softcap=softcap,
         dropout=dropout,
@@ -177,9 +185,30 @@ def attention(
         *_read.documents(cu_seqlens, seqlens, segment_ids),
         None if alibi is None else _per_head("alibi", alibi, q).detach(),
         drawn,
+        *(_NO_SCALES if fp8 is False else _fp8_scales(fp8, (q, k, v), cp)),
         *options,
     )
     return (out, Stats(lse, max_logit)) if return_stats else out
+
+
+def _fp8_scales(
+    fp8: _Fp8, operands: tuple[Tensor, Tensor, Tensor], cp: ContextParallel | None
+) -> tuple[Tensor | None, ...]:
+    scales = []
+    for name, scale, x in zip(FP8_SCALES, _read.fp8_scales(fp8), operands, strict=False):
+        # Autograd rounds each gradient to its tensor's dtype, unless that is a leaf with another.
+        rounds = x.dtype is torch.float8_e4m3fn and x.requires_grad and torch.is_grad_enabled()
+        if rounds and (cp is not None or not x.is_leaf or x.grad_dtype is x.dtype):
+            raise ValueError(
+                f"{name[0]} has dtype {x.dtype} and requires a gradient, which that cannot hold; "
+                "expected 16-bit input with fp8=True, or without cp, a leaf with a wider grad_dtype"
+            )
+        if not isinstance(scale, Tensor):
+            scale = torch.full((), scale, dtype=torch.float32, device=x.device)
+        if not scale.is_floating_point():
+            raise not_floating(name, scale.dtype)
+        scales.append(scale.detach().float())
+    return tuple(scales) or _NO_SCALES
 
 
 def _per_head(name: str, values: Tensor, q: Tensor) -> Tensor:

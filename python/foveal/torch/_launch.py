@@ -13,10 +13,10 @@ import torch
 from torch import Tensor
 
 from foveal import _core
-from foveal._arguments import unknown_dtype
+from foveal._arguments import FP8_SCALES, unknown_dtype
 
 _DOCUMENTS = (*["cu_seqlens"] * 2, *["seqlens"] * 2, *["segment_ids"] * 2)
-INPUT_TENSORS = ("q", "k", "v", "sink", "bias", *_DOCUMENTS, "alibi", "device_seed")
+INPUT_TENSORS = ("q", "k", "v", "sink", "bias", *_DOCUMENTS, "alibi", "device_seed", *FP8_SCALES)
 TENSOR_COUNT = len(INPUT_TENSORS)
 _BIAS = INPUT_TENSORS.index("bias")
 _SCALE = -8  # Its place in `inputs`, which end with `deterministic`.
@@ -27,6 +27,10 @@ _Gradients: TypeAlias = tuple[Tensor, Tensor, Tensor, Tensor, Tensor]
 # the unsharded problem, the sums and the keys met.
 Stage: TypeAlias = tuple[Tensor, Tensor, int, int, Tensor, Tensor, Tensor | None]
 _DTYPES = {getattr(torch, name): dtype for name, dtype in _core.DType.__members__.items()}
+
+
+def output_dtype(q: Tensor) -> torch.dtype:
+    return torch.bfloat16 if q.dtype is torch.float8_e4m3fn else q.dtype
 
 
 def statistics_dtype(q: Tensor) -> torch.dtype:
@@ -112,15 +116,15 @@ def _empty_results(q: Tensor, v: Tensor, with_max_logit: bool) -> tuple[Tensor, 
     *rows, heads, _ = q.shape
     lse = q.new_empty(*rows, heads, dtype=statistics_dtype(q))
     max_logit = lse.new_empty(heads if with_max_logit else 0)
-    return q.new_empty(*rows, heads, v.shape[-1]), lse, max_logit
+    return q.new_empty(*rows, heads, v.shape[-1], dtype=output_dtype(q)), lse, max_logit
 
 
 def _empty_gradients(with_dsink: bool, with_dbias: bool, inputs: Sequence[Any]) -> _Gradients:
     q, k, v, _, bias = inputs[:5]
-    device = q.device
-    dq, dk, dv = (torch.empty(*x.shape, dtype=x.dtype, device=device) for x in (q, k, v))
+    device, dtype = q.device, output_dtype(q)
+    dq, dk, dv = (torch.empty(*x.shape, dtype=dtype, device=device) for x in (q, k, v))
     dsink = torch.empty(q.shape[-2] if with_dsink else 0, dtype=statistics_dtype(q), device=device)
-    shape, dtype = (bias.shape, bias.dtype) if with_dbias else (0, q.dtype)
+    shape, dtype = (bias.shape, bias.dtype) if with_dbias else (0, dtype)
     return dq, dk, dv, dsink, torch.empty(shape, dtype=dtype, device=device)
 
 
@@ -182,6 +186,10 @@ def backward(
         _resources(workspace),
     )
     return dq, dk, dv, dsink, dbias
+
+
+def check(inputs: Sequence[Any]) -> None:
+    _problem(inputs)
 
 
 def check_stage(inputs: Sequence[Any], total: int) -> None:

@@ -18,8 +18,9 @@ _INPUTS = """
     Tensor q, Tensor k, Tensor v, Tensor? sink, Tensor? bias,
     Tensor? cu_seqlens_q, Tensor? cu_seqlens_k, Tensor? seqlens_q, Tensor? seqlens_k,
     Tensor? segment_ids_q, Tensor? segment_ids_k, Tensor? alibi, Tensor? device_seed,
+    Tensor? q_scale, Tensor? k_scale, Tensor? v_scale,
     bool causal, int window_left, int window_right, int? chunk, int keep_first, str align,
-    float? scale, float? softcap, float dropout, SymInt seed, SymInt batch_offset,
+    bool fp8, float? scale, float? softcap, float dropout, SymInt seed, SymInt batch_offset,
     SymInt head_offset, str? backend, bool deterministic
 """
 _DIFFERENTIABLE = 5  # q, k, v, sink and bias.

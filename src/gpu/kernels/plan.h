@@ -113,6 +113,8 @@ struct PlanParams {
   Shape shape;
   MaskRule mask;
   bool aligns_keys;  ///< Start tiles of keys at multiples of 8, where a bias is quickest to read.
+  int key_group =
+      1;  ///< Tiles of keys must start at multiples of this, even before their document.
   Side queries;
   Side keys;  ///< Shares the queries' runs where the boundaries are the same.
   StagePlan stage;

@@ -91,11 +91,12 @@ FOVEAL_DEVICE Item make_item(const PlanParams& params, const WorkList& work, int
   seen = {other.map.local(seen.kept), other.map.local(seen.band), other.map.local(seen.clear)};
   item.diagonal = of_queries ? params.mask.diagonal(run.rows, partner)
                              : params.mask.diagonal(partner, run.rows);
-  item.kept_begin = seen.kept.begin;
-  item.kept_tiles = ceil_div(seen.kept.size(), work.tile_rows);
+  item.kept_begin = seen.kept.begin & -params.key_group;
+  item.kept_tiles =
+      seen.kept.empty() ? 0 : ceil_div(seen.kept.end - item.kept_begin, work.tile_rows);
   const int kept_reach = item.kept_begin + item.kept_tiles * work.tile_rows;
-  const bool aligns = of_queries && params.aligns_keys && !seen.band.empty();
-  item.band_begin = greater(aligns ? seen.band.begin / 8 * 8 : seen.band.begin, kept_reach);
+  const int alignment = greater(of_queries && params.aligns_keys ? 8 : 1, params.key_group);
+  item.band_begin = greater(seen.band.begin & -(seen.band.empty() ? 1 : alignment), kept_reach);
   const int band_tiles = ceil_div(greater(seen.band.end - item.band_begin, 0), work.tile_rows);
   item.tiles = item.kept_tiles + band_tiles;
   if (of_queries || item.rows == work.block_rows) {  // Keys past the end must not reach dq.

@@ -162,7 +162,11 @@ class DotProductAttention(nn.Module):
     ) -> Any:
         """The output with its heads merged, or with `return_max_logit` `(out, max_logit)`."""
         refuse_given("Foveal keeps no cache of keys", inference_params=inference_params)
-        refuse_given("Foveal has no FP8", fp8_output=fp8_output, bf16_backward=bf16_backward)
+        refuse_given(
+            "FP8 is an option of foveal.torch.attention alone",
+            fp8_output=fp8_output,
+            bf16_backward=bf16_backward,
+        )
         refuse_given(
             "Foveal runs no cuDNN graph",
             score_mod=score_mod,

@@ -10,7 +10,7 @@ import numpy as np
 from jax.sharding import get_abstract_mesh
 
 from foveal import _parallel
-from foveal._arguments import DOCUMENT_ARRAYS, Options, Reader
+from foveal._arguments import DOCUMENT_ARRAYS, FP8_SCALES, Options, Reader
 from foveal.jax._call import Arrays, Call
 from foveal.jax._launch import problem
 from foveal.jax._parallel.context import ContextParallel
@@ -70,6 +70,8 @@ def _spread(
     if pooled < ranks:
         known = "segment_ids_q" not in operands
         call = call._replace(ring=Ring(cp, ring_axes, pooled, known))
+        if call.options.fp8 and "q_scale" not in operands:
+            operands = operands | _largest_magnitudes(cp, operands)
 
     operands = operands | _documents(cp, operands)
     if not traded:
@@ -80,6 +82,20 @@ def _spread(
     else:
         order = jnp.asarray(orders)[jax.lax.axis_index(ring_axes)]
     return HeadTrade(traded, order, operands, overlap=call.ring is None).around(partial(run, call))
+
+
+def _largest_magnitudes(cp: ContextParallel, operands: Arrays) -> Arrays:
+    """Each head's over all devices, which the stages of fp8 take in place of scales."""
+    exists = cp._global_rows().reshape(-1, cp.rows) < cp.total_length
+    real = jnp.asarray(exists)[jax.lax.axis_index(cp._axes)]
+    if "segment_ids_q" in operands:
+        real &= operands["segment_ids_q"] != 0
+    own = {}
+    for name in FP8_SCALES:
+        rows = jnp.abs(jax.lax.stop_gradient(operands[name[0]])).max(-1).astype(jnp.float32)
+        own[name] = jnp.where(real[..., None] & jnp.isfinite(rows), rows, 0).max(-2)
+    overall: Arrays = jax.lax.pmax(own, cp._axes)
+    return overall
 
 
 def _documents(cp: ContextParallel, operands: Arrays) -> Arrays:

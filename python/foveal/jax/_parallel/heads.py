@@ -5,6 +5,7 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
+from foveal._arguments import FP8_SCALES
 from foveal._parallel import head_parts
 from foveal.jax import _counters
 from foveal.jax._call import Arrays
@@ -50,6 +51,10 @@ class HeadTrade:
             operands[name] = self._trade(repeated, key_heads, tokens + 1, tokens)
         for name in operands.keys() & {"sink", "alibi"}:
             operands[name] = own_heads(operands[name], 0)
+        for name in operands.keys() & set(FP8_SCALES):
+            by_query_head = jnp.repeat(operands[name], self.heads // operands[name].shape[-1], -1)
+            step = (heads.stop - heads.start) // operands[name[0]].shape[-2]
+            operands[name] = own_heads(by_query_head, -1)[..., ::step]
         if "counters" in operands:
             operands["counters"] = _counters.advance(operands["counters"], 0, first)
         if "bias" in operands:

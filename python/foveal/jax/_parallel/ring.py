@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from foveal import _parallel
-from foveal.jax._call import PRIMAL_OF, Arrays, Call, so_far, statistics_dtype
+from foveal.jax._call import PRIMAL_OF, Arrays, Call, output_dtype, so_far, statistics_dtype
 from foveal.jax._mapping import launch_mapped, mappable
 from foveal.jax._parallel.context import ContextParallel
 from foveal.jax._parallel.schedule import Round, Table, make_schedule
@@ -97,7 +97,7 @@ class _Pass:
         self._circulate(lambda: attend_own(first_half), attend)
         attend_own(second_half)
         add_arrivals()
-        return {name: self.sums[name].astype(x.dtype) for name, x in primals.items()}
+        return {name: self.sums[name].astype(output_dtype(x)) for name, x in primals.items()}
 
     def _circulate(self, first: Callable[[], None], visit: Callable[[Round, Arrays], None]) -> None:
         rounds = self.schedule.rounds
@@ -156,7 +156,7 @@ class _Pass:
         """out or dq, and the stages' notes on it."""
         q, ids = self.operands["q"], self.operands.get("segment_ids_q")
         notes = {
-            name: jax.lax.empty(shape, q.dtype),
+            name: jax.lax.empty(shape, output_dtype(q)),
             f"{name}_sums": jax.lax.empty(shape, statistics_dtype(q)),
             "keys_met": jnp.zeros(shape[:-2], np.int32),
         }

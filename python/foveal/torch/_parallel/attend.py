@@ -1,5 +1,6 @@
 """`attention` with `cp`: a trade of heads, a ring of keys, or the one around the other."""
 
+import math
 from functools import partial
 from typing import Any
 
@@ -39,6 +40,8 @@ def attend_across_ranks(cp: ContextParallel, *arguments: Any) -> Results:
         # Every rank draws, which keeps their generators in step.
         drawn = inputs.device_seed * (cp._rank == 0)
         inputs = inputs._replace(device_seed=agreement.maximum(groups, drawn))
+    if in_ring and options.fp8 and inputs.q_scale is None and cp.rows:
+        inputs = _with_largest_magnitudes(cp, inputs)
 
     attend: Attend = partial(_attend_locally, with_stats)
     if in_ring:
@@ -60,6 +63,17 @@ def _attend_locally(with_stats: bool, inputs: Inputs, options: Options) -> Resul
     return results
 
 
+def _with_largest_magnitudes(cp: ContextParallel, inputs: Inputs) -> Inputs:
+    """Each head's over all ranks, which the stages of fp8 take in place of scales."""
+    operands = inputs.q, inputs.k, inputs.v
+    rows = torch.cat([torch.linalg.vector_norm(x.detach(), math.inf, -1) for x in operands], -1)
+    rows = rows.float().nan_to_num(0, 0)
+    real = cp.valid.to(rows.device)[..., None]
+    largest = agreement.maximum(cp._groups, rows.where(real, 0).amax(-2))
+    q, k, v = largest.split_with_sizes([x.shape[-2] for x in operands], -1)
+    return inputs._replace(q_scale=q, k_scale=k, v_scale=v)
+
+
 def with_documents(cp: ContextParallel, inputs: Inputs, options: Options) -> Inputs:
     """Checks the call, and adds the documents of the unsharded batch."""
     for name in DOCUMENT_ARRAYS:
@@ -68,6 +82,8 @@ def with_documents(cp: ContextParallel, inputs: Inputs, options: Options) -> Inp
                 f"{name[:-2]} is given beside cp; expected cp alone, which has lengths"
             )
     q, k = inputs.q, inputs.k
+    if inputs.q_scale is not None:  # A stage would take them beside 16-bit input too.
+        _launch.check((*inputs._replace(bias=None), *options))
     _launch.check_stage((*inputs, *options), cp._batch.total)
     _parallel.check_rows(cp.rows, q=q.shape, k=k.shape)
     packed = q.ndim == 3

@@ -118,7 +118,10 @@ class ContextParallel:
         if valid.ndim == 2 and (dim != 1 or len(x) != len(valid) or like_bias):
             valid = valid.any(0)
         valid = valid.view(*valid.shape, *[1] * (x.ndim - dim - 1))
-        return x.index_select(dim, index).masked_fill_(~valid, fill)
+        rows = x.index_select(dim, index)
+        if x.dtype is torch.float8_e4m3fn:  # It has no masked_fill_.
+            return rows.where(valid, rows.new_full((), fill))
+        return rows.masked_fill_(~valid, fill)
 
     @_disable_dynamo
     def unshard(self, x: Tensor, dim: int = 0) -> Tensor:

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from foveal._arguments import Options
+from foveal._arguments import FP8_SCALES, Options
 from foveal._parallel import head_parts
 from foveal.torch._parallel.exchange import Trade
 from foveal.torch._parallel.inputs import Attend, Inputs, Results
@@ -65,8 +65,9 @@ class HeadTrade:
             else:
                 own_bias = bias
             own_sink, alibi = (x if x is None else x[first:end] for x in (sink, self.inputs.alibi))
+            own = self.inputs._replace(q=q, k=k, v=v, sink=own_sink, bias=own_bias, alibi=alibi)
             out, lse, peak = attend(
-                self.inputs._replace(q=q, k=k, v=v, sink=own_sink, bias=own_bias, alibi=alibi),
+                self._with_own_scales(own, first, end),
                 options._replace(head_offset=options.head_offset + first),
             )
             inbound = [self._by_owner(out, 0)]
@@ -81,6 +82,16 @@ class HeadTrade:
         max_logit = peaks[0].new_full((self.heads,), -math.inf)
         max_logit[own_first : own_first + sum(self.parts)] = torch.cat(peaks)
         return out, rest[0].squeeze(-1), max_logit
+
+    def _with_own_scales(self, own: Inputs, first: int, end: int) -> Inputs:
+        """Those of fp8, for the query heads from `first` to `end`."""
+        for name, x in zip(FP8_SCALES, (own.q, own.k, own.v), strict=True):
+            scale = getattr(own, name)
+            if scale is not None and scale.ndim:
+                by_query_head = scale.repeat_interleave(self.heads // scale.shape[-1], -1)
+                step = (end - first) // x.shape[-2]
+                own = own._replace(**{name: by_query_head[..., first:end:step]})
+        return own
 
     def _by_rank(self, x: Tensor, parts: list[int]) -> Sequence[Tensor]:
         by_rank = torch.unflatten(x, -2, (self.ranks, sum(parts))).movedim(-3, 0)

@@ -24,6 +24,9 @@ class Inputs(NamedTuple):
     segment_ids_k: Tensor | None
     alibi: Tensor | None
     device_seed: Tensor | None
+    q_scale: Tensor | None
+    k_scale: Tensor | None
+    v_scale: Tensor | None
 
     @property
     def token_axis(self) -> int:

@@ -100,7 +100,10 @@ class _Ring:
             self.given,
             strict=False,
         )
-        return [None if sums is None or x is None else sums.to(x.dtype) for sums, x in pairs]
+        return [
+            None if sums is None or x is None else sums.to(_launch.output_dtype(x))
+            for sums, x in pairs
+        ]
 
     def _circulate(
         self, first: Callable[[], None], visit: Callable[[Round, list[Tensor]], None]
@@ -137,7 +140,7 @@ class _Ring:
         sums = torch.empty(shape, dtype=self.wide, device=q.device)
         segments = None if ids is None else q.new_zeros(1 + ids.numel(), 4, dtype=torch.int32)
         self.notes = sums, q.new_zeros(q.shape[:-2], dtype=torch.int32), segments
-        return torch.empty(shape, dtype=q.dtype, device=q.device)
+        return torch.empty(shape, dtype=_launch.output_dtype(q), device=q.device)
 
     def _zeros(self, like: Tensor) -> Tensor:
         return like.new_zeros(like.shape, dtype=self.wide)

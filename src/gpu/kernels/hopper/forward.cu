@@ -1,18 +1,28 @@
 // out = softmax(Q K^T) V, with queries resident.
-#include "gpu/kernels/hopper/resident_queries.cuh"
-#include "gpu/kernels/hopper/softmax.cuh"
+#include "gpu/kernels/hopper/epilogue.cuh"
+#include "gpu/kernels/hopper/fp8_math.cuh"
 
 namespace foveal::gpu::hopper {
 namespace {
+
+template <bool kTransposed>
+struct Values : Ring<kTileRows, kDimV, kTiling.value_stages> {
+  using Ring::Ring;
+};
+
+template <>
+struct Values<true> : ValueRing {
+  using ValueRing::ValueRing;
+};
 
 struct Layout {
   FOVEAL_DEVICE constexpr Layout() {}
 
   Arena arena;
   Board board{arena};
-  Ring<kWarpgroupRows, kDim, kTiling.resident_stages, kWarpgroups> q{arena};
-  Ring<kTileRows, kDim, kTiling.score_stages> k{arena};
-  Ring<kTileRows, kDimV, kTiling.value_stages> v{arena};
+  Ring<kWarpgroupRows, kKeyColumns, kTiling.resident_stages, kWarpgroups> q{arena};
+  Ring<kTileRows, kKeyColumns, kTiling.score_stages> k{arena};
+  Values<kFp8Values> v{arena};
   OptionBuffers options{arena};
 
   FOVEAL_DEVICE void init() const {
@@ -39,6 +49,7 @@ FOVEAL_DEVICE void load_residents(const Params& params) {
 
 /// Each turn on the tensor cores holds the scores of one tile and the values of the one before it,
 /// also where the two belong to different items: short documents drain no pipeline.
+template <class Layout>
 class Math {
  public:
   FOVEAL_DEVICE Math(const Params& params, int warpgroup)
@@ -51,7 +62,7 @@ class Math {
     first_tile_of_block();
     while (true) {
       for (int tile = 1; tile < tiles_; ++tile) next_tile(tile);
-      close_softmax();
+      epilogue_.write_statistics(shared_.board[item_], softmax_);
       tiles_ = shared_.board.await(++item_);
       if (tiles_ == 0) break;
       first_tile_of_item();
@@ -140,64 +151,24 @@ class Math {
     const int next = work.tile_begin(tile + 1, kTileRows);
     options_.to_logits(scores);
     if (tile + 1 < tiles_) options_.fetch_bias(next);
-    if constexpr (kFirst) softmax_.start(scores, params_.scale2, turns_);
-    const bool moved = !kFirst && softmax_.extend(scores, params_.scale2, shrink, turns_);
+    if constexpr (kFirst) softmax_.start(scores, options_.scale2(), turns_);
+    const bool moved = !kFirst && softmax_.extend(scores, options_.scale2(), shrink, turns_);
     options_.drop(scores);
     softmax_.demand_weights();
     turns_.pass(Turn::exponentials);
     return moved;
   }
 
-  /// Writes the item's statistics. Its output is still one product short.
-  FOVEAL_DEVICE void close_softmax() {
-    const Work& work = shared_.board[item_];
-    const u32 head = Query(params_, work, 0).head;
-    const float sink = params_.sink != nullptr ? __ldg(params_.sink + head) : -infinity();
-    float top = -infinity();
-    FOVEAL_UNROLL
-    for (int half = 0; half < 2; ++half) {
-      const Query query(params_, work, half);
-      if (query.real) top = fmaxf(top, softmax_.top(half));
-      // No later atomic_max() replaces it.
-      if (query.real && softmax_.met_nan(half) && params_.max_logit != nullptr) {
-        params_.max_logit[head] = not_a_number();
-      }
-      const Visit visit = visit_of(params_, query);
-      auto* lse = query.in<float>(params_.lse);
-      [[maybe_unused]] const float earlier = visit.continues ? *lse : -infinity();
-      const bool merges = kOptions.staged && earlier != -infinity();
-      const Softmax::Totals totals = softmax_.finish(half, merges ? earlier : sink);
-      earlier_shares_[half] = merges ? totals.sink_share : 0.0F;
-      factors_[half] = kOptions.dropout ? totals.factor * params_.gain : totals.factor;
-      const bool changes = query.real && !(kOptions.staged && totals.lse == -infinity());
-      if (changes && thread_column() == 0) *lse = totals.lse;
-    }
-    if (params_.max_logit != nullptr) raise_max_logit(params_.max_logit + head, top);
-  }
-
-  /// A stale value from L1 is still a lower bound, and spares nearly all of the atomics.
-  FOVEAL_DEVICE void raise_max_logit(float* target, float logit) const {
-    if (!__any_sync(kAllLanes, logit > __ldca(target))) return;
-    const int lanes_per_token = 4 << params_.fold_log2;
-    const float most = max_over_lanes(max_over_lanes(logit, 1, 4), lanes_per_token, 32);
-    if (lane_index() < lanes_per_token && thread_column() == 0) atomic_max(target, most);
-  }
-
   /// Of the item before item_.
   FOVEAL_DEVICE void store_output() {
-    FOVEAL_UNROLL
-    for (int half = 0; half < 2; ++half) {
-      const Query query(params_, shared_.board[item_ - 1], half);
-      store_result(params_, query, out_, half, factors_[half], earlier_shares_[half],
-                   params_.result, params_.shape.dim_v);
-    }
+    epilogue_.write_output(shared_.board[item_ - 1], out_);
     shared_.board.release(item_ - 1);
   }
 
   const Layout shared_{};
   const Params& params_;
   const Turns turns_;
-  Resident<decltype(Layout::q), kDim, kTiling.score_operand_in_registers> q_;
+  Resident<decltype(Layout::q), kKeyColumns, kTiling.score_operand_in_registers> q_;
   TileScores options_{params_, shared_.options};
   u32 item_ = 0;
   u32 step_ = 0;  // The streamed tile whose scores come next, counted over all items.
@@ -205,9 +176,17 @@ class Math {
   Softmax softmax_;
   Operand<kTileRows> weights_;
   Sums<kDimV> out_;
-  float factors_[2];
-  float earlier_shares_[2];  // Of the out that earlier stages left.
+  Epilogue epilogue_{params_};
 };
+
+template <class Layout>
+FOVEAL_DEVICE void run_math(const Params& params, int warpgroup) {
+  if constexpr (kFp8Values) {
+    Fp8Math<Layout>(params, warpgroup).run();
+  } else {
+    Math<Layout>(params, warpgroup).run();
+  }
+}
 
 }  // namespace
 
@@ -230,7 +209,7 @@ extern "C" __global__ __launch_bounds__(kThreads, 1) void foveal_forward(
     }
   } else {
     claim_registers<kMathRegisters>();
-    Math(params, warp / 4 - 1).run();
+    run_math<Layout>(params, warp / 4 - 1);
   }
 }
 

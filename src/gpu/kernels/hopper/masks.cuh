@@ -48,9 +48,13 @@ class ItemMask {
     }
   }
 
+  [[nodiscard]] FOVEAL_DEVICE bool hides_in(int tile) const {
+    return static_cast<u32>(tile - clear_begin_) >= static_cast<u32>(clear_count_);
+  }
+
   [[nodiscard]] FOVEAL_DEVICE TileMask of_tile(const Params& params, const Work& work,
                                                int tile) const {
-    TileMask mask{static_cast<u32>(tile - clear_begin_) >= static_cast<u32>(clear_count_)};
+    TileMask mask{hides_in(tile)};
     if (!mask.needed) return mask;
     if (kInRegisters && !has_kept_) {
       FOVEAL_UNROLL
@@ -77,7 +81,7 @@ class ItemMask {
 
  private:
   static constexpr bool kByQueries = kTiling.queries_resident();
-  static constexpr bool kInRegisters = kPass != Pass::dq_dk_dv || kDim == 64;
+  static constexpr bool kInRegisters = (kPass != Pass::dq_dk_dv && !kFp8Values) || kDim == 64;
   /// Rows past the item's end are never stored. Unless their scores are summed with other rows',
   /// they borrow the last row's intervals and cost nothing extra.
   static constexpr bool kHidesSpareRows = kPass == Pass::dq_dk_dv || kPass == Pass::dbias;

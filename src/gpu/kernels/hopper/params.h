@@ -1,6 +1,7 @@
 // What the host and the Hopper kernels agree on.
 #pragma once
 
+#include "core/fp8.h"
 #include "core/scores.h"
 #include "gpu/kernels/bias_plan.h"
 #include "gpu/kernels/plan.h"
@@ -58,10 +59,16 @@ struct Options {
   bool dropout;
   int bias_bytes;  ///< Of one value; 0 without a bias.
   bool staged;
+  bool fp8;  ///< Q and K are e4m3. Forward only.
 
   /// Whether terms are added to the scaled dot product.
   [[nodiscard]] FOVEAL_SHARED constexpr bool adds() const { return alibi || bias_bytes > 0; }
   [[nodiscard]] FOVEAL_SHARED constexpr bool any() const { return softcap || dropout || adds(); }
+  /// Whether V is e4m3 too. Its product then takes turns with the scores in the same registers,
+  /// and leaves none for score options.
+  [[nodiscard]] FOVEAL_SHARED constexpr bool fp8_values(const Tiling& tiling) const {
+    return fp8 && !any() && tiling.tile_rows == tiling.dim_v;
+  }
   /// Whether the options read the global rows of a stage.
   [[nodiscard]] FOVEAL_SHARED constexpr bool maps_rows() const {
     return staged && (dropout || adds());
@@ -100,6 +107,7 @@ struct Params {  // NOLINT(clang-analyzer-optin.performance.Padding): grouped by
   View result;
   const float* sink;
   float* max_logit;
+  Fp8 fp8;
 
   // Backward.
   View dlse, dq, dk, dv;

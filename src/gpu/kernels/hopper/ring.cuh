@@ -12,6 +12,16 @@ struct Origin {
   int head;
 };
 
+/// Starts the copy of the box at these coordinates, innermost first, to `offset`.
+FOVEAL_DEVICE void copy_box(u32 offset, const TensorMap& map, int x, int y, int z, int w,
+                            Barrier landed) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(shared_address(offset)),
+      "l"(&map), "r"(x), "r"(y), "r"(z), "r"(w), "r"(shared_address(landed.offset))
+      : "memory");
+}
+
 /// kCopies rings of kStages tiles: one copy for streamed tiles, one per warpgroup for resident
 /// ones.
 template <int kRows, int kColumns, int kStages, int kCopies = 1>
@@ -57,13 +67,8 @@ class Ring : public Handover<kStages> {
       barrier.arrive_expecting(Stage::kBytes);
       FOVEAL_UNROLL
       for (int panel = 0; panel < Stage::kPanels; ++panel) {
-        asm volatile(
-            "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
-            " [%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(
-                shared_address(tile(use).panel(panel).offset)),
-            "l"(&map), "r"(panel * kPanelColumns), "r"(origin.head), "r"(origin.row),
-            "r"(origin.batch), "r"(shared_address(barrier.offset))
-            : "memory");
+        copy_box(tile(use).panel(panel).offset, map, panel * kPanelColumns, origin.head, origin.row,
+                 origin.batch, barrier);
       }
     }
     if (scrub) zero_rows(use, greater(real_rows, 0));

@@ -24,6 +24,8 @@ constexpr int kWarpgroups = kTiling.warpgroups;
 constexpr int kMathWarps = 4 * kWarpgroups;
 constexpr int kTileRows = kTiling.tile_rows;
 constexpr int kThreads = kTiling.threads();
+constexpr bool kFp8Values = kOptions.fp8_values(kTiling);
+constexpr int kKeyColumns = kOptions.fp8 ? kDim / 2 : kDim;  ///< Of 16 bits, in a row of Q or K.
 
 // The four warps of warpgroup 0. The math warpgroups follow it.
 enum class Loader : int { scheduler, resident, scores, values };

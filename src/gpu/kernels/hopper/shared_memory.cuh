@@ -63,12 +63,33 @@ struct Barrier {
         : "memory");
   }
 
+  /// The same, without a branch.
+  FOVEAL_DEVICE void arrive_if(bool wanted) const {
+    __syncwarp();
+    asm volatile(
+        "{ .reg .pred p; elect.sync _|p, 0xffffffff; setp.ne.and.u32 p, %1, 0, p;"
+        "@p mbarrier.arrive.shared::cta.b64 _, [%0]; }" ::"r"(shared_address(offset)),
+        "r"(wanted ? 1 : 0)
+        : "memory");
+  }
+
   /// One arrival for this thread; the phase then also waits for `bytes` from the copy engine.
   FOVEAL_DEVICE void arrive_expecting(u32 bytes) const {
     asm volatile(
         "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(offset)),
         "r"(bytes)
         : "memory");
+  }
+
+  [[nodiscard]] FOVEAL_DEVICE bool complete(u32 phase) const {
+    u32 result;
+    asm volatile(
+        "{ .reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2;"
+        "selp.u32 %0, 1, 0, p; }"
+        : "=r"(result)
+        : "r"(shared_address(offset)), "r"(phase & 1)
+        : "memory");
+    return result != 0;
   }
 
   /// Waits until phase number `phase` is complete. Phase -1 always is.
@@ -96,10 +117,14 @@ struct Handover {
   }
   [[nodiscard]] FOVEAL_DEVICE Barrier full(u32 use) const { return {offset + use % kStages * 16}; }
   FOVEAL_DEVICE void wait_full(u32 use) const { full(use).wait(use / kStages); }
+  [[nodiscard]] FOVEAL_DEVICE bool is_full(u32 use) const {
+    return full(use).complete(use / kStages);
+  }
   /// Passes at once, as the caller holds the stage. But the loop ends a basic block, which stops
   /// the assembler from hoisting a wait for products above the arithmetic that should overlap them.
   FOVEAL_DEVICE void hold_back_waits(u32 use) const { wait_full(use); }
   FOVEAL_DEVICE void release(u32 use) const { empty(use).arrive(); }
+  FOVEAL_DEVICE void release_if(u32 use, bool wanted) const { empty(use).arrive_if(wanted); }
   FOVEAL_DEVICE void wait_empty(u32 use) const { empty(use).wait(use / kStages - 1); }
 
  private:

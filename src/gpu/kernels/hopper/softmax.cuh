@@ -6,17 +6,45 @@
 
 namespace foveal::gpu::hopper {
 
+/// A fused multiply-add subtracts a rounded reference from an unrounded product. Beyond this size
+/// the difference would show in the weights, so such rows take two steps.
+constexpr float kLargestOffset = 4096;
+
+struct Totals {
+  float factor;  ///< Turns the weighted sum of values into the output.
+  float lse;
+  float sink_share;
+};
+
+/// `own_sum` is of the thread's weights, where 1 stands for `logit`. `sink` is -inf if there is
+/// none.
+FOVEAL_DEVICE Totals totals_of(float own_sum, float logit, float sink) {
+  const float sum = sum_over_lanes(own_sum, 1, 4);
+  const float smaller = fast_exp2(-fabsf(logit - sink) * kLog2E);
+  const bool sink_leads = sink > logit;
+  const float total = sink_leads ? fmaf(sum, smaller, 1.0F) : sum + smaller;
+  const float factor = (sink_leads ? smaller : 1.0F) * fast_reciprocal(total);
+  const float lse = fmaf(fast_log2(total), kLn2, fmaxf(logit, sink));
+  const float sink_share = (sink_leads ? 1.0F : smaller) * fast_reciprocal(total);
+  return {sum == 0 ? 0.0F : factor, sum == 0 ? -infinity() : lse, sum == 0 ? 1.0F : sink_share};
+}
+
+template <int kColumns>
+FOVEAL_DEVICE float row_max(Sums<kColumns>& scores, int half) {
+  float most[2] = {scores.at(half, 0), scores.at(half, 1)};
+  FOVEAL_UNROLL
+  for (int i = 2; i < Sums<kColumns>::kPerRow; ++i)
+    most[i % 2] = fmaxf(most[i % 2], scores.at(half, i));
+  return fmaxf(most[0], most[1]);
+}
+
+FOVEAL_DEVICE float zero_if_unseen(float top) { return top == -infinity() ? 0.0F : top; }
+
 /// Weights are exp2(scale2 * score - reference). The reference is a past maximum of the row, and
 /// moves only when a weight would pass 2^8. Most tiles therefore need no traffic between lanes and
 /// no rescaling of the output.
 class Softmax {
  public:
-  struct Totals {
-    float factor;  ///< Turns the weighted sum of values into the output.
-    float lse;
-    float sink_share;
-  };
-
   /// Turns the scores of a row's first tile into weights. The turn is taken ahead of a branch,
   /// since the assembler would hoist exponentials over the barrier alone.
   template <int kColumns>
@@ -70,24 +98,12 @@ class Softmax {
     return sum_[half] != sum_[half] && reference_[half] != infinity();
   }
 
-  /// `sink` is -inf where there is none.
   [[nodiscard]] FOVEAL_DEVICE Totals finish(int half, float sink) const {
-    const float sum = sum_over_lanes(sum_[half], 1, 4);
-    const float logit = __fmul_rn(reference_[half], kLn2);
-    const float smaller = fast_exp2(-fabsf(logit - sink) * kLog2E);
-    const bool sink_leads = sink > logit;
-    const float total = sink_leads ? fmaf(sum, smaller, 1.0F) : sum + smaller;
-    const float factor = (sink_leads ? smaller : 1.0F) * fast_reciprocal(total);
-    const float lse = fmaf(fast_log2(total), kLn2, fmaxf(logit, sink));
-    const float sink_share = (sink_leads ? 1.0F : smaller) * fast_reciprocal(total);
-    return {sum == 0 ? 0.0F : factor, sum == 0 ? -infinity() : lse, sum == 0 ? 1.0F : sink_share};
+    return totals_of(sum_[half], __fmul_rn(reference_[half], kLn2), sink);
   }
 
  private:
   static constexpr float kHeadroom = 8;
-  /// A fused multiply-add subtracts a rounded reference from an unrounded product. Beyond this size
-  /// the difference would show in the weights, so the product is rounded first.
-  static constexpr float kLargestOffset = 4096;
 
   /// Rounding toward zero keeps the most negative finite bias finite, so that it hides no key.
   FOVEAL_DEVICE static float exponent(float score, float scale2, float offset) {
@@ -95,20 +111,9 @@ class Softmax {
     return fmaf(score, scale2, -offset);
   }
 
-  template <int kColumns>
-  FOVEAL_DEVICE static float row_max(Sums<kColumns>& scores, int half) {
-    float most[2] = {scores.at(half, 0), scores.at(half, 1)};
-    FOVEAL_UNROLL
-    for (int i = 2; i < Sums<kColumns>::kPerRow; ++i)
-      most[i % 2] = fmaxf(most[i % 2], scores.at(half, i));
-    return fmaxf(most[0], most[1]);
-  }
-
   [[nodiscard]] FOVEAL_DEVICE float excess(int half) const {
     return offset_[half] == reference_[half] ? __int_as_float(excess_[half]) : 0.0F;
   }
-
-  FOVEAL_DEVICE static float zero_if_unseen(float top) { return top == -infinity() ? 0.0F : top; }
 
   /// A row that cannot fuse its reference counts as always in excess, and moves it for every tile.
   FOVEAL_DEVICE void settle(int half, float reference) {

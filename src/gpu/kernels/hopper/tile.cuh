@@ -1,7 +1,7 @@
 // Matrices in shared memory and in a warpgroup's registers, and products of them.
 #pragma once
 
-#include "gpu/kernels/hopper/shared_memory.cuh"
+#include "gpu/kernels/hopper/roles.cuh"
 #include "gpu/kernels/hopper/wgmma.cuh"
 
 namespace foveal::gpu::hopper {
@@ -78,10 +78,24 @@ FOVEAL_DEVICE void load_matrices(u32 address, u32* x) {
   }
 }
 
-/// kRows x kColumns in shared memory, as panels of 64 columns with the 128-byte swizzle.
+/// wgmma's descriptor of what starts `bytes` into the tile at `offset`. The two distances are those
+/// between panels, and between groups of eight rows.
+template <int kPanelBytes, int kGroupBytes, bool kSwizzled>
+FOVEAL_DEVICE u64 describe_tile(u32 offset, u32 bytes) {
+  // All count units of 16 bytes.
+  constexpr u32 kHigh = (kGroupBytes >> 4) | (kSwizzled ? 1U << 30 : 0);
+  const u32 start = (shared_address(0) >> 4 & 0x3fff) + (offset >> 4);
+  const u32 low = start + ((bytes >> 4) | (kPanelBytes >> 4 << 16));
+  u64 descriptor;
+  asm("mov.b64 %0, {%1, %2};" : "=l"(descriptor) : "r"(low), "n"(kHigh));
+  return descriptor;
+}
+
+/// kRows x kColumns in shared memory, as panels of 64 columns with the 128-byte swizzle. In a tile
+/// of e4m3, each pair of values counts as a column.
 template <int kRows, int kColumns>
 struct Tile {
-  static constexpr int kPanels = kColumns / kPanelColumns;
+  static constexpr int kPanels = ceil_div(kColumns, kPanelColumns);
   static constexpr int kPanelBytes = kRows * 128;
   static constexpr int kBytes = kPanels * kPanelBytes;
   u32 offset;
@@ -107,14 +121,7 @@ struct Tile {
 
  private:
   [[nodiscard]] FOVEAL_DEVICE u64 describe(u32 bytes) const {
-    // In units of 16 bytes: the start, the distance between panels, and that between groups of
-    // eight rows. The top bits select the swizzle.
-    constexpr u32 kHigh = (1024 >> 4) | (1U << 30);
-    const u32 start = (shared_address(0) >> 4 & 0x3fff) + (offset >> 4);
-    const u32 low = start + ((bytes >> 4) | (kPanelBytes >> 4 << 16));
-    u64 descriptor;
-    asm("mov.b64 %0, {%1, %2};" : "=l"(descriptor) : "r"(low), "n"(kHigh));
-    return descriptor;
+    return describe_tile<kPanelBytes, 1024, true>(offset, bytes);
   }
 
   [[nodiscard]] FOVEAL_DEVICE u32 lane_address(int step) const {
@@ -124,17 +131,25 @@ struct Tile {
   }
 };
 
+template <bool kAdd, int kRows, class Left>
+FOVEAL_DEVICE void add_step(Sums<kRows>& sums, Left a, u64 b) {
+  if constexpr (kOptions.fp8) {
+    Wgmma<kRows>::template issue_e4m3<kAdd>(sums.x, a, b);
+  } else {
+    Wgmma<kRows>::template issue<kAdd, false, false>(sums.x, a, b);
+  }
+}
+
 // Each product below is one group for wait_products().
 
 /// Starts sums = a * b^T. `a` is a Tile or an Operand.
 template <int kRows, int kColumns, class Left>
 FOVEAL_DEVICE void multiply_transposed(Sums<kRows>& sums, const Left& a, Tile<kRows, kColumns> b) {
   begin_product();
-  Wgmma<kRows>::template issue<false, false, false>(sums.x, a.columns(0), b.columns(0));
+  add_step<false>(sums, a.columns(0), b.columns(0));
   FOVEAL_UNROLL
-  for (int step = 1; step < kColumns / 16; ++step) {
-    Wgmma<kRows>::template issue<true, false, false>(sums.x, a.columns(step), b.columns(step));
-  }
+  for (int step = 1; step < kColumns / 16; ++step)
+    add_step<true>(sums, a.columns(step), b.columns(step));
   end_product();
 }
 
@@ -151,12 +166,14 @@ FOVEAL_DEVICE void multiply_add(Sums<kColumns>& sums, const Operand<kRows>& a,
   end_product();
 }
 
-/// Does nothing, as arithmetic never gives this NaN. But it has to be known here, which stops the
+constexpr u32 kNoResult = 0xffc01234U;  ///< A NaN that arithmetic never gives.
+
+/// Does nothing. But the value has to be known here, which stops the
 /// assembler from putting its arithmetic off until after the wait for a product that it should
 /// overlap.
 FOVEAL_DEVICE void demand(float value) {
   // Without the vote, the assembler would take the loops around this for divergent.
-  if (__any_sync(kAllLanes, __float_as_uint(value) == 0xffc01234U)) __trap();
+  if (__any_sync(kAllLanes, __float_as_uint(value) == kNoResult)) __trap();
 }
 
 /// Waits for `sums`, after which kLater more products were started.

@@ -63,6 +63,12 @@ class TileScores {
   /// After the item's first product has started.
   FOVEAL_DEVICE void started(const Work& work) {
     item_mask_.started(params_, work);
+    if constexpr (kOptions.fp8) {
+      const float scale = params_.fp8.q.at(work.batch, own_head(work)) *
+                          params_.fp8.k.at(work.batch, work.kv_head) * first_factor();
+      // Zero would make NaN of a hidden score.
+      first_factor_ = scale < 0x1p-126F ? 0x1p-126F : scale;
+    }
     if constexpr (kOptions.dropout) {
       u64 stream = params_.dropout.key_stream();
       if constexpr (kByQueries)
@@ -99,17 +105,21 @@ class TileScores {
     }
   }
 
-  /// Afterwards, params.scale2 times a score is its logit in base 2, and hidden ones are -inf.
+  /// Afterwards, scale2() times a score is its logit in base 2, and hidden ones are -inf.
   FOVEAL_DEVICE void to_logits(Scores& scores) const {
     scores.each([&](float& x, int, int) { x = capped(x); });
     if constexpr (kHasBias) {
       BiasTile::wait();
-      bias_.add_to(scores, params_.logit_scale);
+      bias_.add_to(scores, logit_scale());
     }
     scores.each([&](float& x, int half, int i) {
-      if constexpr (kOptions.alibi) x = with_alibi(kHasBias ? x : x * params_.logit_scale, half, i);
+      if constexpr (kOptions.alibi) x = with_alibi(kHasBias ? x : x * logit_scale(), half, i);
     });
     mask_.fill_hidden(scores, -infinity());
+  }
+
+  [[nodiscard]] FOVEAL_DEVICE float scale2() const {
+    return kOptions.fp8 && !kOptions.softcap && !kOptions.adds() ? first_factor_ : params_.scale2;
   }
 
   FOVEAL_DEVICE void zero_hidden(Scores& values) const { mask_.fill_hidden(values, 0.0F); }
@@ -118,6 +128,8 @@ class TileScores {
   FOVEAL_DEVICE void drop(Scores& weights) const {
     weights.each([&](float& x, int half, int i) { x = keeps(half, i) ? x : 0.0F; });
   }
+
+  [[nodiscard]] FOVEAL_DEVICE bool masks(int tile) const { return item_mask_.hides_in(tile); }
 
   // In the backward, `queries` gives the lse2(half, i) and delta(half, i) of every score.
 
@@ -167,6 +179,16 @@ class TileScores {
  private:
   static constexpr bool kByQueries = kTiling.queries_resident();
 
+  /// The first that a dot product is multiplied by. With fp8 it takes in the scales of q and k.
+  [[nodiscard]] FOVEAL_DEVICE float first_factor() const {
+    if constexpr (kOptions.softcap) return params_.tanh_scale;
+    return kOptions.adds() ? params_.logit_scale : params_.scale2;
+  }
+
+  [[nodiscard]] FOVEAL_DEVICE float logit_scale() const {
+    return kOptions.fp8 && !kOptions.softcap ? first_factor_ : params_.logit_scale;
+  }
+
   [[nodiscard]] FOVEAL_DEVICE int own_row(const Work& work, int half) const {
     return work.row + (thread_row(half) >> (kByQueries ? params_.fold_log2 : 0));
   }
@@ -198,7 +220,8 @@ class TileScores {
   }
 
   [[nodiscard]] FOVEAL_DEVICE float capped(float dot) const {
-    return kOptions.softcap ? fast_tanh(dot * params_.tanh_scale) : dot;
+    return kOptions.softcap ? fast_tanh(dot * (kOptions.fp8 ? first_factor_ : params_.tanh_scale))
+                            : dot;
   }
 
   [[nodiscard]] FOVEAL_DEVICE float with_alibi(float logit, int half, int i) const {
@@ -226,6 +249,7 @@ class TileScores {
   BiasTile bias_;
   u32 row_words_[2] = {};
   u32 own_places_[2] = {};
+  float first_factor_ = 0;
 
   // Of the current tile.
   TileMask mask_{};

@@ -7,6 +7,7 @@ namespace foveal::gpu::hopper {
 
 /// d (64 x kN) = a (64 x 16) * b (16 x kN), plus d if kAdd. `b`, and `a` unless it is in registers,
 /// are descriptors. An operand is "transposed" if its 16 terms run down the rows of its tile.
+/// issue_e4m3() takes 32 terms of one byte instead, and transposes nothing.
 template <int kN>
 struct Wgmma;
 
@@ -39,6 +40,8 @@ struct Wgmma;
 // i0 is the number of accumulator registers, and i1 to i6 are the operand numbers after it.
 #define FOVEAL_OPCODE(n, i0) \
   "wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." FOVEAL_ELEMENT "." FOVEAL_ELEMENT " {" FOVEAL_NAMES_##i0 "}, "
+#define FOVEAL_OPCODE_E4M3(n, i0) \
+  "wgmma.mma_async.sync.aligned.m64n" #n "k32.f32.e4m3.e4m3 {" FOVEAL_NAMES_##i0 "}, "
 #define FOVEAL_WGMMA(n, i0, i1, i2, i3, i4, i5, i6)                                                      \
   template <>                                                                                            \
   struct Wgmma<n> {                                                                                      \
@@ -56,6 +59,19 @@ struct Wgmma;
                    : FOVEAL_SUMS_##i0(0)                                                                 \
                    : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(int{kAdd}),                 \
                      "n"(int{kTransposedB}));                                                            \
+    }                                                                                                    \
+    template <bool kAdd>                                                                                 \
+    FOVEAL_DEVICE static void issue_e4m3(float (&d)[i0], u64 a, u64 b) {                                 \
+      asm volatile(FOVEAL_OPCODE_E4M3(n, i0) "%" #i0 ", %" #i1 ", %" #i2 ", 1, 1;"                       \
+                   : FOVEAL_SUMS_##i0(0)                                                                 \
+                   : "l"(a), "l"(b), "n"(int{kAdd}));                                                    \
+    }                                                                                                    \
+    template <bool kAdd>                                                                                 \
+    FOVEAL_DEVICE static void issue_e4m3(float (&d)[i0], const u32* a, u64 b) {                          \
+      asm volatile(FOVEAL_OPCODE_E4M3(n, i0) "{%" #i0 ", %" #i1 ", %" #i2 ", %" #i3 "}, %" #i4 ", %" #i5 \
+                   ", 1, 1;"                                                                             \
+                   : FOVEAL_SUMS_##i0(0)                                                                 \
+                   : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(int{kAdd}));                \
     }                                                                                                    \
   };
 

@@ -1,0 +1,68 @@
+"""Quantisation to e4m3, by PyTorch's own casts."""
+
+import dataclasses
+import math
+
+import torch
+
+E4M3 = torch.float8_e4m3fn
+
+
+def _largest(x, padding=None):
+    """[..., 1, heads, 1]: the largest finite magnitude in each head of each batch row."""
+    sizes = x.double().abs().nan_to_num(0, 0)
+    if padding is not None:
+        sizes = sizes.masked_fill(padding.to(x.device)[..., None, None], 0)
+    return torch.nn.functional.pad(sizes, (0, 0, 0, 0, 0, 1)).amax((-3, -1), keepdim=True)
+
+
+def quantized(x, padding=None):
+    """In float64, what `fp8=True` makes of an operand."""
+    scale = torch.exp2((_largest(x, padding) / 448).log2().ceil().clamp(min=-100))
+    return (x / scale).clamp(-448, 448).to(E4M3).double() * scale
+
+
+def encode(x, per_head=False):
+    """e4m3 values and their scale, which is no power of two, and differs widely between heads."""
+    heads = x.shape[-2]
+    scale = torch.tensor(1 / 448, device=x.device) * max([1e-3, *_largest(x).flatten().tolist()])
+    if per_head:
+        scale = scale * torch.linspace(1, 5, heads, device=x.device)
+    return (x.float() / scale[..., None]).to(E4M3), scale
+
+
+def on_quantized_values(case, inputs):
+    """The inputs of the problem without fp8 that means the same."""
+    operands = inputs.q, inputs.k, inputs.v
+    if inputs.fp8 is None:
+        sides = case.queries, case.key_side, case.key_side
+        q, k, v = (quantized(x, side.padding()) for x, side in zip(operands, sides, strict=True))
+    else:
+        q, k, v = (x.double() * s[..., None] for x, s in zip(operands, inputs.fp8, strict=True))
+    return dataclasses.replace(inputs, q=q, k=k, v=v, fp8=None)
+
+
+def with_a_giant(tokens):
+    """q, k, v and dout of a pack, whose last token coarsens the others' rounding if they share its
+    scales. It is to be a document of its own."""
+    generator = torch.Generator().manual_seed(0)
+    q, k, v, dout = (torch.randn(tokens, n, 8, generator=generator) for n in (4, 2, 2, 4))
+    q[-1, ::3, 0], k[-1, 0, 1], v[-1, 1, 0], dout[-1] = 2**16, 2**16, 2**16, 0
+    return q, k, v, dout
+
+
+def plain_attention(q, k, v, sink, emulate):
+    """`out` in float64, of one unmasked document. The emulation quantises with one scale per
+    tensor, and rounds `256 * exp(s - max)`."""
+
+    def operand(x):
+        codes, scale = encode(x)
+        return (codes.double() * scale if emulate else x.double()).transpose(0, 1)
+
+    scores = operand(q) @ operand(k).mT / math.sqrt(q.shape[-1])
+    top = scores.amax(-1, keepdim=True)
+    weights = scores.sub_(top).exp_()
+    total = weights.sum(-1, keepdim=True) + (sink[:, None, None] - top).exp()
+    if emulate:
+        weights = weights.mul_(256).to(E4M3).double().div_(256)
+    return (weights @ operand(v) / total).transpose(0, 1)
