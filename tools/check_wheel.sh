@@ -7,11 +7,17 @@ trap 'rm -rf "$scratch"' EXIT
 cd "$scratch"
 
 python3 -m venv clean
-install=(clean/bin/pip install --quiet --disable-pip-version-check --no-compile)
-"${install[@]}" build
-clean/bin/python -m build --outdir dist "$project" > build.log 2>&1 || { cat build.log; exit 1; }
+clean/bin/pip install --quiet --disable-pip-version-check --no-compile uv
+build() {
+  clean/bin/uv build --python clean/bin/python --out-dir dist "$@" > build.log 2>&1 ||
+    { cat build.log; exit 1; }
+}
+build --sdist "$project"
+tar --extract --file dist/*.tar.gz
+# With the same CMake and relative paths, a compiler cache finds the objects of `make`'s build.
+PATH=$project/.venv/bin:$PATH CCACHE_BASEDIR=$scratch build --wheel foveal-*
 # JAX is much quicker to install than PyTorch, whose absence this also tests.
-"${install[@]}" "$(echo dist/*.whl)[flax]"
+clean/bin/uv pip install --quiet --python clean/bin/python "$(echo dist/*.whl)[flax]"
 cp "$project/examples/train_jax.py" .
 clean/bin/python train_jax.py --steps 5
 echo "The wheel works."
