@@ -41,7 +41,6 @@ class Fp8Math {
   /// Returns whether another tile follows. All that is rare lies behind two branches.
   FOVEAL_DEVICE bool step(Scores& own, Scores& other) {
     await<1>(own);
-    shared_.k.release(step_);
     if (options_.masks(tile_) || tile_ == 0) mask(own);
 
     const bool has_keys = shared_.k.is_full(step_ + 1);
@@ -61,6 +60,7 @@ class Fp8Math {
       add_values(other);
       // Naming the sum makes the assembler put its exponentials between those additions.
       shared_.v.release_if(step_ - 1, (step_ > 0) & (__float_as_uint(sum) != kNoResult));
+      shared_.k.release(step_);
       q_.multiply(other, item_, shared_.k.tile(step_ + 1));  // Never read after the last tile.
     });
     shrink_[0] = shrink[0];
