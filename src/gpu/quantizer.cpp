@@ -8,8 +8,8 @@
 namespace foveal::gpu {
 namespace {
 
-constexpr i64 kCopyAlignment =
-    16;  // What the copy engine needs of addresses and strides, in bytes.
+/// What the copy engine needs of addresses and strides, in bytes.
+constexpr i64 kCopyAlignment = 16;
 
 View reserve_target(const Fp8Operand& source, Format format, i64 batch, Workspace& workspace) {
   if (format == Format::transposed) {
