@@ -22,6 +22,11 @@ DEVICE_FLAGS = [
     *("-std=c++20", "-Wall", "-Wextra", "-Wno-unknown-cuda-version"),
     *("-include", ".ci/cuda_builtins.h", f"-I{Path('src').resolve()}", "-DFOVEAL_FLOAT16=0"),
 ]
+# tests/harness/emulation.py builds these files.
+EMULATION_FLAGS = (
+    *("-std=c++20", "-Isrc", "-iquotetests/emulation"),
+    *('-DEMULATION_COMPILER=""', '-DEMULATION_SOURCES=""'),
+)
 
 
 def host_groups(build: str) -> dict[tuple[str, ...], list[Path]]:
@@ -29,7 +34,10 @@ def host_groups(build: str) -> dict[tuple[str, ...], list[Path]]:
     commands = json.loads(Path(build, "compile_commands.json").read_text())
     by_file = {Path(entry["file"]).resolve(): entry["command"] for entry in reversed(commands)}
     groups = {("-std=c++20", "-Iinclude"): [Path("examples/cpp/main.cpp")]}
-    for path in (path for root in ("tests", "src") for path in sorted(Path(root).rglob("*.cpp"))):
+    groups[EMULATION_FLAGS] = sorted(Path("tests/emulation").glob("*.cpp"))
+    for path in (
+        path for root in ("tests/cpp", "src") for path in sorted(Path(root).rglob("*.cpp"))
+    ):
         if path.resolve() not in by_file:
             sys.exit(f"{build} has no command that compiles {path}")
         words = shlex.split(by_file[path.resolve()])
@@ -47,11 +55,27 @@ def joined(paths: list[Path]) -> str:
     return "\n".join(lines)
 
 
+def portable_jobs() -> list[list[str]]:
+    """Each file in its first tiling, with every option."""
+    table = Path("src/gpu/portable_tilings.cpp").read_text()
+    rows = dict(reversed(re.findall(r"Tiling\{Pass::(\w+),([^}]*)\}", table)))
+    files = FILE_OF_PASS | {"dk_dv": FILE_OF_OTHER_PASSES, "dq_dk_dv": "fused_gradient.cu"}
+    jobs = []
+    for name, file in files.items():
+        fields = rows[name].replace("kShared", "false").replace("kRegs", "true")
+        variant = (
+            f"-DFOVEAL_TILING=Pass::{name},{fields}",
+            "-DFOVEAL_OPTIONS=true,true,true,4,false,false",
+        )
+        jobs.append([str(KERNELS / "portable" / file), *DEVICE_FLAGS, *variant])
+    return jobs
+
+
 def device_jobs() -> list[list[str]]:
     """The helpers, FP8, and each pass's first tiling and its last, which takes every option."""
     jobs = [[str(path), *DEVICE_FLAGS] for path in sorted(KERNELS.glob("*.cu"))]
     jobs.append([str(KERNELS / "hopper/encode.cu"), *DEVICE_FLAGS])
-    tables = Path("src/gpu/tilings.cpp").read_text()
+    tables = Path("src/gpu/hopper_tilings.cpp").read_text()
     fp8 = re.findall(r"kFp8Tilings\{\s*Tiling\{([^}]*)\}", tables)[0].replace("kShared", "false")
     variant = f"-DFOVEAL_TILING={fp8}", "-DFOVEAL_OPTIONS=0,0,0,0,false,true"
     jobs.append([str(KERNELS / "hopper/forward.cu"), *DEVICE_FLAGS, *variant])
@@ -65,6 +89,7 @@ def device_jobs() -> list[list[str]]:
             options += ",true,false" if with_options else ",false,false"
             variant = f"-DFOVEAL_TILING=Pass::{name},{fields}", f"-DFOVEAL_OPTIONS={options}"
             jobs.append([str(path), *DEVICE_FLAGS, *variant])
+    jobs += portable_jobs()
     if missed := {str(path) for path in KERNELS.rglob("*.cu")} - {job[0] for job in jobs}:
         sys.exit(f"{__file__} does not know how to compile {', '.join(sorted(missed))}")
     return jobs

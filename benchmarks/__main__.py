@@ -23,7 +23,7 @@ from pathlib import Path
 import torch
 
 from . import flex, measure
-from .contenders import CPU_CONTENDERS, GPU_CONTENDERS, Contender, installed
+from .contenders import CPU_CONTENDERS, GPU_CONTENDERS, Contender, foveal, installed
 from .measure import Record
 from .problem import Attention, Problem, describe
 from .report import tables, time_cell
@@ -48,6 +48,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--rows", type=comma_separated, default=["*"], help="such as 'llama-8k,gptoss-*'")
     add("--contenders", type=comma_separated, default=installed(), help="default: %(default)s")
     add("--rounds", type=int, default=5, help="rounds behind each median (default: %(default)s)")
+    add("--portable", action="store_true", help="compare Foveal's portable back end, against FA2")
     add("--profile", action="store_true", help="also list the time of each of Foveal's kernels")
     add("--json", type=Path, metavar="FILE", help="write the results here after every row")
     return parser
@@ -65,6 +66,8 @@ def _select(arguments: argparse.Namespace) -> dict[str, list[Workload]]:
     for name in arguments.contenders:
         if name not in installed():
             raise ValueError(f"--contenders has {name!r}; installed are {', '.join(installed())}")
+    if arguments.portable and (arguments.profile or {"overheads", "cpu"} & {*suites}):
+        raise ValueError("--portable takes only the suites 'models' and 'sweep', and no --profile")
     if arguments.rounds < 1:
         raise ValueError(f"--rounds is {arguments.rounds}; it must be at least 1")
     names = dict.fromkeys(workload.name for suite in suites for workload in SUITES[suite]())
@@ -140,6 +143,8 @@ def _run(plan: dict[str, list[Workload]], arguments: argparse.Namespace) -> Reco
         {name: one for name, one in contenders.items() if name in arguments.contenders}
         for contenders in (CPU_CONTENDERS, GPU_CONTENDERS)
     )
+    if arguments.portable and "foveal" in on_gpu:
+        on_gpu["foveal"] = partial(foveal, backend="portable")
     compared = plan.get("models", []) + plan.get("sweep", [])
     flexed = [one for one in compared if not one.dropout]
     if flexed and "flex" in on_gpu:
@@ -155,6 +160,8 @@ def _run(plan: dict[str, list[Workload]], arguments: argparse.Namespace) -> Reco
         results[suite] = _environment(device) | {"rows": []}
         for workload in workloads:
             row = {"name": workload.name} | _measured(workload, device, method)
+            if arguments.portable and device == "cuda" and "target" in row:
+                row["target"] = {"speed_up": 1.0, "over": "fa2"}
             results[suite]["rows"].append(row)
             _log(_progress(row))
             _save(results, arguments.json)

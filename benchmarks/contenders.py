@@ -44,8 +44,10 @@ def foveal_with(problem: Problem, *, sink: bool, stats: bool, **more: Any) -> At
     return Attention(problem, forward, sink)
 
 
-def foveal(problem: Problem) -> Attention:
-    return foveal_with(problem, sink=problem.workload.sink, stats=problem.workload.max_logit)
+def foveal(problem: Problem, **more: Any) -> Attention:
+    return foveal_with(
+        problem, sink=problem.workload.sink, stats=problem.workload.max_logit, **more
+    )
 
 
 def _sdpa_with(problem: Problem, backend: SDPBackend, mask: Tensor | None = None) -> Attention:

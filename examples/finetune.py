@@ -59,13 +59,13 @@ def main(command: list[str] | None = None) -> list[float]:
     )
     # A long text may have been cut within a character.
     texts = [document.decode(errors="ignore") for document in documents]
-    on_hopper = torch.cuda.is_available() and torch.cuda.get_device_capability()[0] == 9
+    on_gpu = torch.cuda.is_available() and torch.cuda.get_device_capability()[0] >= 8
     settings = TrainingArguments(
         output_dir=str(flags.output),
         max_steps=flags.steps,
         per_device_train_batch_size=flags.documents,
-        use_cpu=not on_hopper,
-        bf16=on_hopper,
+        use_cpu=not on_gpu,
+        bf16=on_gpu,
         logging_steps=1,
         save_strategy="no",
     )

@@ -120,8 +120,8 @@ def follow(steps: Iterator[Record], args: argparse.Namespace) -> list[Record]:
 def why_not_gpu() -> str | None:
     if not torch.cuda.is_available():
         return "PyTorch sees no CUDA GPU"
-    if torch.version.hip or torch.cuda.get_device_capability() != (9, 0):
-        return f"{torch.cuda.get_device_name()} is not a Hopper GPU (H100, H200)"
+    if torch.cuda.get_device_capability() < (8, 0):
+        return f"{torch.cuda.get_device_name()} is older than Ampere (A100, RTX 30)"
     return None
 
 
@@ -179,7 +179,7 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--no-clip", action="store_true", help="measure the max logit, but never clip")
     add("--fp8", action="store_true", help="quantise attention's q, k and v to e4m3")
     add("--seed", type=seed, default=0, help="of the weights and the data order (%(default)s)")
-    add("--device", choices=list(SIZES), help="(cuda if there is a Hopper GPU)")
+    add("--device", choices=list(SIZES), help="(cuda if there is a suitable GPU)")
     add("--cp", type=count, default=1, help="processes that share the tokens, under torchrun (1)")
     add("--tp", type=count, default=1, help="processes that share the layers, under torchrun (1)")
     add("--overlap", choices=["disabled", "mlp", "full"], default="full", help="for --tp (full)")

@@ -1,5 +1,7 @@
 import importlib.util
 import os
+import runpy
+from pathlib import Path
 
 import pytest
 import torch
@@ -22,20 +24,26 @@ def pytest_addoption(parser):
         action="store_true",
         help="compile the kernels of the selected GPU tests in parallel, before any runs",
     )
+    parser.addoption(
+        "--portable", action="store_true", help='give every call on a GPU backend="portable"'
+    )
 
 
-def pytest_configure():
+def pytest_configure(config):
+    if config.getoption("--portable"):
+        folder = Path(__file__).with_name("portable_site")
+        paths = [str(folder), *filter(None, [os.environ.get("PYTHONPATH")])]
+        os.environ["PYTHONPATH"] = os.pathsep.join(paths)
+        runpy.run_path(str(folder / "sitecustomize.py"))
     workers = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1"))
     torch.set_num_threads(max(2, torch.get_num_threads() // workers))
 
 
 def pytest_collection_modifyitems(items):
     needing_gpu = [item for item in items if item.get_closest_marker("gpu")]
-    if needing_gpu and not (
-        torch.cuda.is_available() and torch.cuda.get_device_capability()[0] == 9
-    ):
+    if needing_gpu and not torch.cuda.is_available():
         for item in needing_gpu:
-            item.add_marker(pytest.mark.skip(reason="needs a Hopper GPU"))
+            item.add_marker(pytest.mark.skip(reason="needs a GPU"))
 
 
 @pytest.hookimpl(tryfirst=True)  # pytest-xdist starts no test until every worker is past this.

@@ -100,7 +100,8 @@ BAD_VALUES = [
     ({"sink": zeros()}, "sink has shape []; expected [4]"),
     ({"sink": ints(0, 0, 0, 0)}, "sink has dtype torch.int64; expected a floating-point dtype"),
     ({"backend": "hopper"}, 'backend is "hopper" with q on cpu'),
-    ({"backend": "flash"}, 'backend is "flash"; expected None, "cpu" or "hopper"'),
+    ({"backend": "flash"}, 'backend is "flash"; expected None, "cpu", "hopper" or "portable"'),
+    ({"backend": "portable"}, 'backend is "portable" with q on cpu; expected None, or GPU tensors'),
 ]
 
 BAD_TYPES = [

@@ -15,7 +15,7 @@ from harness.score_tables import EVERY_SCORE
 from harness.torch_front import differentiate, poisoned
 
 NUMBERS = [0, 1, -1, 2, 5, 2**31, -(2**31), 2**63, -(2**70), 0.5, 1e-40, math.inf, math.nan]
-OTHERS = [None, True, False, "", "start", "cpu", "hopper", (), [1, 2, 3], {}, 1j]
+OTHERS = [None, True, False, "", "start", "cpu", "hopper", "portable", (), [1, 2, 3], {}, 1j]
 DTYPES = [torch.float32] * 4 + [torch.int32, torch.int64] * 2
 DTYPES += [torch.bfloat16, torch.float64, torch.bool, torch.uint8, torch.complex64]
 

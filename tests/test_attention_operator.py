@@ -10,6 +10,7 @@ from torch.utils import checkpoint
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from foveal.torch import _launch, _operator, attention
+from harness import kernels
 from harness.accuracy import assert_accurate
 from harness.bias import Bias
 from harness.case import Case, Side, dense, make_inputs, packed, segments
@@ -331,7 +332,8 @@ def test_any_number_of_cpu_threads(threads):
 
 def test_a_backend_can_be_named(device):
     q = make_inputs(Case("named", dense(2, 9)), device).q
-    named = attention(q, q, q, backend="cpu" if device == "cpu" else "hopper")
+    on_gpu = "hopper" if kernels.target() == "sm_90a" else "portable"
+    named = attention(q, q, q, backend="cpu" if device == "cpu" else on_gpu)
     assert torch.equal(named, attention(q, q, q))
 
 

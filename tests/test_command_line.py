@@ -12,6 +12,7 @@ import torch
 
 import foveal
 from foveal import _core, _info, _warm
+from harness import kernels
 
 
 def command(folder, *arguments, flags=(), environment=None, **options):
@@ -30,7 +31,7 @@ def test_info_reports_versions_and_the_cache(tmp_path):
     result = command(tmp_path, "info", check=True)
     found = rows(result.stdout)
     assert torch.__version__.startswith(found["PyTorch"])
-    assert found["NVRTC"] == _core.compiler_version()
+    assert found["Compiler"] == _core.compiler_version()
     assert found["Cache"] == f"{tmp_path} (entries: 1, 0.3 MB)"
 
 
@@ -69,12 +70,13 @@ def raising(error):
 @pytest.mark.parametrize(
     ("load", "expected"),
     [
-        (lambda _: Driver(9), ["CUDA 12.8", "Card, compute capability 9.0", "cpu, hopper"]),
-        (lambda _: Driver(8), ["Card, compute capability 8.0", "hopper needs a GPU"]),
-        (lambda _: Driver(9, 100), ["error 100. Check nvidia-smi", "hopper needs a GPU"]),
-        (raising(OSError()), ["install NVIDIA's driver", "hopper needs a GPU"]),
+        (lambda _: Driver(9), ["CUDA 12.8", "Card, sm_90", "cpu, hopper, portable"]),
+        (lambda _: Driver(8), ["Card, sm_80", "cpu, portable"]),
+        (lambda _: Driver(7), ["Card, sm_70", "a GPU needs NVIDIA's sm_80 or later"]),
+        (lambda _: Driver(9, 100), ["error 100. Check nvidia-smi", "a GPU needs"]),
+        (raising(OSError()), ["install NVIDIA's driver", "a GPU needs"]),
     ],
-    ids=["hopper", "older", "hidden", "no driver"],
+    ids=["hopper", "ampere", "older", "hidden", "no driver"],
 )
 def test_info_says_what_the_gpu_lacks(monkeypatch, load, expected):
     monkeypatch.setattr(ctypes, "CDLL", load)
@@ -86,26 +88,61 @@ def test_info_says_that_nvrtc_is_missing(monkeypatch):
     monkeypatch.setattr(ctypes, "CDLL", lambda _: Driver(9))
     monkeypatch.setattr(_core, "compiler_version", raising(RuntimeError("cannot find NVRTC")))
     found = rows(_info.report())
-    assert (found["NVRTC"], found["Back ends"]) == ("cannot find NVRTC", "cpu; hopper needs NVRTC")
+    assert found["Compiler"] == "cannot find NVRTC"
+    assert found["Back ends"] == "cpu; a GPU needs a compiler"
 
 
 @pytest.mark.gpu
 def test_info_finds_the_gpu(tmp_path):
     found = rows(command(tmp_path, "info", check=True).stdout)
-    assert found["GPU 0"] == f"{torch.cuda.get_device_name(0)}, compute capability 9.0"
-    assert found["Back ends"] == "cpu, hopper"
+    architecture = kernels.target(portable=True)
+    assert found["GPU 0"] == f"{torch.cuda.get_device_name(0)}, {architecture}"
+    assert found["Back ends"].startswith(
+        "cpu, hopper" if architecture == "sm_90" else "cpu, portable"
+    )
+
+
+def test_info_finds_amd_gpus(monkeypatch):
+    monkeypatch.setattr(ctypes, "CDLL", raising(OSError()))
+    monkeypatch.setattr(_core, "rocm_cards", lambda: [("Card", "gfx942")])
+    monkeypatch.setattr(_core, "compiler_version", lambda target: f"for {target}")
+    found = rows(_info.report())
+    assert (found["GPU 0"], found["Compiler"]) == ("Card, gfx942", "for gfx942")
+    assert found["Back ends"] == "cpu, portable (never run on AMD hardware)"
+
+
+@pytest.mark.parametrize(
+    ("major", "flags", "expected"),
+    [
+        (9, [], ["sm_90a"]),
+        (8, [], ["sm_80"]),
+        (7, [], ["sm_90a"]),
+        (8, ["--target", "sm_90", "gfx90a"], ["sm_90", "gfx90a"]),
+    ],
+)
+def test_warm_compiles_for_the_machine_unless_told(monkeypatch, major, flags, expected):
+    found = {}
+    monkeypatch.setattr(ctypes, "CDLL", lambda _: Driver(major))
+    monkeypatch.setattr(
+        _warm, "warm", lambda target, variants, jobs: found.update({target: variants})
+    )
+    monkeypatch.setattr(sys, "argv", ["foveal", "warm", *flags])
+    runpy.run_module("foveal")["_main"]()
+    assert found == {target: _warm.needed(target, None, None) for target in expected}
 
 
 def test_warm_takes_the_kernels_of_both_bias_dtypes_or_of_neither(monkeypatch):
     plain = ["plan", "dq-64x64-bf16"]
     biased = ["rows-bf16-bias", "dq-64x64-bf16-bias", "dbias-64x64-bf16-bias32"]
-    monkeypatch.setattr(_core, "variants", lambda: [*plain, *biased, "dq-64x64-bf16-alibi-bias"])
-    assert _warm.needed(None, None) == plain
-    assert _warm.needed(None, None, ["bias"]) == plain + biased
+    monkeypatch.setattr(_core, "variants", lambda _: [*plain, *biased, "dq-64x64-bf16-alibi-bias"])
+    assert _warm.needed("sm_90a", None, None) == plain
+    assert _warm.needed("sm_90a", None, None, ["bias"]) == plain + biased
 
 
 def test_warm_can_take_every_variant():
-    assert _warm.needed(None, None, _warm.SCORES, stages=True, fp8=True) == _core.variants()
+    assert (
+        _warm.needed("sm_90a", None, None, _warm.SCORES, stages=True, fp8=True) == _core.variants()
+    )
 
 
 @pytest.mark.parametrize(
@@ -120,8 +157,8 @@ def test_warm_can_take_every_variant():
 )
 def test_warm_takes_each_combination_of_the_chosen_scores(monkeypatch, flags, suffixes):
     names = []
-    monkeypatch.setattr(_warm, "warm", lambda variants, jobs: names.extend(variants))
-    monkeypatch.setattr(sys, "argv", ["foveal", "warm", *flags])
+    monkeypatch.setattr(_warm, "warm", lambda target, variants, jobs: names.extend(variants))
+    monkeypatch.setattr(sys, "argv", ["foveal", "warm", "--target", "sm_90a", *flags])
     runpy.run_module("foveal")["_main"]()
     stem = "forward-128x128-bf16"
     assert [name.removeprefix(stem) for name in names if name.startswith(stem)] == suffixes
@@ -144,11 +181,13 @@ def test_warm_takes_the_smallest_kernels_that_hold_a_head(sizes, kernel):
     }
     shared = {name for name in _core.variants() if name.startswith("row") and "-fp16" in name}
     assert len(expected) >= 3
-    assert set(_warm.needed([sizes], ["fp16"], _warm.SCORES, True)) == expected | shared | {"plan"}
+    assert set(
+        _warm.needed("sm_90a", [sizes], ["fp16"], _warm.SCORES, True)
+    ) == expected | shared | {"plan"}
 
 
 def test_warm_fills_the_cache_once(tmp_path):
-    names = _warm.needed([(64, 64)], ["bf16"])
+    names = _warm.needed(_info.default_targets()[0], [(64, 64)], ["bf16"])
     for verb in ("compiled", "cached"):
         result = command(tmp_path, "warm", "--head-size", "40", "--dtype", "bf16", check=True)
         *lines, _ = result.stdout.splitlines()
@@ -175,7 +214,7 @@ def test_warm_notices_an_entry_that_was_not_stored(tmp_path, monkeypatch):
     (tmp_path / "file").touch()
     monkeypatch.setenv("FOVEAL_CACHE_DIR", str(tmp_path / "file" / "cache"))
     with pytest.raises(RuntimeError, match="cannot store rowwise-bf16"):
-        _warm._store("rowwise-bf16")
+        _warm._store("sm_90a", "rowwise-bf16")
 
 
 @pytest.mark.parametrize(
@@ -186,6 +225,7 @@ def test_warm_notices_an_entry_that_was_not_stored(tmp_path, monkeypatch):
         (["--head-size", "64,128"], "got 64,128"),
         (["--dtype", "fp32"], "--dtype: invalid choice: 'fp32'"),
         (["--scores", "sink"], "--scores: invalid choice: 'sink'"),
+        (["--target", "sm_75"], "--target: the target is sm_75; expected NVIDIA's sm_80 or later"),
         (["--jobs", "0"], "--jobs: must be a positive integer, got 0"),
     ],
 )

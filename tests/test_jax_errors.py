@@ -73,12 +73,22 @@ HALF = {name: x.half() for name, x in PACK.items()}
         ("cuda", PACK, "q has dtype float32; on a GPU, expected bfloat16 or float16"),
         ("cuda", HALF | {"backend": "cpu"}, 'backend is "cpu" with q on cuda:0'),
         ("cpu", HALF | {"backend": "hopper"}, 'backend is "hopper" with q on cpu'),
+        ("cpu", HALF | {"backend": "portable"}, 'backend is "portable" with q on cpu'),
+        ("rocm", PACK, "q has dtype float32; on a GPU, expected bfloat16 or float16"),
+        ("rocm", HALF | {"backend": "hopper"}, 'backend is "hopper" with q on rocm:0'),
     ],
 )
 def test_what_depends_on_the_platform_raises_while_lowering(platform, arguments, message):
     traced = trace(arguments)
     with pytest.raises(ValueError, match=re.escape(message)):
         traced.lower(lowering_platforms=(platform,))
+
+
+@pytest.mark.parametrize("platform", ["cuda", "rocm"])
+def test_a_call_lowers_for_a_platform_that_is_absent(platform):
+    text = trace(HALF | {"backend": "portable"}).lower(lowering_platforms=(platform,)).as_text()
+    assert "@foveal_forward" in text
+    assert 'backend = "portable"' in text
 
 
 @pytest.mark.parametrize("name", ["past-32-bits", "descending-keys", "too-long", "second-row"])

@@ -9,6 +9,7 @@ import pytest
 from tools.check_kernels import complaints
 
 from foveal import _core
+from harness import kernels
 
 WARM = "import sys; from foveal import _core; _core.warm(sys.argv[1]); print(_core.compilations())"
 
@@ -97,9 +98,9 @@ def test_a_second_process_trains_and_compiles_only_what_is_damaged(tmp_path, mon
     exec(TRAIN, {})
     sound = list(Path(_core.cache_folder()).glob("*.cubin"))
     monkeypatch.setenv("FOVEAL_CACHE_DIR", str(tmp_path))
-    _core.warm("plan")
+    _core.warm("plan", kernels.target())
     (unwritable,) = tmp_path.iterdir()
-    _core.warm("rowwise-bf16")
+    _core.warm("rowwise-bf16", kernels.target())
     (truncated,) = set(tmp_path.iterdir()) - {unwritable}
     for entry in sound:
         if not (tmp_path / entry.name).exists():

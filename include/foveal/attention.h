@@ -33,7 +33,7 @@ struct Visibility {
   Align align = Align::end;
 };
 
-enum class Backend : std::uint8_t { automatic, cpu, hopper };
+enum class Backend : std::uint8_t { automatic, cpu, hopper, portable };
 
 /// The inputs of one attention call. "Statistics dtype" below is float64 for float64 input and
 /// float32 otherwise. Beside e4m3 input, "q's dtype" is bfloat16.
@@ -86,7 +86,7 @@ struct Gradients {
 struct Resources {
   void* workspace = nullptr;  ///< On q's device, aligned to 16 bytes; its contents do not matter.
   std::size_t workspace_bytes = 0;
-  void* stream = nullptr;  ///< The CUDA stream.
+  void* stream = nullptr;  ///< The CUDA or HIP stream.
   int threads = 0;         ///< CPU threads; 0 is OpenMP's default.
 };
 
@@ -98,7 +98,7 @@ void validate(const Problem& problem);
 /// address to be multiples of 8 elements.
 [[nodiscard]] bool addressable(const Tensor& tensor);
 
-/// Workspace sizes follow from shapes, dtypes and options alone.
+/// Workspace sizes follow from shapes, dtypes, options and the kind of card alone.
 [[nodiscard]] std::size_t forward_workspace_bytes(const Problem& problem);
 [[nodiscard]] std::size_t backward_workspace_bytes(const Problem& problem);
 

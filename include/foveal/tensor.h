@@ -16,7 +16,7 @@ enum class DType : std::uint8_t {
   float8_e4m3fn
 };
 
-enum class DeviceKind : std::uint8_t { cpu, cuda };
+enum class DeviceKind : std::uint8_t { cpu, cuda, rocm };
 
 struct Device {
   DeviceKind kind = DeviceKind::cpu;

@@ -5,7 +5,7 @@ import os
 import re
 import sys
 
-from foveal import _info, _warm
+from foveal import _core, _info, _warm
 
 
 def _head_sizes(text: str) -> tuple[int, int]:
@@ -16,6 +16,14 @@ def _head_sizes(text: str) -> tuple[int, int]:
     raise argparse.ArgumentTypeError(
         f"must be D or DxDv from 1 to {_warm.LARGEST_HEAD}, such as 128 or 192x128, got {text}"
     )
+
+
+def _target(text: str) -> str:
+    try:
+        _core.variants(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+    return text
 
 
 def _positive(text: str) -> int:
@@ -29,6 +37,14 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("info", help="show versions, GPUs, back ends and the kernel cache")
     warm = commands.add_parser("warm", help="fill the kernel cache; needs no GPU")
+    warm.add_argument(
+        "--target",
+        type=_target,
+        nargs="+",
+        action="extend",
+        help="such as sm_80 or gfx942, or sm_90a for the Hopper back end (default: those of this "
+        "machine's GPUs, or else sm_90a)",
+    )
     warm.add_argument(
         "--head-size",
         type=_head_sizes,
@@ -71,11 +87,10 @@ def _main() -> None:
     if arguments.command == "info":
         print(_info.report())
         return
-    variants = _warm.needed(
-        arguments.head_size, arguments.dtype, arguments.scores, arguments.cp, arguments.fp8
-    )
+    wanted = arguments.head_size, arguments.dtype, arguments.scores, arguments.cp, arguments.fp8
     try:
-        _warm.warm(variants, arguments.jobs)
+        for target in arguments.target or _info.default_targets():
+            _warm.warm(target, _warm.needed(target, *wanted), arguments.jobs)
     except RuntimeError as error:
         sys.exit(f"python -m foveal warm: error: {error}")
 

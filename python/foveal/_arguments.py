@@ -118,7 +118,7 @@ class Reader:
         if not isinstance(align, str):
             raise self.wrong_type("align", align, '"end" or "start"')
         if not (backend is None or isinstance(backend, str)):
-            raise self.wrong_type("backend", backend, 'None, "cpu" or "hopper"')
+            raise self.wrong_type("backend", backend, 'None, "cpu", "hopper" or "portable"')
         return Options(
             self.flag("causal", causal),
             *self.window("window", window),

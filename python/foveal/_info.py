@@ -10,13 +10,22 @@ from typing import Any, NamedTuple
 from foveal import _core
 from foveal._warm import CHOOSE_FOLDER
 
-_HOPPER = (9, 0)
+_HOPPER, _HOPPER_CARD = "sm_90a", "sm_90"
 _CAPABILITY_ATTRIBUTES = (75, 76)  # The driver's numbers for the major and the minor part.
 
 
 class _Gpu(NamedTuple):
     name: str
-    capability: tuple[int, ...]
+    architecture: str
+
+    @property
+    def target(self) -> str | None:
+        """That of the fastest back end, if any runs there."""
+        try:
+            _core.variants(self.architecture)
+        except ValueError:
+            return None
+        return _HOPPER if self.architecture == _HOPPER_CARD else self.architecture
 
 
 def _installed(package: str, otherwise: str) -> str:
@@ -26,13 +35,14 @@ def _installed(package: str, otherwise: str) -> str:
         return otherwise
 
 
-def _ask_driver() -> tuple[str, list[_Gpu]]:
+def _ask_cuda() -> tuple[str, list[_Gpu]]:
     """Its CUDA version and its GPUs. This opens no context, so it takes no GPU memory."""
     try:
         driver = ctypes.CDLL("libcuda.so.1")
     except OSError:
         raise RuntimeError(
-            "not found. For a GPU, install NVIDIA's driver; start a container with `--gpus all`"
+            "not found. For a GPU, install NVIDIA's driver or ROCm; "
+            "start a container with `--gpus all`"
         ) from None
 
     def call(function: str, *arguments: Any) -> None:
@@ -51,10 +61,30 @@ def _ask_driver() -> tuple[str, list[_Gpu]]:
     for index in range(integer("cuDeviceGetCount")):
         device, name = integer("cuDeviceGet", index), ctypes.create_string_buffer(256)
         call("cuDeviceGetName", name, len(name), device)
-        capability = (integer("cuDeviceGetAttribute", n, device) for n in _CAPABILITY_ATTRIBUTES)
-        gpus.append(_Gpu(name.value.decode(), tuple(capability)))
+        major, minor = (integer("cuDeviceGetAttribute", n, device) for n in _CAPABILITY_ATTRIBUTES)
+        gpus.append(_Gpu(name.value.decode(), f"sm_{major}{minor}"))
     major, minor = divmod(integer("cuDriverGetVersion") // 10, 100)
     return f"CUDA {major}.{minor}", gpus
+
+
+def _ask_driver() -> tuple[str, list[_Gpu]]:
+    """What to say of the driver, and its GPUs."""
+    try:
+        return _ask_cuda()
+    except RuntimeError as error:
+        try:
+            return "ROCm", [_Gpu(*card) for card in _core.rocm_cards()]
+        except RuntimeError:
+            return str(error), []
+
+
+def _targets_of(gpus: list[_Gpu]) -> list[str]:
+    return list(dict.fromkeys(target for gpu in gpus if (target := gpu.target)))
+
+
+def default_targets() -> list[str]:
+    """Those of this machine's GPUs, or else Hopper's."""
+    return _targets_of(_ask_driver()[1]) or [_HOPPER]
 
 
 def _cache() -> str:
@@ -73,19 +103,17 @@ def _cache() -> str:
 
 
 def report() -> str:
-    gpus: list[_Gpu] = []
-    lacking = []
+    driver, gpus = _ask_driver()
+    targets = _targets_of(gpus)
+    lacking = [] if targets else ["NVIDIA's sm_80 or later, or AMD's gfx90a or gfx942"]
     try:
-        driver, gpus = _ask_driver()
+        compiler = _core.compiler_version(*targets[:1])
     except RuntimeError as error:
-        driver = str(error)
-    if all(gpu.capability != _HOPPER for gpu in gpus):
-        lacking.append("a GPU of compute capability 9.0, such as an H100 or H200")
-    try:
-        nvrtc = _core.compiler_version()
-    except RuntimeError as error:
-        nvrtc = str(error)
-        lacking.append("NVRTC")
+        compiler = str(error)
+        lacking.append("a compiler")
+    back_ends = "cpu, hopper, portable" if _HOPPER in targets else "cpu, portable"
+    if driver == "ROCm":
+        back_ends += " (never run on AMD hardware)"
 
     rows = {
         "Foveal": f"{_installed('foveal', 'source tree')} in {Path(__file__).parent}",
@@ -93,12 +121,9 @@ def report() -> str:
         "PyTorch": _installed("torch", "not installed. `foveal.torch` needs `pip install torch`"),
         "JAX": _installed("jax", "not installed. `foveal.jax` needs `pip install jax`"),
         "Driver": driver,
-        **{
-            f"GPU {index}": f"{name}, compute capability {major}.{minor}"
-            for index, (name, (major, minor)) in enumerate(gpus)
-        },
-        "NVRTC": nvrtc,
-        "Back ends": f"cpu; hopper needs {', and '.join(lacking)}" if lacking else "cpu, hopper",
+        **{f"GPU {index}": ", ".join(gpu) for index, gpu in enumerate(gpus)},
+        "Compiler": compiler,
+        "Back ends": f"cpu; a GPU needs {', and '.join(lacking)}" if lacking else back_ends,
         "Cache": _cache(),
     }
     return "\n".join(f"{label:<10} {text}" for label, text in rows.items())

@@ -4,6 +4,7 @@ import re
 import tempfile
 from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 
 from foveal import _core
@@ -25,6 +26,7 @@ def _words(variant: str) -> list[str]:
 
 
 def needed(
+    target: str,
     head_sizes: Sequence[tuple[int, int]] | None,
     dtypes: Sequence[str] | None,
     scores: Sequence[str] = (),
@@ -34,7 +36,7 @@ def needed(
     """The variants that calls with these (D, Dv) and dtypes can use, with any of these score
     options on or off. None stands for all. `stages` adds those of context parallelism, and `fp8`
     those of that option."""
-    variants = _core.variants()
+    variants = _core.variants(target)
     listed = sorted({sizes for sizes in map(_sizes_of, variants) if sizes})
     kept = {
         next(sizes for sizes in listed if dim <= sizes[0] and dim_v <= sizes[1])
@@ -49,17 +51,17 @@ def needed(
     ]
 
 
-def _compiles(variant: str) -> bool:
+def _compiles(target: str, variant: str) -> bool:
     before = _core.compilations()
-    _core.warm(variant)
+    _core.warm(variant, target)
     return _core.compilations() > before
 
 
-def _store(variant: str) -> bool:
+def _store(target: str, variant: str) -> bool:
     """Returns whether it had to compile."""
-    compiled = _compiles(variant)
+    compiled = _compiles(target, variant)
     # The cache hides a failed write, such as one to a full disk, so read the entry back.
-    if compiled and _compiles(variant):
+    if compiled and _compiles(target, variant):
         raise RuntimeError(f"cannot store {variant} in {_core.cache_folder()}. {CHOOSE_FOLDER}")
     return compiled
 
@@ -76,11 +78,13 @@ def _writable_folder() -> str:
     return folder
 
 
-def warm(variants: Sequence[str], jobs: int) -> None:
+def warm(target: str, variants: Sequence[str], jobs: int) -> None:
     """Raises RuntimeError unless every variant ends up in the cache."""
-    version, folder = _core.compiler_version(), _writable_folder()
+    version, folder = _core.compiler_version(target), _writable_folder()
     # Processes, so that each counts only its own compilations.
     with ProcessPoolExecutor(min(jobs, len(variants))) as pool:
-        for variant, compiled in zip(variants, pool.map(_store, variants), strict=True):
+        for variant, compiled in zip(
+            variants, pool.map(partial(_store, target), variants), strict=True
+        ):
             print("compiled" if compiled else "cached  ", variant, flush=True)
-    print(f"{len(variants)} variants for NVRTC {version} are in {folder}")
+    print(f"{len(variants)} variants for {target} and {version} are in {folder}")

@@ -135,11 +135,12 @@ Call lower(const Problem& problem, const StageRows* stage) {
                   problem.head_offset, static_cast<const i64*>(data_of(problem.device_offsets))},
       .sink = data_of(problem.sink),
       .deterministic = problem.deterministic,
-      .fp8 = fp8_of(problem)};
+      .fp8 = fp8_of(problem),
+      .backend = problem.backend};
 }
 
 const Kernels& kernels_for(const Call& call) {
-  return call.device.kind == DeviceKind::cpu ? cpu::kernels() : gpu::hopper_kernels();
+  return call.device.kind == DeviceKind::cpu ? cpu::kernels() : gpu::kernels();
 }
 
 /// What a stage adds to is never narrow.

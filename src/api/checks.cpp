@@ -94,7 +94,7 @@ std::ostream& operator<<(std::ostream& stream, DType dtype) {
 
 std::ostream& operator<<(std::ostream& stream, const Device& device) {
   if (device.kind == DeviceKind::cpu) return stream << "cpu";
-  return stream << "cuda:" << device.index;
+  return stream << (device.kind == DeviceKind::rocm ? "rocm:" : "cuda:") << device.index;
 }
 
 void check_given(const char* name, const Tensor& tensor) {

@@ -44,7 +44,7 @@ void check_queries(const Tensor& q) {
     refuse("q has dtype ", q.dtype, "; expected bfloat16 or float16, or on a CPU also float32 or ",
            "float64");
   }
-  if (q.device.kind == DeviceKind::cuda && element_bytes(q.dtype) > 2) {
+  if (q.device.kind != DeviceKind::cpu && element_bytes(q.dtype) > 2) {
     refuse("q has dtype ", q.dtype, "; on a GPU, expected bfloat16 or float16");
   }
   check_limits("q", q);
@@ -256,10 +256,13 @@ void check_fp8_scale(const char* name, const Tensor& scale, const Tensor& operan
 
 void check_backend(Backend backend, const Device& device) {
   if (backend == Backend::cpu && device.kind != DeviceKind::cpu) {
-    refuse("backend is \"cpu\" with q on ", device, "; expected \"hopper\", or CPU tensors");
+    refuse("backend is \"cpu\" with q on ", device, "; expected None, or CPU tensors");
   }
   if (backend == Backend::hopper && device.kind != DeviceKind::cuda) {
-    refuse("backend is \"hopper\" with q on ", device, "; expected \"cpu\", or CUDA tensors");
+    refuse("backend is \"hopper\" with q on ", device, "; expected None, or CUDA tensors");
+  }
+  if (backend == Backend::portable && device.kind == DeviceKind::cpu) {
+    refuse("backend is \"portable\" with q on ", device, "; expected None, or GPU tensors");
   }
 }
 

@@ -23,6 +23,14 @@ void* pointer_to(std::uintptr_t address) {
   return reinterpret_cast<void*>(address);  // NOLINT(performance-no-int-to-ptr)
 }
 
+/// Devices are numbered -1 for the CPU, from 0 for CUDA and from here for ROCm.
+constexpr int kFirstRocmDevice = 1 << 16;
+
+Device device_from(int number) {
+  if (number >= kFirstRocmDevice) return {DeviceKind::rocm, number - kFirstRocmDevice};
+  return number < 0 ? Device{} : Device{DeviceKind::cuda, number};
+}
+
 /// A rank above Tensor::kMaxRank is kept, for validate() to refuse by name.
 Tensor tensor_from(nb::handle description) {
   if (description.is_none()) return {};
@@ -37,7 +45,7 @@ Tensor tensor_from(nb::handle description) {
 
   Tensor tensor{.data = pointer_to(nb::cast<std::uintptr_t>(fields[0])),
                 .dtype = nb::cast<DType>(fields[1]),
-                .device = device < 0 ? Device{} : Device{DeviceKind::cuda, device},
+                .device = device_from(device),
                 .rank = static_cast<int>(shape.size())};
   for (int axis = 0; axis < std::min(tensor.rank, Tensor::kMaxRank); ++axis) {
     tensor.shape[axis] = nb::cast<std::int64_t>(shape[axis]);
@@ -51,14 +59,6 @@ Align align_from(std::string_view name) {
   if (name == "start") return Align::start;
   throw std::invalid_argument("align is \"" + std::string(name) +
                               R"("; expected "end" or "start")");
-}
-
-Backend backend_from(std::optional<std::string_view> name) {
-  if (!name) return Backend::automatic;
-  if (name == "cpu") return Backend::cpu;
-  if (name == "hopper") return Backend::hopper;
-  throw std::invalid_argument("backend is \"" + std::string(*name) +
-                              R"("; expected None, "cpu" or "hopper")");
 }
 
 /// What Python knows as a Problem: a whole one, or a stage.
@@ -156,6 +156,15 @@ void run_backward(const Checked& problem, nb::handle out, nb::handle lse, nb::ha
 
 }  // namespace
 
+Backend backend_from(std::optional<std::string_view> name) {
+  if (!name) return Backend::automatic;
+  if (name == "cpu") return Backend::cpu;
+  if (name == "hopper") return Backend::hopper;
+  if (name == "portable") return Backend::portable;
+  throw std::invalid_argument("backend is \"" + std::string(*name) +
+                              R"("; expected None, "cpu", "hopper" or "portable")");
+}
+
 void bind_attention(nb::module_& module) {
   using nb::arg;
 
@@ -168,6 +177,7 @@ void bind_attention(nb::module_& module) {
       .value("int64", DType::int64)
       .value("float8_e4m3fn", DType::float8_e4m3fn);
 
+  module.attr("FIRST_ROCM_DEVICE") = kFirstRocmDevice;
   module.def("addressable", [](nb::handle tensor) { return addressable(tensor_from(tensor)); });
 
   nb::class_<Checked>(module, "Problem")

@@ -1,7 +1,9 @@
-// include/foveal/attention.h for XLA's foreign function interface, on a CPU and on CUDA.
+// include/foveal/attention.h for XLA's foreign function interface, on a CPU, CUDA and ROCm.
 //
 // Everything crosses by name. An option is an attribute, and each buffer has an attribute that
 // holds its position among the operands or the results. What was not given has no attribute.
+#include <nanobind/stl/string_view.h>
+
 #include <algorithm>
 #include <bit>
 #include <optional>
@@ -105,7 +107,6 @@ struct Frame {
   }
 };
 
-/// `backend` is left out: the front end has checked it against the platform.
 Problem problem_of(const Frame& frame) {
   Problem problem;
   problem.q = frame.operand("q");
@@ -134,6 +135,7 @@ Problem problem_of(const Frame& frame) {
   problem.q_scale = frame.operand("q_scale");
   problem.k_scale = frame.operand("k_scale");
   problem.v_scale = frame.operand("v_scale");
+  problem.backend = backend_from(frame.if_given<std::string_view>("backend"));
   return problem;
 }
 
@@ -194,31 +196,36 @@ XLA_FFI_Error* on_cpu(XLA_FFI_CallFrame* call) {
   return handler->Call(call);
 }
 
-template <Pass pass>
-XLA_FFI_Error* on_cuda(XLA_FFI_CallFrame* call) {
+template <DeviceKind kind, Pass pass>
+XLA_FFI_Error* on_gpu(XLA_FFI_CallFrame* call) {
   static const auto* const handler =
       binding()
           .Ctx<ffi::DeviceOrdinal>()
           .Ctx<ffi::PlatformStream<void*>>()
           .To([](ffi::RemainingArgs operands, ffi::RemainingRets results,
                  ffi::Dictionary attributes, std::int32_t ordinal, void* stream) {
-            const Device device{DeviceKind::cuda, ordinal};
+            const Device device{kind, ordinal};
             return guarded(pass, {operands, results, attributes, device, stream});
           })
           .release();
   return handler->Call(call);
 }
 
+template <Pass pass>
+nanobind::capsule handler_for(std::string_view platform) {
+  XLA_FFI_Handler* handler = on_cpu<pass>;
+  if (platform == "cuda") handler = on_gpu<DeviceKind::cuda, pass>;
+  if (platform == "rocm") handler = on_gpu<DeviceKind::rocm, pass>;
+  return {reinterpret_cast<void*>(handler)};
+}
+
 }  // namespace
 
 void bind_xla(nanobind::module_& module) {
-  module.def("xla_handlers", [](bool cuda) {
-    const auto capsule = [](XLA_FFI_Handler* handler) {
-      return nanobind::capsule(reinterpret_cast<void*>(handler));
-    };
+  module.def("xla_handlers", [](std::string_view platform) {
     nanobind::dict handlers;
-    handlers["forward"] = capsule(cuda ? on_cuda<run_forward> : on_cpu<run_forward>);
-    handlers["backward"] = capsule(cuda ? on_cuda<run_backward> : on_cpu<run_backward>);
+    handlers["forward"] = handler_for<run_forward>(platform);
+    handlers["backward"] = handler_for<run_backward>(platform);
     return handlers;
   });
 }

@@ -31,6 +31,7 @@ struct Call {
   const void* sink = nullptr;  ///< [heads], statistics dtype, or null.
   bool deterministic = false;  ///< Gradients must be bitwise repeatable. The forward always is.
   Fp8 fp8{};
+  Backend backend = Backend::automatic;
 
   [[nodiscard]] std::array<Fp8Operand, 3> fp8_operands() const {
     const RealRows real_keys{keys, stage.keys};

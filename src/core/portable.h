@@ -3,6 +3,8 @@
 
 #ifdef __CUDACC__
 #define FOVEAL_SHARED __host__ __device__ __forceinline__
+#elif defined(__HIP__)
+#define FOVEAL_SHARED __attribute__((host, device, always_inline)) inline
 #else
 #define FOVEAL_SHARED inline
 #endif

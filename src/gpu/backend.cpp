@@ -4,7 +4,7 @@
 #include <algorithm>
 
 #include "gpu/bias_gradient.h"
-#include "gpu/hopper_launch.h"
+#include "gpu/launch.h"
 #include "gpu/planner.h"
 #include "gpu/quantizer.h"
 #include "gpu/variants.h"
@@ -14,21 +14,27 @@ namespace {
 
 class Forward {
  public:
-  static Formats formats(const Call& call) { return forward_formats(call); }
+  static Formats formats(const Call& call, const Target& target) {
+    if (!target.hopper || !call.fp8.on) return kRoundedFormats;
+    const bool values = has_fp8_values(call, query_step(Pass::forward, call, target));
+    return {Format::codes, Format::codes, values ? Format::transposed : Format::rounded};
+  }
 
-  Forward(const Call& call, Workspace& workspace)
-      : call_(call), step_(forward_schedule(call)), plan_(reserve_plan(call, workspace)) {
+  Forward(const Call& call, const Target& target, Workspace& workspace)
+      : call_(call),
+        step_(query_step(Pass::forward, call, target)),
+        plan_(reserve_plan(call, workspace)) {
     reserve_work(plan_, step_, workspace);
-    if (options_of(call).fp8_values(step_.tiling)) plan_.key_group = kKeyGroup;
+    if (has_fp8_values(call, step_)) plan_.key_group = kKeyGroup;
   }
 
   void launch(const Stream& stream, const ForwardBuffers& buffers) {
     plan_.queries.blanks[0] = {buffers.out, call_.shape.heads, call_.shape.dim_v};
     plan_.lse = buffers.lse;
     plan_.max_logit = static_cast<float*>(buffers.max_logit);
-    launch_plan(stream, plan_, persistent_blocks(stream, call_));
+    launch_plan(stream, plan_, usable_multiprocessors(stream, call_));
 
-    hopper::Params params{};
+    PassParams params{};
     params.work = plan_.lists[0];
     params.result = buffers.out;
     params.lse = buffers.lse;
@@ -38,6 +44,11 @@ class Forward {
   }
 
  private:
+  static bool has_fp8_values(const Call& call, const Step& step) {
+    const auto* tiling = std::get_if<hopper::Tiling>(&step.tiling);
+    return tiling != nullptr && options_of(call).fp8_values(*tiling);
+  }
+
   const Call& call_;
   Step step_;
   PlanParams plan_;
@@ -45,14 +56,14 @@ class Forward {
 
 class Backward {
  public:
-  static Formats formats(const Call& /*call*/) { return kRoundedFormats; }
+  static Formats formats(const Call&, const Target&) { return kRoundedFormats; }
 
-  Backward(const Call& call, Workspace& workspace)
+  Backward(const Call& call, const Target& target, Workspace& workspace)
       : call_(call),
         shape_(call.shape),
         q_rows_(i64{shape_.batch} * shape_.q_rows),
         k_rows_(i64{shape_.batch} * shape_.k_rows),
-        schedule_(backward_schedule(call)),
+        schedule_(backward_schedule(call, target)),
         plan_(reserve_plan(call, workspace)) {
     const Step& keys = schedule_.back();
     for (const Step& step : schedule_) reserve_work(plan_, step, workspace);
@@ -65,8 +76,9 @@ class Backward {
 
     // A stage's dk and dv are sums already.
     rounds_key_gradients_ = keys.heads.per_item < shape_.group() && !call.stage.given();
+    if (!target.hopper) square_columns_ = keys.dim();
     dq_floats_ =
-        keys.tiling.pass == hopper::Pass::dq_dk_dv ? q_rows_ * shape_.heads * shape_.dim : 0;
+        is_fused(keys.pass()) ? ceil_div<i64>(q_rows_ * shape_.heads, 8) * 8 * keys.dim() : 0;
     dk_floats_ = rounds_key_gradients_ ? k_rows_ * shape_.kv_heads * shape_.dim : 0;
     dv_floats_ = rounds_key_gradients_ ? k_rows_ * shape_.kv_heads * shape_.dim_v : 0;
     sums_ = workspace.take<float>(dq_floats_ + dk_floats_ + dv_floats_);
@@ -77,10 +89,10 @@ class Backward {
     plan_.queries.blanks[0] = {buffers.dq, shape_.heads, shape_.dim};
     plan_.keys.blanks[0] = key_blank(buffers.dk, shape_.dim);
     plan_.keys.blanks[1] = key_blank(buffers.dv, shape_.dim_v);
-    launch_plan(stream, plan_, persistent_blocks(stream, call_));
+    launch_plan(stream, plan_, usable_multiprocessors(stream, call_));
     stream.zero(sums_, static_cast<std::size_t>(dq_floats_ + dk_floats_ + dv_floats_) * 4);
 
-    if (!schedule_.front().tiling.writes_statistics()) {
+    if (!schedule_.front().writes_statistics()) {
       const StatisticsParams params{shape_,           buffers.out,           buffers.dout,
                                     buffers.lse,      buffers.dlse,          plan_.visible_keys,
                                     plan_.statistics, plan_.statistics_rows, call_.stage.given()};
@@ -95,7 +107,7 @@ class Backward {
                                     buffers.dq,
                                     static_cast<float>(call_.scale),
                                     plan_.stage};
-      stream.launch(rowwise.round_dq, threads(dq_floats_ / 8), &params);
+      stream.launch(rowwise.round_dq, threads(q_rows_ * shape_.heads * shape_.dim / 8), &params);
     }
     if (rounds_key_gradients_) {
       const RoundKeyParams params{shape_,     dk_sums(), dv_sums(), plan_.visible_queries,
@@ -111,7 +123,7 @@ class Backward {
   }
 
   void launch_steps(const Stream& stream, const BackwardBuffers& buffers) const {
-    hopper::Params params{};
+    PassParams params{};
     params.lse = buffers.lse;
     params.dlse = buffers.dlse;
     params.dq = buffers.dq;
@@ -154,7 +166,9 @@ class Backward {
     return static_cast<int>(std::clamp<i64>(by_size, 1, ceil_div(1024, head_folds())));
   }
 
-  [[nodiscard]] QuerySums dq_sums() const { return {sums_, q_rows_ * shape_.heads}; }
+  [[nodiscard]] QuerySums dq_sums() const {
+    return {sums_, q_rows_ * shape_.heads, square_columns_};
+  }
   [[nodiscard]] float* dk_sums() const { return sums_ + dq_floats_; }
   [[nodiscard]] float* dv_sums() const { return dk_sums() + dk_floats_; }
 
@@ -181,35 +195,48 @@ class Backward {
   BiasPlan bias_plan_{};
   float* sink_sums_ = nullptr;
   bool rounds_key_gradients_ = false;
-  float* sums_ = nullptr;  // The fp32 sums of dq, dk and dv, where the schedule has them.
+  float* sums_ = nullptr;   // The fp32 sums of dq, dk and dv, where the schedule has them.
+  int square_columns_ = 0;  // See QuerySums.
   i64 dq_floats_ = 0;
   i64 dk_floats_ = 0;
   i64 dv_floats_ = 0;
 };
 
 template <class Direction>
-std::size_t workspace_bytes(const Call& call) {
+std::size_t bytes_on(const Call& call, const Target& target) {
   Workspace workspace;
-  const Quantizer quantizer(call, Direction::formats(call), workspace);
-  const Direction direction(quantizer.call(), workspace);
+  const Quantizer quantizer(call, Direction::formats(call, target), workspace);
+  const Direction direction(quantizer.call(), target, workspace);
   return workspace.bytes();
+}
+
+/// A program can be traced where its card is absent. It then gets enough for any.
+template <class Direction>
+std::size_t workspace_bytes(const Call& call) {
+  if (const auto target = target_if_known(call.device, call.backend)) {
+    return bytes_on<Direction>(call, *target);
+  }
+  std::size_t most = 0;
+  for (const Target& target : kKindsOfTarget) {
+    most = std::max(most, bytes_on<Direction>(call, target));
+  }
+  return most;
 }
 
 template <class Direction, class Buffers>
 void run(const Call& call, const Buffers& buffers, const Resources& resources) {
-  Stream stream(call.device.index, resources.stream);
+  Stream stream(call.device, call.backend, resources.stream);
   if (call.stage.given()) stream.forbid_early_starts();
-  stream.require_hopper();
   Workspace workspace(resources.workspace);
-  const Quantizer quantizer(call, Direction::formats(call), workspace);
-  Direction direction(quantizer.call(), workspace);
+  const Quantizer quantizer(call, Direction::formats(call, stream.target()), workspace);
+  Direction direction(quantizer.call(), stream.target(), workspace);
   quantizer.launch(stream);
   direction.launch(stream, buffers);
 }
 
 }  // namespace
 
-const Kernels& hopper_kernels() {
+const Kernels& kernels() {
   static constexpr Kernels kKernels{workspace_bytes<Forward>, workspace_bytes<Backward>,
                                     run<Forward, ForwardBuffers>, run<Backward, BackwardBuffers>};
   return kKernels;

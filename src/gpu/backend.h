@@ -4,6 +4,6 @@
 
 namespace foveal::gpu {
 
-const Kernels& hopper_kernels();
+const Kernels& kernels();
 
 }  // namespace foveal::gpu

@@ -1,6 +1,6 @@
 #include "gpu/bias_gradient.h"
 
-#include "gpu/hopper_launch.h"
+#include "gpu/launch.h"
 #include "gpu/variants.h"
 
 namespace foveal::gpu {
@@ -44,8 +44,7 @@ BiasPlan reserve_bias_gradient(const Call& call, PlanParams& plan, Workspace& wo
 }
 
 void launch_bias_gradient(const Stream& stream, const Call& call, const PlanParams& plan,
-                          BiasPlan bias_plan, const BackwardBuffers& buffers,
-                          hopper::Params& params) {
+                          BiasPlan bias_plan, const BackwardBuffers& buffers, PassParams& params) {
   BiasShape own = call.bias.shape;
   if (own.k_rows > 1) own.k_rows = call.shape.k_rows;
   const i64 elements = i64{own.batch} * own.heads * own.q_rows * own.k_rows;
@@ -58,7 +57,8 @@ void launch_bias_gradient(const Stream& stream, const Call& call, const PlanPara
     params.bias_plan = bias_plan;
     params.dbias = buffers.dbias;
     params.diagonals = plan.diagonals;
-    launch_step(stream, call, plan, bias_gradient_step(call), params, {}, buffers.dout);
+    launch_step(stream, call, plan, query_step(Pass::dbias, call, stream.target()), params, {},
+                buffers.dout);
     if (!shared_by_queries(call)) return;
   }
   const BiasSumParams sums{call.shape,

@@ -2,8 +2,8 @@
 #pragma once
 
 #include "core/call.h"
-#include "gpu/driver.h"
-#include "gpu/kernels/hopper/params.h"
+#include "gpu/kernels/pass.h"
+#include "gpu/stream.h"
 #include "gpu/workspace.h"
 
 namespace foveal::gpu {
@@ -13,7 +13,6 @@ BiasPlan reserve_bias_gradient(const Call& call, PlanParams& plan, Workspace& wo
 
 /// After the plan and the row statistics. `params` holds the rest of the backward's buffers.
 void launch_bias_gradient(const Stream& stream, const Call& call, const PlanParams& plan,
-                          BiasPlan bias_plan, const BackwardBuffers& buffers,
-                          hopper::Params& params);
+                          BiasPlan bias_plan, const BackwardBuffers& buffers, PassParams& params);
 
 }  // namespace foveal::gpu

@@ -45,7 +45,7 @@ class Digest {
 
 std::string key_of(const Program& program) {
   Digest digest;
-  digest.add(compiler_version()).add(program.file);
+  digest.add(compiler_version(program.vendor)).add(program.file);
   for (const std::string& option : program.options) digest.add(option);
   for (const Source& source : sources()) digest.add(source.name).add(source.text);
   return digest.hex();

@@ -1,83 +1,79 @@
 #include "gpu/compiler.h"
 
-#include <array>
-#include <cstdlib>
-#include <filesystem>
 #include <memory>
 #include <mutex>
 
+#include "gpu/compiler_api.h"
+#include "gpu/hip_api.h"
 #include "gpu/shared_library.h"
 #include "gpu/sources.h"
 
 namespace foveal::gpu {
 namespace {
 
-struct Folders {
+struct AddedFolders {
   std::mutex mutex;
-  std::vector<std::string> added;
+  Folders paths;
 };
 
-Folders& folders() {
-  static Folders instance;
+AddedFolders& added() {
+  static AddedFolders instance;
   return instance;
 }
 
-/// A copy that the framework has loaded comes first, as it is known to suit the driver.
-void* open_compiler() {
-  constexpr std::array kNames{"libnvrtc.so.13", "libnvrtc.so.12"};
-  for (const char* name : kNames) {
-    if (void* library = dlopen(name, RTLD_NOW | RTLD_NOLOAD)) return library;
-  }
-  std::vector<std::filesystem::path> places;
-  {
-    const std::lock_guard lock(folders().mutex);
-    places.assign(folders().added.begin(), folders().added.end());
-  }
-  places.emplace_back();  // The system's search path.
-  if (const char* home = std::getenv("CUDA_HOME")) places.emplace_back(home) /= "lib64";
-  places.emplace_back("/usr/local/cuda/lib64");
-  std::string tried;
-  for (const auto& place : places) {
-    for (const char* name : kNames) {
-      if (void* library = dlopen((place / name).c_str(), RTLD_NOW)) return library;
-    }
-    tried += (tried.empty() ? "" : ", ") + (place.empty() ? "the library path" : place.string());
-  }
-  throw std::runtime_error("cannot find NVRTC (libnvrtc.so.13 or .12) in " + tried +
-                           ". It comes with PyTorch's CUDA builds, and with "
-                           "`pip install nvidia-cuda-nvrtc`");
+void* open_nvrtc() {
+  Folders folders = cuda_folders();
+  const std::lock_guard lock(added().mutex);
+  folders.insert(folders.begin(), added().paths.begin(), added().paths.end());
+  return open_library(
+      "NVRTC", {"libnvrtc.so.13", "libnvrtc.so.12"}, folders,
+      "It comes with PyTorch's CUDA builds, and with `pip install nvidia-cuda-nvrtc`");
+}
+
+/// The one beside the runtime suits it.
+void* open_hiprtc() {
+  Folders folders = rocm_folders();
+  folders.insert(folders.begin(), folder_of(dlsym(hip::library(), "hipGetDevice")));
+  return open_library("hipRTC", {"libhiprtc.so.7", "libhiprtc.so.6", "libhiprtc.so"}, folders,
+                      "It comes with ROCm, and with PyTorch's ROCm builds");
 }
 
 struct Compiler {
-  void* library = open_compiler();
-  Symbol<int(int*, int*)> get_version{library, "nvrtcVersion"};
-  Symbol<const char*(int)> error_string{library, "nvrtcGetErrorString"};
-  Symbol<int(void**, const char*, const char*, int, const char* const*, const char* const*)> create{
-      library, "nvrtcCreateProgram"};
-  Symbol<int(void**)> destroy{library, "nvrtcDestroyProgram"};
-  Symbol<int(void*, int, const char* const*)> compile{library, "nvrtcCompileProgram"};
-  Symbol<int(void*, std::size_t*)> log_size{library, "nvrtcGetProgramLogSize"};
-  Symbol<int(void*, char*)> log{library, "nvrtcGetProgramLog"};
-  Symbol<int(void*, std::size_t*)> binary_size{library, "nvrtcGetCUBINSize"};
-  Symbol<int(void*, char*)> binary{library, "nvrtcGetCUBIN"};
-  std::string version;
+  bool amd;
+  void* library = amd ? open_hiprtc() : open_nvrtc();
+  Symbol<rtc::Version> get_version{library, amd ? "hiprtcVersion" : "nvrtcVersion"};
+  Symbol<rtc::GetErrorString> error_string{library,
+                                           amd ? "hiprtcGetErrorString" : "nvrtcGetErrorString"};
+  Symbol<rtc::CreateProgram> create{library, amd ? "hiprtcCreateProgram" : "nvrtcCreateProgram"};
+  Symbol<rtc::DestroyProgram> destroy{library,
+                                      amd ? "hiprtcDestroyProgram" : "nvrtcDestroyProgram"};
+  Symbol<rtc::CompileProgram> compile{library,
+                                      amd ? "hiprtcCompileProgram" : "nvrtcCompileProgram"};
+  Symbol<rtc::GetProgramLogSize> log_size{
+      library, amd ? "hiprtcGetProgramLogSize" : "nvrtcGetProgramLogSize"};
+  Symbol<rtc::GetProgramLog> log{library, amd ? "hiprtcGetProgramLog" : "nvrtcGetProgramLog"};
+  Symbol<rtc::GetCodeSize> binary_size{library, amd ? "hiprtcGetCodeSize" : "nvrtcGetCUBINSize"};
+  Symbol<rtc::GetCode> binary{library, amd ? "hiprtcGetCode" : "nvrtcGetCUBIN"};
+  std::string version = amd ? "hipRTC " : "NVRTC ";
 
-  Compiler() {
+  explicit Compiler(Vendor vendor) : amd(vendor == Vendor::amd) {
     int major = 0;
     int minor = 0;
     check(get_version(&major, &minor));
-    version = std::to_string(major) + "." + std::to_string(minor);
-    // NVRTC opens this library by its bare name, which a wheel's folder does not answer to.
-    Dl_info info{};
-    if (dladdr(get_version.address(), &info) != 0) {
-      const auto folder = std::filesystem::path(info.dli_fname).parent_path();
-      dlopen((folder / ("libnvrtc-builtins.so." + version)).c_str(), RTLD_NOW);
+    const std::string number = std::to_string(major) + "." + std::to_string(minor);
+    version += number;
+    if (amd) {  // That number stays the same from one release to the next.
+      version += " of HIP " + std::to_string(hip::release());
+      return;
     }
+    // NVRTC opens this library by its bare name, which a wheel's folder does not answer to.
+    const auto builtins = folder_of(get_version.address()) / ("libnvrtc-builtins.so." + number);
+    dlopen(builtins.c_str(), RTLD_NOW);
   }
 
   void check(int status, const std::string& detail = "") const {
     if (status != 0) {
-      throw std::runtime_error("NVRTC " + version + " failed: " + error_string(status) + detail);
+      throw std::runtime_error(version + " failed: " + error_string(status) + detail);
     }
   }
 
@@ -86,27 +82,32 @@ struct Compiler {
     std::size_t size = 0;
     check(get_size(program, &size));
     std::string bytes(size, '\0');
-    check(get(program, bytes.data()));
+    if (size > 0) check(get(program, bytes.data()));
     return bytes;
   }
 };
 
+template <Vendor kVendor>
 const Compiler& compiler() {
-  static const Compiler instance;
+  static const Compiler instance(kVendor);
   return instance;
+}
+
+const Compiler& compiler(Vendor vendor) {
+  return vendor == Vendor::amd ? compiler<Vendor::amd>() : compiler<Vendor::nvidia>();
 }
 
 }  // namespace
 
 void add_compiler_folder(const std::string& folder) {
-  const std::lock_guard lock(folders().mutex);
-  folders().added.push_back(folder);
+  const std::lock_guard lock(added().mutex);
+  added().paths.emplace_back(folder);
 }
 
-std::string compiler_version() { return compiler().version; }
+std::string compiler_version(Vendor vendor) { return compiler(vendor).version; }
 
 Compiled compile(const Program& program) {
-  const Compiler& nvrtc = compiler();
+  const Compiler& rtc = compiler(program.vendor);
   std::vector<const char*> names;
   std::vector<const char*> texts;
   for (const Source& source : sources()) {
@@ -119,16 +120,16 @@ Compiled compile(const Program& program) {
 
   const std::string text = "#include \"" + program.file + "\"\n";
   void* handle = nullptr;
-  nvrtc.check(nvrtc.create(&handle, text.c_str(), "variant.cu", static_cast<int>(names.size()),
-                           texts.data(), names.data()));
-  const auto destroy = [&](void* created) { nvrtc.destroy(&created); };
+  rtc.check(rtc.create(&handle, text.c_str(), "variant.cu", static_cast<int>(names.size()),
+                       texts.data(), names.data()));
+  const auto destroy = [&](void* created) { rtc.destroy(&created); };
   const std::unique_ptr<void, decltype(destroy)> owner(handle, destroy);
 
-  const int status = nvrtc.compile(handle, static_cast<int>(options.size()), options.data());
-  std::string log = nvrtc.read(handle, nvrtc.log_size, nvrtc.log);
+  const int status = rtc.compile(handle, static_cast<int>(options.size()), options.data());
+  std::string log = rtc.read(handle, rtc.log_size, rtc.log);
   std::erase(log, '\0');
-  nvrtc.check(status, " in " + program.file + "\n" + log);
-  return {nvrtc.read(handle, nvrtc.binary_size, nvrtc.binary), log};
+  rtc.check(status, " in " + program.file + "\n" + log);
+  return {rtc.read(handle, rtc.binary_size, rtc.binary), log};
 }
 
 }  // namespace foveal::gpu

@@ -1,7 +1,7 @@
 #include "gpu/hopper_launch.h"
 
-#include <numbers>
-
+#include "gpu/cuda.h"
+#include "gpu/kernels/quantize.h"
 #include "gpu/planner.h"
 #include "gpu/variants.h"
 
@@ -62,51 +62,30 @@ u64 piece_limit(const Bias& bias) {
   return end % 16 == 0 ? ~u64{0} : end / 16 * 16;  // Only pieces that hold a value are ever read.
 }
 
-void set_scores(hopper::Params& params, const Call& call) {
-  const double softcap = call.scores.softcap;
-  const double logit_scale = softcap > 0 ? softcap : call.scale;
-  params.scale = static_cast<float>(call.scale);
-  params.tanh_scale = softcap > 0 ? static_cast<float>(call.scale / softcap) : 0;
-  params.logit_scale = static_cast<float>(logit_scale);
-  params.scale2 =
-      static_cast<float>((options_of(call).adds() ? 1 : logit_scale) * std::numbers::log2e);
-  params.alibi = static_cast<const float*>(call.scores.alibi);
-  params.bias = call.bias.view;
-  params.bias_piece_limit = piece_limit(call.bias);
-  params.fp8 = call.fp8;
-  params.dropout = call.dropout;
-  params.gain = static_cast<float>(call.dropout.gain());
-}
-
 }  // namespace
 
-void launch_step(const Stream& stream, const Call& call, const PlanParams& plan, const Step& step,
-                 hopper::Params& params, const View& out, const View& dout) {
+void launch_hopper(const Stream& stream, const Call& call, const hopper::Tiling& tiling,
+                   const PassParams& common, const View& out, const View& dout) {
   const Shape& shape = call.shape;
-  if (shape.batch == 0 || shape.q_rows == 0 || shape.k_rows == 0) return;  // The plan did it all.
-  const hopper::Tiling& tiling = step.tiling;
   const bool by_queries = tiling.queries_resident();
   const Boxes queries{shape.batch, shape.q_rows, shape.heads,
-                      by_queries ? hopper::kWarpgroupRows : tiling.tile_rows, step.heads.fold_log2};
+                      by_queries ? hopper::kWarpgroupRows : tiling.tile_rows, common.fold_log2};
   const Boxes keys{shape.batch, shape.k_rows, shape.kv_heads,
                    by_queries ? tiling.tile_rows : hopper::kWarpgroupRows, 0};
+  hopper::Params params{};
+  static_cast<PassParams&>(params) = common;
   params.q = map_of(call.q, queries, shape.dim, call.fp8.on ? 1 : 2);
   params.k = map_of(call.k, keys, shape.dim, call.fp8.on ? 1 : 2);
   params.v = options_of(call).fp8_values(tiling) ? transposed_map(call.v, shape, tiling)
                                                  : map_of(call.v, keys, shape.dim_v);
-  if (tiling.pass != hopper::Pass::forward) params.dout = map_of(dout, queries, shape.dim_v);
+  if (tiling.pass != Pass::forward) params.dout = map_of(dout, queries, shape.dim_v);
   if (tiling.writes_statistics()) params.out = map_of(out, queries, shape.dim_v);
 
-  params.shape = shape;
-  params.fold_log2 = step.heads.fold_log2;
-  params.heads_per_item = step.heads.per_item;
-  params.deterministic = call.deterministic;
-  set_scores(params, call);
-  params.stage = plan.stage;
-  params.visible_keys = plan.visible_keys;
-  params.visible_queries = plan.visible_queries;
+  params.bias_piece_limit = piece_limit(call.bias);
+  params.fp8 = call.fp8;
   stream.launch(hopper_kernel(stream, call.dtype, tiling, options_of(call)),
-                {persistent_blocks(stream, call), tiling.threads(), hopper::kSharedBytes}, &params);
+                {usable_multiprocessors(stream, call), tiling.threads(), hopper::kSharedBytes},
+                &params);
 }
 
 }  // namespace foveal::gpu

@@ -1,15 +1,13 @@
 #pragma once
 
 #include "core/call.h"
-#include "gpu/driver.h"
 #include "gpu/kernels/hopper/params.h"
-#include "gpu/tilings.h"
+#include "gpu/stream.h"
 
 namespace foveal::gpu {
 
-/// Completes `params`, which holds the step's work list and results, and launches the step over the
-/// plan. `out` and `dout` are the backward's inputs.
-void launch_step(const Stream& stream, const Call& call, const PlanParams& plan, const Step& step,
-                 hopper::Params& params, const View& out = {}, const View& dout = {});
+/// Adds the copy engine's maps to `common`, and launches.
+void launch_hopper(const Stream& stream, const Call& call, const hopper::Tiling& tiling,
+                   const PassParams& common, const View& out, const View& dout);
 
 }  // namespace foveal::gpu

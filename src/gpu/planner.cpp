@@ -81,12 +81,13 @@ PlanParams reserve_plan(const Call& call, Workspace& workspace) {
 }
 
 void reserve_work(PlanParams& plan, const Step& step, Workspace& workspace) {
-  const bool of_queries = step.tiling.queries_resident();
+  const bool of_queries = queries_resident(step.pass());
   const Side& side = of_queries ? plan.queries : plan.keys;
   WorkList& work = plan.lists[plan.list_count++];
   work.of_queries = of_queries;
-  work.block_rows = step.tiling.block_rows() >> (of_queries ? step.heads.fold_log2 : 0);
-  work.tile_rows = step.tiling.tile_rows >> (of_queries ? 0 : step.heads.fold_log2);
+  work.blocks = step.blocks;
+  work.block_rows = step.block_rows() >> (of_queries ? step.heads.fold_log2 : 0);
+  work.tile_rows = step.tile_rows() >> (of_queries ? 0 : step.heads.fold_log2);
   work.heads = plan.shape.heads / step.heads.per_item;
 
   const i64 rows = i64{plan.shape.batch} * side.rows;
@@ -98,18 +99,18 @@ void reserve_work(PlanParams& plan, const Step& step, Workspace& workspace) {
   work.first_item = workspace.take<int>(runs);
 }
 
-int persistent_blocks(const Stream& stream, const Call& call) {
+int usable_multiprocessors(const Stream& stream, const Call& call) {
   // A block that holds its multiprocessor to the end would keep a stage's exchange from starting.
   constexpr int kForCommunication = 8;
   const int all = stream.multiprocessors();
   return call.stage.given() ? all - std::min(kForCommunication, all / 16) : all;
 }
 
-void launch_plan(const Stream& stream, PlanParams& plan, int blocks) {
-  for (WorkList& work : plan.lists) work.blocks = blocks;
+void launch_plan(const Stream& stream, PlanParams& plan, int multiprocessors) {
+  for (WorkList& work : plan.lists) work.blocks *= multiprocessors;
   const PlanKernels& kernels = plan_kernels(stream);
   stream.launch(kernels.documents, {1, kPlanThreads}, &plan);
-  stream.launch(kernels.work, {std::max(blocks, kMaxWorkLists + 1), kPlanThreads}, &plan);
+  stream.launch(kernels.work, {std::max(multiprocessors, kMaxWorkLists + 1), kPlanThreads}, &plan);
 }
 
 }  // namespace foveal::gpu

@@ -2,9 +2,9 @@
 #pragma once
 
 #include "core/call.h"
-#include "gpu/driver.h"
 #include "gpu/kernels/plan.h"
-#include "gpu/tilings.h"
+#include "gpu/schedule.h"
+#include "gpu/stream.h"
 #include "gpu/workspace.h"
 
 namespace foveal::gpu {
@@ -15,10 +15,10 @@ PlanParams reserve_plan(const Call& call, Workspace& workspace);
 /// Adds the list that `step` draws from.
 void reserve_work(PlanParams& plan, const Step& step, Workspace& workspace);
 
-/// How many blocks an attention kernel gets: one per multiprocessor, but for a few in a stage.
-int persistent_blocks(const Stream& stream, const Call& call);
+/// The multiprocessors that an attention kernel fills with blocks: all, but for a few in a stage.
+int usable_multiprocessors(const Stream& stream, const Call& call);
 
-/// `blocks` will draw from each work list.
-void launch_plan(const Stream& stream, PlanParams& plan, int blocks);
+/// Blocks on that many multiprocessors will draw from each work list.
+void launch_plan(const Stream& stream, PlanParams& plan, int multiprocessors);
 
 }  // namespace foveal::gpu

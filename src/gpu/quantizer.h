@@ -4,8 +4,8 @@
 #include <array>
 
 #include "core/call.h"
-#include "gpu/driver.h"
 #include "gpu/kernels/quantize.h"
+#include "gpu/stream.h"
 #include "gpu/workspace.h"
 
 namespace foveal::gpu {

@@ -1,12 +1,28 @@
-// NVIDIA's libraries load at run time, so that one build works with and without them.
+// The vendors' libraries load at run time, so that one build works with and without them.
 #pragma once
 
 #include <dlfcn.h>
 
+#include <filesystem>
 #include <stdexcept>
 #include <string>
+#include <vector>
 
 namespace foveal::gpu {
+
+/// An empty path stands for the system's search path.
+using Folders = std::vector<std::filesystem::path>;
+
+/// That, and where a toolkit is installed.
+Folders cuda_folders();
+Folders rocm_folders();
+
+/// Of the library that holds the address.
+std::filesystem::path folder_of(void* address);
+
+/// A copy that the framework has loaded comes first. The error ends in `advice`.
+void* open_library(const char* title, const std::vector<const char*>& names, const Folders& folders,
+                   const char* advice);
 
 /// A function of a library that is never unloaded.
 template <class Signature>
@@ -18,8 +34,8 @@ class Symbol<Result(Arguments...)> {
   Symbol(void* library, const char* name)
       : name_(name), function_(reinterpret_cast<Result (*)(Arguments...)>(dlsym(library, name))) {
     if (function_ == nullptr) {
-      throw std::runtime_error(std::string("the installed CUDA libraries lack ") + name +
-                               "; Foveal needs CUDA 12.1 or later");
+      throw std::runtime_error(std::string("the installed GPU libraries lack ") + name +
+                               "; Foveal needs CUDA 12.1 or ROCm 6, or later");
     }
   }
 

@@ -6,8 +6,8 @@
 
 #include "foveal/tensor.h"
 #include "gpu/compiler.h"
-#include "gpu/driver.h"
-#include "gpu/kernels/hopper/params.h"
+#include "gpu/schedule.h"
+#include "gpu/stream.h"
 
 namespace foveal::gpu {
 
@@ -34,9 +34,11 @@ const BiasRowKernels& bias_row_kernels(const Stream& stream, DType dtype);
 const QuantizeKernels& quantize_kernels(const Stream& stream, DType dtype);
 Function encode_kernel(const Stream& stream, DType dtype);
 Function hopper_kernel(const Stream& stream, DType dtype, const hopper::Tiling& tiling,
-                       hopper::Options options);
+                       Options options);
+Function portable_kernel(const Stream& stream, DType dtype, const portable::Tiling& tiling,
+                         Options options);
 
-/// Every program that a call can need, by a name such as "forward-128x128-bf16-softcap".
-std::map<std::string, Program> all_programs();
+/// Every program that a call can need there, by a name such as "forward-128x128-bf16-softcap".
+std::map<std::string, Program> all_programs(const Target& target);
 
 }  // namespace foveal::gpu

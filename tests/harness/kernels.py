@@ -4,12 +4,25 @@ same ones at the same time."""
 import os
 import re
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import torch
 
 from foveal import _core
 from harness.score_tables import SCORES
 from harness.tables import kernel_dims
+
+
+def target(portable=False):
+    """What the GPU tests' kernels are compiled for. Without a GPU, that is Hopper."""
+    name = "sm_90"
+    if torch.cuda.is_available():
+        card = torch.cuda.get_device_properties(0)
+        name = (
+            card.gcnArchName.split(":")[0] if torch.version.hip else f"sm_{card.major}{card.minor}"
+        )
+    forced = portable or "portable_site" in os.environ.get("PYTHONPATH", "")
+    return "sm_90a" if name == "sm_90" and not forced else name
 
 
 def _family(case):
@@ -33,7 +46,7 @@ def needed(cases, staged_cases=()):
     families |= {f"{_family(case)}-stage-fp8" for case in staged_cases if case.fp8}
     return [
         name
-        for name in _core.variants()
+        for name in _core.variants(target())
         if not re.search(r"\dx\d", name)
         or name.removesuffix("-narrow").partition("-")[2] in families
     ]
@@ -44,4 +57,8 @@ def compile_share(cases, staged_cases):
     workers = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1"))
     worker = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
     with ThreadPoolExecutor(max(1, len(os.sched_getaffinity(0)) // workers)) as pool:
-        list(pool.map(_core.warm, needed(cases, staged_cases)[worker::workers]))
+        list(
+            pool.map(
+                partial(_core.warm, target=target()), needed(cases, staged_cases)[worker::workers]
+            )
+        )

@@ -58,7 +58,7 @@ class _Options(TypedDict, total=False):
     head_offset: int | _Array
     deterministic: bool
     fp8: _Fp8
-    backend: Literal["cpu", "hopper"] | None
+    backend: Literal["cpu", "hopper", "portable"] | None
     cp: ContextParallel | None
 
 
@@ -98,7 +98,7 @@ def attention(
     head_offset: int | _Array = 0,
     deterministic: bool = False,
     fp8: _Fp8 = False,
-    backend: Literal["cpu", "hopper"] | None = None,
+    backend: Literal["cpu", "hopper", "portable"] | None = None,
     cp: ContextParallel | None = None,
     return_stats: bool = False,
 ) -> Array | tuple[Array, Stats]:
@@ -152,7 +152,9 @@ def attention(
     for name, factor in zip(FP8_SCALES, read.fp8_scales(fp8), strict=False):
         operands[name] = _fp8_scale(name, factor, operands[name[0]])
     # A CPU takes all that a GPU does. Lowering, which knows the platform, checks the rest.
-    on_any_platform = options._replace(backend=None) if backend == "hopper" else options
+    on_any_platform = (
+        options._replace(backend=None) if backend in ("hopper", "portable") else options
+    )
     if cp is None:
         problem(operands, on_any_platform, "cpu")
     else:

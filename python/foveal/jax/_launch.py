@@ -21,8 +21,8 @@ from foveal._arguments import DOCUMENT_ARRAYS, FP8_SCALES, Options, unknown_dtyp
 from foveal.jax._call import AXES, DIFFERENTIABLE, Arrays, Call, so_far
 
 _INPUTS = (*DIFFERENTIABLE, "alibi", *DOCUMENT_ARRAYS, *FP8_SCALES)
-_DEVICE = {"cpu": -1, "cuda": 0}
-_HEAD_MULTIPLE = {"cpu": 1, "cuda": 8}
+_DEVICE = {"cpu": -1, "cuda": 0, "rocm": _core.FIRST_ROCM_DEVICE}
+_HEAD_MULTIPLE = {"cpu": 1, "cuda": 8, "rocm": 8}
 
 
 def problem(
@@ -119,8 +119,8 @@ def _register() -> Primitive:
     primitive.def_abstract_eval(_result_avals)
     # Reached only under jax.disable_jit().
     primitive.def_impl(jax.disable_jit(False)(jax.jit(primitive.bind, static_argnames=_STATIC)))
-    for platform, xla_name in (("cpu", "cpu"), ("cuda", "CUDA")):
-        for direction, handler in _core.xla_handlers(platform == "cuda").items():
+    for platform, xla_name in (("cpu", "cpu"), ("cuda", "CUDA"), ("rocm", "ROCM")):
+        for direction, handler in _core.xla_handlers(platform).items():
             jax.ffi.register_ffi_target(f"foveal_{direction}", handler, platform=xla_name)
         rule = mlir.lower_fun(partial(_lower, platform), multiple_results=True)
         mlir.register_lowering(primitive, rule, platform=platform)

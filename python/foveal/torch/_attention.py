@@ -50,7 +50,7 @@ class _Options(TypedDict, total=False):
     head_offset: int
     deterministic: bool
     fp8: _Fp8
-    backend: Literal["cpu", "hopper"] | None
+    backend: Literal["cpu", "hopper", "portable"] | None
     cp: ContextParallel | None
 
 
@@ -90,7 +90,7 @@ def attention(
     head_offset: int = 0,
     deterministic: bool = False,
     fp8: _Fp8 = False,
-    backend: Literal["cpu", "hopper"] | None = None,
+    backend: Literal["cpu", "hopper", "portable"] | None = None,
     cp: ContextParallel | None = None,
     return_stats: bool = False,
 ) -> Tensor | tuple[Tensor, Stats]:
@@ -137,7 +137,7 @@ def attention(
         fp8: `True` quantises q, k and v to e4m3, which Hopper's forward pass multiplies faster.
             For q, k and v that are `float8_e4m3fn` already, `(q_scale, k_scale, v_scale)`: what
             their values are multiplied by, each a number or one per head. `out` is then bfloat16.
-        backend: Forces a back end; `None` picks it from q's device.
+        backend: Forces a back end; `None` picks the fastest for q's device.
         cp: Attend across ranks, in place of the three document arguments. q, k, v and the query
             axis of `bias` hold this rank's rows.
         return_stats: Return `(out, Stats(lse, max_logit))`.

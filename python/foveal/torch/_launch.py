@@ -37,13 +37,25 @@ def statistics_dtype(q: Tensor) -> torch.dtype:
     return torch.float64 if q.dtype is torch.float64 else torch.float32
 
 
+def _number_on_rocm(tensor: Tensor) -> int:
+    return _core.FIRST_ROCM_DEVICE + tensor.get_device() if tensor.is_cuda else _CPU
+
+
+# PyTorch's ROCm builds call their devices "cuda" too.
+_device_number: Callable[[Tensor], int] = (
+    _number_on_rocm if torch.version.hip else Tensor.get_device
+)
+
+
 def _describe(tensor: Tensor) -> _core._Tensor:
     dtype = _DTYPES[tensor.dtype]
-    return tensor.data_ptr(), dtype, tensor.get_device(), tensor.shape, tensor.stride()
+    return tensor.data_ptr(), dtype, _device_number(tensor), tensor.shape, tensor.stride()
 
 
 def _describe_traced(tensor: Tensor) -> _core._Tensor:
     device = (tensor.device.index or 0) if tensor.is_cuda else _CPU
+    if tensor.is_cuda and torch.version.hip:
+        device += _core.FIRST_ROCM_DEVICE
     return 0, _DTYPES[tensor.dtype], device, tensor.shape, (0,) * tensor.ndim
 
 
@@ -194,7 +206,7 @@ def check(inputs: Sequence[Any]) -> None:
 
 def check_stage(inputs: Sequence[Any], total: int) -> None:
     """Validates one rank's part of a problem of `total` rows."""
-    pieces = 0, _core.DType.int32, inputs[0].get_device(), (1, 2), (2, 1)
+    pieces = 0, _core.DType.int32, _device_number(inputs[0]), (1, 2), (2, 1)
     _problem(inputs, stage=(pieces, pieces, 1, total, None, None, None))
 
 

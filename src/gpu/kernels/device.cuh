@@ -3,7 +3,12 @@
 
 #include "core/portable.h"
 
-#define FOVEAL_DEVICE __device__ __forceinline__
+#ifdef FOVEAL_AMD
+#include "gpu/kernels/amd.cuh"
+#else
+#include "gpu/kernels/nvidia.cuh"
+#endif
+
 #define FOVEAL_UNROLL _Pragma("unroll")
 
 namespace foveal::gpu {
@@ -12,45 +17,24 @@ constexpr u32 kAllLanes = 0xffffffffU;
 constexpr float kLog2E = 1.4426950408889634F;
 constexpr float kLn2 = 0.6931471805599453F;
 
+/// The host gives every field of the variant as one of these.
+struct Field {
+  int value;
+
+  template <class T>
+  FOVEAL_DEVICE constexpr operator T() const {  // NOLINT(google-explicit-constructor)
+    return static_cast<T>(value);
+  }
+};
+
 FOVEAL_DEVICE float infinity() { return __int_as_float(0x7f800000); }
 FOVEAL_DEVICE float not_a_number() { return __int_as_float(0x7fffffff); }
 
 FOVEAL_DEVICE int thread_index() { return static_cast<int>(threadIdx.x); }
 FOVEAL_DEVICE int lane_index() { return static_cast<int>(threadIdx.x % 32); }
 
-/// Every kernel calls this before it touches global memory. Kernels are launched while the one
-/// before them still runs, so that their start-up is hidden.
-FOVEAL_DEVICE void wait_for_earlier_kernels() {
-  asm volatile("griddepcontrol.wait;" ::: "memory");
-  asm volatile("griddepcontrol.launch_dependents;");
-}
-
 /// Tells the compiler that all lanes hold the same value, so that it may use uniform registers.
 FOVEAL_DEVICE int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
-
-FOVEAL_DEVICE float fast_exp2(float x) {
-  float y;
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
-  return y;
-}
-
-FOVEAL_DEVICE float fast_log2(float x) {
-  float y;
-  asm("lg2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
-  return y;
-}
-
-FOVEAL_DEVICE float fast_tanh(float x) {
-  float y;
-  asm("tanh.approx.f32 %0, %1;" : "=f"(y) : "f"(x));
-  return y;
-}
-
-FOVEAL_DEVICE float fast_reciprocal(float x) {
-  float y;
-  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
-  return y;
-}
 
 /// Reductions over the lanes that differ only in the bits from `first` up to, not including,
 /// `last`.

@@ -13,6 +13,24 @@ namespace foveal::gpu {
 
 using Element = unsigned short;
 
+#ifdef FOVEAL_AMD
+
+FOVEAL_DEVICE u32 pack(float first, float second) {
+  const auto rounded = FOVEAL_FLOAT16 ? to_float16 : to_bfloat16;
+  return rounded(first) | rounded(second) << 16;
+}
+
+FOVEAL_DEVICE float2 unpack(u32 pair) {
+  if (FOVEAL_FLOAT16) return {from_float16(pair), from_float16(pair >> 16)};
+  return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000U)};
+}
+
+FOVEAL_DEVICE void store_if(bool wanted, Element* target, uint4 pairs) {
+  if (wanted) *reinterpret_cast<uint4*>(target) = pairs;
+}
+
+#else
+
 FOVEAL_DEVICE u32 pack(float first, float second) {
   u32 pair;
   asm("cvt.rn." FOVEAL_ELEMENT "x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(second), "f"(first));
@@ -38,6 +56,8 @@ FOVEAL_DEVICE void store_if(bool wanted, Element* target, uint4 pairs) {
           target),
       "r"(pairs.x), "r"(pairs.y), "r"(pairs.z), "r"(pairs.w), "r"(wanted ? 1 : 0));
 }
+
+#endif
 
 /// One element of an array of the variant's type, or of fp32.
 FOVEAL_DEVICE void store_value(void* array, i64 index, bool float32, float value) {

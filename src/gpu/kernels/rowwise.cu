@@ -88,9 +88,7 @@ extern "C" __global__ __launch_bounds__(kRowwiseThreads) void foveal_round_dq(
   wait_for_earlier_kernels();
   const Place place(params.shape.heads, params.shape.dim / 8);
   if (place.flat_row >= params.rows.rows) return;
-  const i64 index = params.rows.index(place.flat_row, place.head);
-  const float* sums = params.sums.row(place.part / 8, index) +
-                      QuerySums::group_offset(place.part % 8, static_cast<int>(index));
+  const float* sums = params.sums.group(params.rows.index(place.flat_row, place.head), place.part);
   Element* dq = place.in<Element>(params.dq, params.shape.q_rows) + 8 * place.part;
   if (!params.stage.given()) {
     const uint4 rounded = round_eight(sums, params.scale);

@@ -1,8 +1,7 @@
 // dbias = P * (dO V^T - delta), summed over the axes along which the bias is broadcast.
 //
-// A block owns a tile of dbias and adds its terms in a fixed order, so the result is repeatable and
-// needs no scratch of its size. Tiles lie on a grid over the storage rows, whatever the documents.
-// Each term is one item on the board, with all four operands streamed.
+// Each term of a tile is one item on the board, with all four operands streamed.
+#include "gpu/kernels/bias_terms.cuh"
 #include "gpu/kernels/hopper/resident_queries.cuh"
 
 namespace foveal::gpu::hopper {
@@ -39,83 +38,51 @@ struct Layout {
 /// The scheduler warp: draws tiles, and posts those of their terms in which a query may see a key.
 class Scheduler {
  public:
-  FOVEAL_DEVICE explicit Scheduler(const Params& params)
-      : shape_(params.shape), plan_(params.bias_plan) {}
+  FOVEAL_DEVICE explicit Scheduler(const Params& params) : params_(params), tiles_(params) {}
 
   FOVEAL_DEVICE void run() {
-    const u32 columns = ceil_div(shape_.k_rows, kTileRows);
-    const u32 blocks = ceil_div(plan_.owners.q_rows, kBlockRows);
-    for (u32 number = blockIdx.x;; number = Board::draw(plan_.drawn)) {
-      key_ = static_cast<int>(number % columns * kTileRows);
-      number /= columns;
-      const int block = static_cast<int>(number % blocks);
-      number /= blocks;
-      const int head = static_cast<int>(number % plan_.owners.heads);
-      const int batch = static_cast<int>(number / plan_.owners.heads);
-      if (batch >= plan_.owners.batch) break;
-      post_terms(batch, head, block);
-      post(kStore, batch, head, block);
+    for (u32 number = blockIdx.x;; number = Board::draw(params_.bias_plan.drawn)) {
+      const BiasTerm tile = tiles_.tile(number);
+      if (!tiles_.exists(tile)) break;
+      post_terms(tile);
+      post(kStore, tile);
     }
-    post(kEnd, 0, 0, 0);
+    post(kEnd, {});
   }
 
  private:
-  /// How much of a term's tile is visible.
-  enum Cover : int { kNone, kBand, kKept, kAll };
-
-  /// A tile sums over blocks of queries, or else over batch rows and heads.
-  FOVEAL_DEVICE void post_terms(int batch, int head, int block) {
-    const bool by_block = plan_.key_sums != nullptr;
-    const int blocks = ceil_div(shape_.q_rows, kBlockRows);
-    const int count = by_block ? blocks : shape_.batch - plan_.owners.batch + 1;
-    const int last_head = head + shape_.heads - plan_.owners.heads;
+  FOVEAL_DEVICE void post_terms(BiasTerm tile) {
 #pragma unroll 1
-    for (int first = 0; first < count; first += 32) {
+    for (int first = 0; first < tiles_.steps(); first += 32) {
       const int mine = first + lane_index();
-      const int span = batch * blocks + block + (by_block ? mine : mine * blocks);
-      const Cover covers = mine < count ? cover(plan_.spans[span]) : kNone;
-      for (u32 lanes = __ballot_sync(kAllLanes, covers != kNone); lanes != 0; lanes &= lanes - 1) {
+      const Cover cover =
+          mine < tiles_.steps() ? tiles_.cover(tiles_.term(tile, mine)) : Cover::none;
+      for (u32 lanes = __ballot_sync(kAllLanes, cover != Cover::none); lanes != 0;
+           lanes &= lanes - 1) {
         const int lane = __ffs(static_cast<int>(lanes)) - 1;
-        const int step = first + lane;
-        const int its_cover = __shfl_sync(kAllLanes, static_cast<int>(covers), lane);
+        const int its_cover = __shfl_sync(kAllLanes, static_cast<int>(cover), lane);
 #pragma unroll 1
-        for (int h = head; h <= last_head; ++h) {
-          post(kTerm, by_block ? batch : batch + step, h, by_block ? step : block, its_cover);
+        for (BiasTerm term = tiles_.term(tile, first + lane); term.head <= tiles_.last_head(tile);
+             ++term.head) {
+          post(kTerm, term, static_cast<Cover>(its_cover));
         }
       }
     }
   }
 
-  [[nodiscard]] FOVEAL_DEVICE Cover cover(const Span& span) const {
-    const auto overlaps = [&](Interval keys) {
-      return keys.begin < key_ + kTileRows && key_ < keys.end;
-    };
-    if (span.clear.begin <= key_ && key_ + kTileRows <= span.clear.end) return kAll;
-    return overlaps(span.hull.kept) ? kKept : overlaps(span.hull.band) ? kBand : kNone;
-  }
-
-  FOVEAL_DEVICE void post(int kind, int batch, int head, int block, int covers = kNone) {
+  FOVEAL_DEVICE void post(int kind, BiasTerm term, Cover cover = Cover::none) {
     Work& work = shared_.board.reserve(item_);
     if (lane_index() == 0) {
       work.tiles = kind;
-      work.batch = batch;
-      work.head = head;
-      work.kv_head = head / shape_.group();
-      work.row = block * kBlockRows;
-      work.rows = lesser(shape_.q_rows - work.row, kBlockRows);
-      work.band_begin = key_;
-      work.kept_begin = key_;
-      work.kept_tiles = covers == kKept ? 1 : 0;
-      work.clear_tiles = {0, covers == kAll ? 1 : 0};
+      term.describe(params_.shape, cover, work);
     }
     shared_.board.post(item_++);
   }
 
   const Layout shared_{};
-  const Shape& shape_;
-  const BiasPlan& plan_;
+  const Params& params_;
+  const BiasTiles<kTileRows> tiles_;
   u32 item_ = 0;
-  int key_ = 0;
 };
 
 /// A loader warp's whole life. Padding needs no scrubbing, as no product follows the mask.

@@ -5,16 +5,6 @@
 
 namespace foveal::gpu::hopper {
 
-/// The host gives every field of the variant as one of these.
-struct Field {
-  int value;
-
-  template <class T>
-  FOVEAL_DEVICE constexpr operator T() const {  // NOLINT(google-explicit-constructor)
-    return static_cast<T>(value);
-  }
-};
-
 constexpr Tiling kTiling{FOVEAL_TILING};
 constexpr Options kOptions{FOVEAL_OPTIONS};
 constexpr Pass kPass = kTiling.pass;

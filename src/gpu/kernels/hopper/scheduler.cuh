@@ -2,20 +2,9 @@
 #pragma once
 
 #include "gpu/kernels/hopper/roles.cuh"
+#include "gpu/kernels/queue.cuh"
 
 namespace foveal::gpu::hopper {
-
-/// An item for some heads. One without tiles ends the block's work.
-struct Work : Item {
-  int head;  ///< The first query head.
-  int kv_head;
-  bool in_tail;  ///< Among the items that are drawn heaviest first.
-
-  /// The first row of a streamed tile of `rows` rows.
-  [[nodiscard]] FOVEAL_DEVICE int tile_begin(int tile, int rows) const {
-    return tile < kept_tiles ? kept_begin + tile * rows : band_begin + (tile - kept_tiles) * rows;
-  }
-};
 
 class Board {
  public:
@@ -84,34 +73,16 @@ class Board {
 
   /// Returns the item's tile count, or -1 past the end of the list.
   FOVEAL_DEVICE static int copy_item(const Params& params, u32 number, Work& work) {
-    const WorkList& list = params.work;
-    const u32 items = __ldg(&list.queue->items);
-    const u32 tail_heads = __ldg(&list.queue->tail_heads);
-    if (number >= items * list.heads) {
+    const Drawn drawn = find_item(params.work, number);
+    if (drawn.item == nullptr) {
       if (lane_index() == 0) work.tiles = 0;
       return -1;
     }
-    const u32 early_heads = list.heads - tail_heads;
-    const Item* item;
-    u32 head;
-    const bool in_tail = number >= early_heads * items;
-    if (!in_tail) {
-      item = list.in_storage_order + number % items;
-      head = number / items;
-    } else {
-      number -= early_heads * items;
-      item = list.heaviest_first + number / tail_heads;
-      head = early_heads + number % tail_heads;
-    }
     if (lane_index() < static_cast<int>(sizeof(Item) / 4)) {
       reinterpret_cast<int*>(&work)[lane_index()] =
-          __ldg(reinterpret_cast<const int*>(item) + lane_index());
+          __ldg(reinterpret_cast<const int*>(drawn.item) + lane_index());
     }
-    if (lane_index() == 0) {
-      work.head = static_cast<int>(head) * params.heads_per_item;
-      work.kv_head = work.head / params.shape.group();
-      work.in_tail = in_tail;
-    }
+    if (lane_index() == 0) work.assign_heads(params, drawn);
     __syncwarp();
     const int tiles = work.tiles;
     __syncwarp();

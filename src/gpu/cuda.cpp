@@ -1,9 +1,10 @@
-#include "gpu/driver.h"
+// The runtime on NVIDIA's GPUs.
+#include "gpu/cuda.h"
 
-#include <limits>
 #include <mutex>
 #include <vector>
 
+#include "gpu/runtime.h"
 #include "gpu/shared_library.h"
 
 namespace foveal::gpu {
@@ -82,98 +83,98 @@ void call(const Symbol<Signature>& symbol, Arguments... arguments) {
                            (text != nullptr ? text : "error " + std::to_string(status)));
 }
 
-struct Card {
-  std::once_flag opened;
-  void* context = nullptr;
-  std::array<char, 256> name{};
-  int multiprocessors = 0;
-  int major = 0;
-  int minor = 0;
-};
-
-const Card& card(int index) {
-  static std::vector<Card> cards = [] {
-    int count = 0;
-    call(driver().init, 0U);
-    call(driver().device_count, &count);
-    return std::vector<Card>(static_cast<std::size_t>(count));
-  }();
-  if (index < 0 || static_cast<std::size_t>(index) >= cards.size()) {
-    throw std::invalid_argument("q is on cuda:" + std::to_string(index) + ", but there are " +
-                                std::to_string(cards.size()) + " CUDA devices");
-  }
-  Card& entry = cards[static_cast<std::size_t>(index)];
-  std::call_once(entry.opened, [&] {
-    int device = 0;
-    call(driver().device_get, &device, index);
-    call(driver().device_name, entry.name.data(), static_cast<int>(entry.name.size()), device);
-    call(driver().device_attribute, &entry.multiprocessors, kMultiprocessorCount, device);
-    call(driver().device_attribute, &entry.major, kCapabilityMajor, device);
-    call(driver().device_attribute, &entry.minor, kCapabilityMinor, device);
-    call(driver().retain_context, &entry.context, device);
-  });
-  return entry;
+int count_devices() {
+  int count = 0;
+  call(driver().init, 0U);
+  call(driver().device_count, &count);
+  return count;
 }
+
+int device_at(int index) {
+  int device = 0;
+  call(driver().device_get, &device, index);
+  return device;
+}
+
+class Cuda final : public Runtime {
+ public:
+  [[nodiscard]] int card_count() const override { return static_cast<int>(contexts_.size()); }
+
+  [[nodiscard]] Card card(int index) const override {
+    const int device = device_at(index);
+    const auto attribute = [&](int which) {
+      int value = 0;
+      call(driver().device_attribute, &value, which, device);
+      return value;
+    };
+    std::array<char, 256> name{};
+    call(driver().device_name, name.data(), static_cast<int>(name.size()), device);
+    const int number = 10 * attribute(kCapabilityMajor) + attribute(kCapabilityMinor);
+    return {name.data(), "sm_" + std::to_string(number), attribute(kMultiprocessorCount)};
+  }
+
+  /// Returns whether it pushed the card's primary context.
+  [[nodiscard]] int enter(int index) const override {
+    Context& wanted = contexts_[static_cast<std::size_t>(index)];
+    std::call_once(wanted.retained,
+                   [&] { call(driver().retain_context, &wanted.handle, device_at(index)); });
+    void* current = nullptr;
+    call(driver().current_context, &current);
+    if (current == wanted.handle) return 0;
+    call(driver().push_context, wanted.handle);
+    return 1;
+  }
+
+  void leave(int pushed) const noexcept override {
+    void* context = nullptr;
+    if (pushed != 0) driver().pop_context(&context);
+  }
+
+  [[nodiscard]] Module load_module(const std::string& binary) const override {
+    Module module = nullptr;
+    call(driver().load_module, &module, binary.data());
+    return module;
+  }
+
+  [[nodiscard]] Function find_function(Module module, const char* name,
+                                       int shared_bytes) const override {
+    Function function = nullptr;
+    call(driver().get_function, &function, module, name);
+    if (shared_bytes > 0)
+      call(driver().set_attribute, function, kMaxDynamicSharedBytes, shared_bytes);
+    return function;
+  }
+
+  void launch(Function function, Grid grid, const void* params, void* stream,
+              bool early) const override {
+    const LaunchAttribute early_start{kStartBeforePredecessorEnds, {1}};
+    const LaunchConfig config{{static_cast<unsigned>(grid.blocks), 1, 1},
+                              {static_cast<unsigned>(grid.threads), 1, 1},
+                              static_cast<unsigned>(grid.shared_bytes),
+                              stream,
+                              &early_start,
+                              early ? 1U : 0U};
+    call(driver().launch, &config, function, &params, nullptr);
+  }
+
+  void zero_words(void* data, std::size_t count, void* stream) const override {
+    call(driver().set_words, data, 0U, count, stream);
+  }
+
+ private:
+  struct Context {
+    std::once_flag retained;
+    void* handle = nullptr;
+  };
+
+  mutable std::vector<Context> contexts_{static_cast<std::size_t>(count_devices())};
+};
 
 }  // namespace
 
-Stream::Stream(int device, void* stream) : device_(device), stream_(stream) {
-  void* wanted = card(device).context;
-  void* current = nullptr;
-  call(driver().current_context, &current);
-  if (current != wanted) {
-    call(driver().push_context, wanted);
-    pushed_ = true;
-  }
-}
-
-Stream::~Stream() {
-  void* context = nullptr;
-  if (pushed_) driver().pop_context(&context);
-}
-
-int Stream::multiprocessors() const { return card(device_).multiprocessors; }
-
-void Stream::require_hopper() const {
-  const Card& info = card(device_);
-  if (info.major == 9 && info.minor == 0) return;
-  throw std::invalid_argument("q is on cuda:" + std::to_string(device_) + " (" + info.name.data() +
-                              ", compute capability " + std::to_string(info.major) + "." +
-                              std::to_string(info.minor) +
-                              "), but the GPU back end needs a Hopper card (9.0)");
-}
-
-void Stream::launch(Function function, Grid grid, const void* params) const {
-  if (grid.blocks == 0) return;
-  if (grid.blocks > std::numeric_limits<int>::max()) {
-    throw std::runtime_error("a launch needs " + std::to_string(grid.blocks) + " blocks");
-  }
-  const LaunchAttribute early_start{kStartBeforePredecessorEnds, {starts_early_ ? 1 : 0}};
-  const LaunchConfig config{{static_cast<unsigned>(grid.blocks), 1, 1},
-                            {static_cast<unsigned>(grid.threads), 1, 1},
-                            static_cast<unsigned>(grid.shared_bytes),
-                            stream_,
-                            &early_start,
-                            1};
-  call(driver().launch, &config, function, &params, nullptr);
-}
-
-void Stream::zero(void* data, std::size_t bytes) const {
-  if (bytes > 0) call(driver().set_words, data, 0U, bytes / 4, stream_);
-}
-
-Module load_module(const std::string& binary) {
-  Module module = nullptr;
-  call(driver().load_module, &module, binary.data());
-  return module;
-}
-
-Function find_function(Module module, const char* name, int shared_bytes) {
-  Function function = nullptr;
-  call(driver().get_function, &function, module, name);
-  if (shared_bytes > 0)
-    call(driver().set_attribute, function, kMaxDynamicSharedBytes, shared_bytes);
-  return function;
+const Runtime& cuda_runtime() {
+  static const Cuda instance;
+  return instance;
 }
 
 void encode_tensor_map(void* map, const BoxedArray& array) {

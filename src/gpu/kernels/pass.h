@@ -1,0 +1,84 @@
+// What the host and the attention kernels of both GPU back ends agree on.
+#pragma once
+
+#include "core/scores.h"
+#include "gpu/kernels/bias_plan.h"
+#include "gpu/kernels/plan.h"
+#include "gpu/kernels/rowwise.h"
+
+namespace foveal::gpu {
+
+constexpr int kMaxFoldLog2 = 3;  ///< With up to 8 heads folded, a thread's rows share a head.
+
+/// In the first three, a block holds queries and keys stream past. In the others it is the reverse.
+enum class Pass : int { forward, dq, dbias, dk_dv, dq_dk_dv, dk, dv };
+
+FOVEAL_SHARED constexpr bool queries_resident(Pass pass) { return pass <= Pass::dbias; }
+FOVEAL_SHARED constexpr bool needs_dp(Pass pass) {
+  return pass != Pass::forward && pass != Pass::dv;
+}
+/// Whether resident keys add to fp32 sums of dq.
+FOVEAL_SHARED constexpr bool is_fused(Pass pass) { return pass == Pass::dq_dk_dv; }
+
+/// The score options that a kernel is compiled with, and whether it serves stages.
+struct Options {
+  bool softcap;
+  bool alibi;
+  bool dropout;
+  int bias_bytes;  ///< Of one value; 0 without a bias.
+  bool staged;
+  bool fp8;  ///< Q and K are e4m3. Only in Hopper's forward.
+
+  /// Whether terms are added to the scaled dot product.
+  [[nodiscard]] FOVEAL_SHARED constexpr bool adds() const { return alibi || bias_bytes > 0; }
+  [[nodiscard]] FOVEAL_SHARED constexpr bool any() const { return softcap || dropout || adds(); }
+  /// Whether V is e4m3 too. Its product then takes turns with the scores in the same registers,
+  /// and leaves none for score options.
+  [[nodiscard]] FOVEAL_SHARED constexpr bool fp8_values(const auto& tiling) const {
+    return fp8 && !any() && tiling.tile_rows == tiling.dim_v;
+  }
+  /// Whether the options read the global rows of a stage.
+  [[nodiscard]] FOVEAL_SHARED constexpr bool maps_rows() const {
+    return staged && (dropout || adds());
+  }
+};
+
+/// A tile of queries holds 2^fold_log2 heads of each of its tokens, as consecutive rows.
+struct PassParams {  // NOLINT(clang-analyzer-optin.performance.Padding): grouped by subject.
+  Shape shape;
+  WorkList work;
+  int fold_log2;
+  int heads_per_item;  ///< Query heads; several folds of them only where keys are resident.
+  float scale;
+  float tanh_scale;   ///< scale / softcap
+  float logit_scale;  ///< From a dot product, or its tanh, to a logit.
+  float scale2;       ///< The same in base 2; but log2(e) where adding terms applies the rest.
+  const float* alibi;
+  BiasView bias;
+  Dropout dropout;
+  float gain;  ///< Of the weights that dropout keeps.
+  const VisibleKeys* visible_keys;
+  const Interval* visible_queries;
+  View lse;
+  StagePlan stage;
+
+  // Forward.
+  View result;
+  const float* sink;
+  float* max_logit;
+
+  // Backward.
+  View dlse, dq, dk, dv;
+  RowStatistics* statistics;
+  FoldedRows statistics_rows;
+  QuerySums dq_sums;
+  bool deterministic;
+  bool add_key_gradients;  ///< dk and dv are fp32 sums that several items add to.
+
+  // The pass that makes dbias.
+  BiasPlan bias_plan;
+  BiasView dbias;
+  const int* diagonals;
+};
+
+}  // namespace foveal::gpu

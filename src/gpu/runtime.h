@@ -1,0 +1,50 @@
+// The few things that Foveal asks of CUDA's driver, or of HIP. Failures throw std::runtime_error.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <string>
+
+namespace foveal::gpu {
+
+using Module = struct OpaqueModule*;
+using Function = struct OpaqueFunction*;
+
+struct Grid {
+  std::int64_t blocks = 1;
+  int threads = 0;
+  int shared_bytes = 0;
+};
+
+struct Card {
+  std::string name;
+  std::string architecture;  ///< Such as "sm_90" or "gfx942".
+  int multiprocessors = 0;
+};
+
+class Runtime {
+ public:
+  virtual ~Runtime() = default;
+
+  // These two take no memory on any card.
+  [[nodiscard]] virtual int card_count() const = 0;
+  [[nodiscard]] virtual Card card(int index) const = 0;
+
+  /// Makes a card this thread's current one, which all below need. leave() takes the result.
+  [[nodiscard]] virtual int enter(int index) const = 0;
+  virtual void leave(int before) const noexcept = 0;
+
+  [[nodiscard]] virtual Module load_module(const std::string& binary) const = 0;
+  [[nodiscard]] virtual Function find_function(Module module, const char* name,
+                                               int shared_bytes) const = 0;
+  /// From Hopper on, a kernel can start `early`, before the one ahead of it has ended.
+  virtual void launch(Function function, Grid grid, const void* params, void* stream,
+                      bool early) const = 0;
+  virtual void zero_words(void* data, std::size_t count, void* stream) const = 0;
+};
+
+// Each loads its library on first use.
+const Runtime& cuda_runtime();
+const Runtime& hip_runtime();
+
+}  // namespace foveal::gpu

@@ -1,0 +1,85 @@
+// CUDA's driver over the emulated machine, with cards that are not Hopper's. NVRTC's functions are
+// hipRTC's under other names, which the linker adds.
+#include <algorithm>
+#include <array>
+#include <cstring>
+
+#include "program.h"
+
+namespace {
+
+struct Card {
+  int major, minor, shared_bytes;
+};
+
+constexpr std::array kCards{Card{8, 0, 163 << 10}, Card{8, 9, 99 << 10}, Card{7, 5, 64 << 10}};
+constexpr int kInvalid = 1;
+thread_local const Card* current = nullptr;
+
+struct LaunchConfig {
+  std::array<unsigned, 3> grid, block;
+  unsigned shared_bytes;
+  void *stream, *attributes;
+  unsigned attribute_count;
+};
+
+template <class T>
+int give(T* target, T value) {
+  *target = value;
+  return 0;
+}
+
+}  // namespace
+
+extern "C" {
+
+int cuGetErrorString(int, const char** text) { return give(text, "an emulated error"); }
+int cuInit(unsigned) { return 0; }
+int cuDeviceGetCount(int* count) { return give<int>(count, kCards.size()); }
+int cuDeviceGet(int* device, int index) { return give(device, index); }
+int cuDevicePrimaryCtxRetain(const Card** context, int device) {
+  return give(context, &kCards.at(device));
+}
+int cuCtxGetCurrent(const Card** context) { return give(context, current); }
+int cuCtxPushCurrent_v2(const Card* context) { return give(&current, context); }
+int cuCtxPopCurrent_v2(const Card**) { return give<const Card*>(&current, nullptr); }
+int cuModuleLoadData(void** module, const void* image) {
+  return give(module, emulation::load(image));
+}
+int cuTensorMapEncodeTiled() { return kInvalid; }
+
+int cuDeviceGetName(char* name, int length, int) {
+  std::strncpy(name, "Emulated card", length);
+  return 0;
+}
+
+int cuDeviceGetAttribute(int* value, int attribute, int device) {
+  if (attribute == 75) return give(value, kCards.at(device).major);
+  if (attribute == 76) return give(value, kCards.at(device).minor);
+  return attribute == 16 ? give(value, 2) : kInvalid;  // Multiprocessors.
+}
+
+int cuModuleGetFunction(emulation::Kernel** function, void* module, const char* name) {
+  *function = emulation::Kernel::find(module, name);
+  return *function != nullptr ? 0 : kInvalid;
+}
+
+int cuFuncSetAttribute(emulation::Kernel* function, int, int shared_bytes) {
+  if (shared_bytes > current->shared_bytes) return kInvalid;
+  return give<unsigned>(&function->shared_bytes, shared_bytes);
+}
+
+/// These cards cannot start a kernel early, which is all that an attribute asks for.
+int cuLaunchKernelEx(const LaunchConfig* config, emulation::Kernel* function, void** params,
+                     void**) {
+  if (config->attribute_count > 0 || config->shared_bytes > function->shared_bytes) return kInvalid;
+  function->run(config->grid[0], config->block[0], params[0]);
+  return 0;
+}
+
+int cuMemsetD32Async(unsigned* data, unsigned value, std::size_t count, void*) {
+  std::fill_n(data, count, value);
+  return 0;
+}
+
+}  // extern "C"

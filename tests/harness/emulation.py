@@ -1,0 +1,72 @@
+"""A process in which the machine of tests/emulation stands in for the GPUs' runtimes and compilers.
+
+All of Foveal runs there as it would on those cards, but over the memory of CPU tensors.
+"""
+
+import contextlib
+import ctypes
+import multiprocessing
+import os
+import subprocess
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from unittest import mock
+
+from foveal import _core
+
+COMPILER = "clang++-19"
+HIP_HEADER = Path("/usr/include/hip/hip_runtime_api.h")
+CARDS = {
+    **{name: _core.FIRST_ROCM_DEVICE + n for n, name in enumerate(["gfx90a", "gfx942", "gfx1100"])},
+    **{name: n for n, name in enumerate(["sm_80", "sm_89", "sm_75"])},
+}
+
+_ROOT = Path(__file__).parents[2]
+_SOURCES = _ROOT / "tests" / "emulation"
+# NVRTC takes its older name, so that PyTorch can still load its own.
+_NAMES = ("libamdhip64.so.7", "libhiprtc.so.7", "libcuda.so.1", "libnvrtc.so.12")
+_AS_IN_HIPRTC = "Version GetErrorString CreateProgram DestroyProgram CompileProgram GetProgramLog"
+_NVRTC = {name: name for name in [*_AS_IN_HIPRTC.split(), "GetProgramLogSize"]}
+_NVRTC |= {"GetCUBIN": "GetCode", "GetCUBINSize": "GetCodeSize"}
+
+
+def build(folder):
+    """This also checks Foveal's declarations of HIP against its headers."""
+    flags = [COMPILER, "-std=c++20", "-fPIC", f"-I{_ROOT / 'src'}"]
+    flags += [f'-DEMULATION_COMPILER="{COMPILER}"', f'-DEMULATION_SOURCES="{_SOURCES}"']
+    subprocess.run([*flags, "-O2", "-c", _SOURCES / "machine.cpp"], cwd=folder, check=True)
+    rest = [_SOURCES / name for name in ("cuda.cpp", "hip.cpp", "program.cpp")]
+    aliases = [f"-Wl,--defsym=nvrtc{name}=hiprtc{same}" for name, same in _NVRTC.items()]
+    command = [*flags, "-shared", "machine.o", *rest, *aliases, "-o", "emulation.so"]
+    subprocess.run(command, cwd=folder, check=True)
+    for name in _NAMES:
+        (folder / name).symlink_to("emulation.so")
+
+
+def _load(folder):
+    os.dup2(os.open(folder / "stderr", os.O_WRONLY | os.O_CREAT), 2)
+    ctypes.CDLL(str(folder / "emulation.so"))
+    assert _core.compiler_version() == "NVRTC 0.0"  # Before PyTorch loads the real one.
+
+
+@contextlib.contextmanager
+def process(folder):
+    """Its standard error goes to a file of that name in the folder, which build() has filled."""
+    environment = {"LD_LIBRARY_PATH": str(folder), "FOVEAL_CACHE_DIR": str(folder / "cache")}
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _load, (folder,)) as pool:
+        with mock.patch.dict(os.environ, environment):
+            pool.submit(int).result()
+        yield pool
+
+
+def on_card(card, function, *arguments):
+    """Within that process: calls a function for which all CPU tensors are on the card."""
+    import pytest
+
+    from foveal.torch import _launch
+
+    with mock.patch.object(_launch, "_device_number", return_value=CARDS[card]):
+        try:
+            function(*arguments)
+        except pytest.fail.Exception as failure:  # It cannot be pickled.
+            raise AssertionError(str(failure)) from None

@@ -1,0 +1,45 @@
+"""`pytest --portable` runs this in every Python process of the tests. It turns `backend=None` into
+`backend="portable"` for calls on a GPU, in each front end as that is imported."""
+
+import importlib.machinery
+import sys
+
+
+def _in_torch(launch):
+    problem = launch._problem
+    place = launch.TENSOR_COUNT + sys.modules["foveal._arguments"].Options._fields.index("backend")
+
+    def forced(inputs, *arguments, **options):
+        if inputs[0].is_cuda and inputs[place] is None:
+            inputs = (*inputs[:place], "portable", *inputs[place + 1 :])
+        return problem(inputs, *arguments, **options)
+
+    launch._problem = forced
+
+
+def _in_jax(launch):
+    custom_call = launch._custom_call
+
+    def forced(platform, call, operands):
+        if platform != "cpu" and call.options.backend is None:
+            call = call._replace(options=call.options._replace(backend="portable"))
+        return custom_call(platform, call, operands)
+
+    launch._custom_call = forced
+
+
+_PATCHES = {"foveal.torch._launch": _in_torch, "foveal.jax._launch": _in_jax}
+
+
+class _Finder:
+    @staticmethod
+    def find_spec(name, path, target=None):
+        if name not in _PATCHES:
+            return None
+        spec = importlib.machinery.PathFinder.find_spec(name, path)
+        run = spec.loader.exec_module
+        spec.loader.exec_module = lambda module: (run(module), _PATCHES[name](module))
+        return spec
+
+
+sys.meta_path.insert(0, _Finder)

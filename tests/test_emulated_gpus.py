@@ -1,0 +1,122 @@
+"""The portable back end on cards that CI lacks: its kernels' source, the planner and the loaders of
+HIP and CUDA, over the machine in tests/emulation."""
+
+import ctypes
+import shutil
+
+import pytest
+import torch
+
+from foveal.torch import attention
+from harness import emulation
+from harness.accuracy import assert_accurate
+from harness.bias import Bias
+from harness.case import Case, dense, packed, padded, segments
+from harness.ranks import differentiate_across
+from harness.score_tables import EVERY_SCORE
+from harness.threads import run_threads
+from harness.torch_front import check
+
+pytestmark = pytest.mark.skipif(
+    not (shutil.which(emulation.COMPILER) and emulation.HIP_HEADER.exists()),
+    reason="needs clang-19 and HIP's headers (Debian: apt install clang-19 libamdhip64-dev)",
+)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("emulation")
+
+
+@pytest.fixture(scope="module")
+def on_card(folder):
+    emulation.build(folder)
+    with emulation.process(folder) as pool:
+        yield lambda *arguments: pool.submit(emulation.on_card, *arguments).result()
+
+
+SMALL = {"heads": (2, 1), "sink": 3}
+BIASED = SMALL | EVERY_SCORE | {"dtype": torch.float16}
+SINKS = Case("sinks", dense(3, 70), causal=True, dlse=True, **SMALL)
+WINDOW = Case(
+    "bias-and-window",
+    padded(140, [140, 67]),
+    causal=True,
+    window=(5, 0),
+    bias=Bias("1hqk"),
+    **BIASED,
+)
+PACK = packed([90, 1, 0, 50], gap=3, before=2, after=5)
+ON_AMD = [
+    SINKS,
+    WINDOW,
+    Case("bias-per-key", PACK, window=(30, 9), keep_first=3, bias=Bias("h1k"), **BIASED),
+    Case(
+        "ids",
+        segments([(2, 40), (0, 3), (1, 75)]),
+        segments([(1, 150), (2, 9)]),
+        dims=(21, 13),
+        **SMALL,
+    ),
+    Case("long-keys", dense(1, 20), dense(1, 400), deterministic=True, chunk=300, **SMALL),
+    Case("fp8", dense(2, 40), fp8=True, **SMALL),
+    Case("d256", dense(1, 40), dims=(256, 256), causal=True, **SMALL),
+]
+FUSED = Case("fused", dense(1, 70), dense(1, 400), dims=(96, 128), causal=True, **SMALL)
+
+
+@pytest.mark.parametrize("each", ON_AMD, ids=lambda case: case.name)
+def test_on_64_lanes(on_card, each):
+    on_card("gfx942", check, each, "cpu")
+
+
+@pytest.mark.parametrize("each", [SINKS, FUSED], ids=lambda case: case.name)
+def test_on_32_lanes(on_card, each):
+    on_card("sm_89", check, each, "cpu")
+
+
+def in_stages(case):
+    way = {"strategy": "p2p", "layout": "zigzag"}
+    found = run_threads(2, lambda: differentiate_across(case, None, "cpu", **way))
+    assert_accurate(case, *found[-1])
+
+
+def test_stages(on_card):
+    on_card("gfx942", in_stages, WINDOW.but(window=(40, 0)))
+
+
+def attend(backend=None):
+    x = torch.ones(8, 1, 64, dtype=torch.bfloat16)
+    assert (attention(x, x, x, backend=backend) == 1).all()
+
+
+def attend_from_another_card():
+    hip, device = ctypes.CDLL("libamdhip64.so.7"), ctypes.c_int()
+    hip.hipSetDevice(0)
+    attend("portable")
+    hip.hipGetDevice(ctypes.byref(device))
+    assert device.value == 0
+
+
+def test_amd_gets_one_warning_and_keeps_its_current_card(on_card, folder):
+    for _ in range(2):
+        on_card("gfx942", attend_from_another_card)
+    assert (folder / "stderr").read_text().count("have never run on hardware") == 1
+
+
+@pytest.mark.parametrize(
+    ("card", "backend", "message"),
+    [
+        ("gfx1100", None, r"rocm:2 \(Emulated gfx card, gfx1100\); expected .* gfx90a or gfx942"),
+        ("sm_75", "portable", r"cuda:2 \(Emulated card, sm_75\); expected NVIDIA's sm_80 or later"),
+        (
+            "sm_80",
+            "hopper",
+            r'sm_80\); expected a Hopper card \(sm_90\), since backend is "hopper"',
+        ),
+        ("gfx90a", "hopper", 'backend is "hopper" with q on rocm:0'),
+    ],
+)
+def test_a_card_without_the_back_end_is_named(on_card, card, backend, message):
+    with pytest.raises(ValueError, match=message):
+        on_card(card, attend, backend)

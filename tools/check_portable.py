@@ -1,0 +1,73 @@
+"""Compiles each of the portable back end's kernels for cards that CI lacks, and fails on a warning
+or on more shared memory than the card has. Needs no GPU, but clang-19 for AMD's.
+
+    check_portable.py [--all] [TARGET...]
+
+With --all it compiles every head size, with no score options and with all of them.
+"""
+
+import os
+import re
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from foveal import _core
+
+_TARGETS = ("sm_80", "sm_89", "sm_100", "sm_120", "gfx90a", "gfx942")
+_WITH_HELPERS = ("sm_80", "gfx942")
+_SOURCES = Path(__file__).parents[1] / "src"
+_CLANG = ("clang++-19", "-x", "hip", "--cuda-device-only", "-nogpuinc", "-nogpulib", "-S", "-o-")
+_AMD_SHARED_BYTES = 64 * 1024
+
+
+def is_chosen(target: str, variant: str, everything: bool) -> bool:
+    if not re.search(r"\dx\d", variant):
+        return "fp16" not in variant and (everything or target in _WITH_HELPERS)
+    if everything:
+        return variant.endswith(("-bf16", "-fp16-softcap-alibi-dropout-bias32"))
+    return variant.endswith("-128x128-bf16") or variant == "dbias-64x64-fp16-bias"
+
+
+def nvidia_complaints(target: str, variant: str) -> list[str]:
+    """The tilings fit by construction: one that did not would not be among the variants."""
+    return [
+        line for line in _core.compiler_report(variant, target).splitlines() if "warning" in line
+    ]
+
+
+def amd_complaints(target: str, variant: str) -> list[str]:
+    file, options = _core.program(variant, target)
+    command = [*_CLANG, *options, f"-I{_SOURCES}", str(_SOURCES / file)]
+    run = subprocess.run(command, capture_output=True, text=True)
+    if run.returncode != 0 or run.stderr:
+        return run.stderr.splitlines() or ["clang failed"]
+    shared = max(map(int, re.findall(r"\.group_segment_fixed_size: +(\d+)", run.stdout)))
+    found = [f"{shared} bytes of shared memory"] if shared > _AMD_SHARED_BYTES else []
+    return found + (["no MFMA"] if "portable/" in file and "v_mfma_" not in run.stdout else [])
+
+
+def check(job: tuple[str, str]) -> bool:
+    target, variant = job
+    start = time.perf_counter()
+    found = (amd_complaints if target.startswith("gfx") else nvidia_complaints)(target, variant)
+    verdict = f"{time.perf_counter() - start:5.1f} s  {'FAILED' if found else 'ok'}"
+    print("\n    ".join([f"{target:<8}{variant:<52}{verdict}", *found]), flush=True)
+    return not found
+
+
+def main() -> int:
+    jobs = [
+        (target, variant)
+        for target in [word for word in sys.argv[1:] if word != "--all"] or _TARGETS
+        for variant in _core.variants(target)
+        if is_chosen(target, variant, "--all" in sys.argv)
+    ]
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        return 0 if all(list(pool.map(check, jobs))) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
