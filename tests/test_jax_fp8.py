@@ -15,7 +15,7 @@ from foveal.jax import attention
 from harness import fp8_tables, jax_front
 from harness.accuracy import assert_accurate
 from harness.case import Case, dense, make_inputs
-from harness.fp8 import encode, with_a_giant
+from harness.fp8 import beside_an_infinity, encode, with_a_giant
 from harness.jax_front import arrays_of, to_jax, to_torch
 from harness.tables import RAGGED
 from test_attention_fp8 import on
@@ -84,3 +84,10 @@ def test_every_device_rounds_alike(ranks, strategy):
 
     ours = test_jax_parallel.jit(partial(results, across))()
     torch.testing.assert_close(to_torch(ours), to_torch(results(lambda _: attention)))
+
+
+def test_a_value_beside_an_infinity_counts_toward_a_rings_scale():
+    q, k, v = (x.numpy() for x in beside_an_infinity(8))
+    across = test_jax_parallel.across(test_jax_parallel.make_context(8, 2, strategy="p2p"))
+    ours = test_jax_parallel.jit(partial(across, fp8=True))(q, k, v)
+    np.testing.assert_allclose(ours[..., 1:], attention(q, k, v, fp8=True)[..., 1:], atol=1e-4)

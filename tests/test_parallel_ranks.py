@@ -24,7 +24,7 @@ from foveal.torch import ContextParallel, SelfAttention, _launch, attention
 from harness import parallel_tables as tables
 from harness.accuracy import assert_accurate
 from harness.case import dense, make_inputs
-from harness.fp8 import encode, with_a_giant
+from harness.fp8 import beside_an_infinity, encode, with_a_giant
 from harness.parallel_tables import EVERYTHING, EVERYTHING_BATCHED, LAYOUTS, STRATEGIES
 from harness.ranks import differentiate_across, run_ranks
 
@@ -138,6 +138,32 @@ def fp8_rounds_alike_on_every_rank(device="cpu"):
         assert_close(cp.unshard(out), of_codes)
     with pytest.raises(ValueError, match="expected float8_e4m3fn input, or no scales"):
         attention(*(cp.shard(x[:-1]) for x in whole), fp8=scales, cp=cp)
+
+
+def fp8_counts_a_value_beside_an_infinity():
+    whole = beside_an_infinity(13)
+    expected = attention(*whole, fp8=True)
+    for way in on_all_ranks():
+        cp = ContextParallel([13], **way)
+        out = cp.unshard(attention(*map(cp.shard, whole), fp8=True, cp=cp))
+        assert_close(out[..., 1:], expected[..., 1:])
+
+
+def sink_and_bias_have_gradients_beside_e4m3_input():
+    *whole, _ = with_a_giant(14)
+    codes, scales = zip(*(encode(x[:-1], per_head=True) for x in whole), strict=True)
+    sink, bias = torch.arange(4.0, requires_grad=True), torch.zeros(4, 13, 13, requires_grad=True)
+    out = attention(*codes, sink=sink, bias=bias, fp8=scales)
+    expected = torch.autograd.grad(out.sum(), (sink, bias))
+    for way in on_all_ranks():
+        cp = ContextParallel([13], **way)
+        out = attention(
+            *map(cp.shard, codes), sink=sink, bias=cp.shard(bias, -2), fp8=scales, cp=cp
+        )
+        gradients = torch.autograd.grad(out.sum(), (sink, bias))
+        for gradient in gradients:
+            dist.all_reduce(gradient)
+        assert_close(gradients, expected)
 
 
 def a_nan_logit_reaches_every_rank():
@@ -413,6 +439,8 @@ def test_on_gloo(tmp_path):
         groups_of_one_rank,
         dropout_without_a_seed_follows_rank_0,
         fp8_rounds_alike_on_every_rank,
+        fp8_counts_a_value_beside_an_infinity,
+        sink_and_bias_have_gradients_beside_e4m3_input,
         a_nan_logit_reaches_every_rank,
         exchanges_run_beside_kernels_and_survive_delay,
         empty_stages_vanish_and_only_needed_keys_travel,

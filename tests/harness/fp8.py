@@ -51,6 +51,13 @@ def with_a_giant(tokens):
     return q, k, v, dout
 
 
+def beside_an_infinity(tokens):
+    """q, k and v. The largest finite value of v shares its row with an infinity, in column 0."""
+    q, k, v = torch.randn(3, tokens, 4, 8, generator=torch.Generator().manual_seed(0))
+    v[3, :, 0], v[3, :, 1] = math.inf, 100
+    return q, k, v
+
+
 def plain_attention(q, k, v, sink, emulate):
     """`out` in float64, of one unmasked document. The emulation quantises with one scale per
     tensor, and rounds `256 * exp(s - max)`."""

@@ -92,8 +92,8 @@ def _largest_magnitudes(cp: ContextParallel, operands: Arrays) -> Arrays:
         real &= operands["segment_ids_q"] != 0
     own = {}
     for name in FP8_SCALES:
-        rows = jnp.abs(jax.lax.stop_gradient(operands[name[0]])).max(-1).astype(jnp.float32)
-        own[name] = jnp.where(real[..., None] & jnp.isfinite(rows), rows, 0).max(-2)
+        sizes = jnp.abs(jax.lax.stop_gradient(operands[name[0]])).astype(jnp.float32)
+        own[name] = jnp.where(real[..., None, None] & jnp.isfinite(sizes), sizes, 0).max((-3, -1))
     overall: Arrays = jax.lax.pmax(own, cp._axes)
     return overall
 

@@ -66,7 +66,8 @@ def _attend_locally(with_stats: bool, inputs: Inputs, options: Options) -> Resul
 def _with_largest_magnitudes(cp: ContextParallel, inputs: Inputs) -> Inputs:
     """Each head's over all ranks, which the stages of fp8 take in place of scales."""
     operands = inputs.q, inputs.k, inputs.v
-    rows = torch.cat([torch.linalg.vector_norm(x.detach(), math.inf, -1) for x in operands], -1)
+    finite = (x.detach().nan_to_num(0, 0, 0) for x in operands)
+    rows = torch.cat([torch.linalg.vector_norm(x, math.inf, -1) for x in finite], -1)
     rows = rows.float().nan_to_num(0, 0)
     real = cp.valid.to(rows.device)[..., None]
     largest = agreement.maximum(cp._groups, rows.where(real, 0).amax(-2))
