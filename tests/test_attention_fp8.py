@@ -152,6 +152,20 @@ def test_compiled_equals_eager(device):
     assert torch.equal(compiled(codes, codes, codes, fp8=(scale, scale, float(scale))), eager)
 
 
+def test_compiling_leaves_an_e4m3_leaf_its_wide_gradient():
+    codes = torch.randn(9, 2, 8, generator=torch.Generator().manual_seed(0)).to(E4M3)
+
+    def gradient(function):
+        k = codes.clone().requires_grad_()
+        k.grad_dtype = torch.float32
+        function(codes, k, codes, fp8=(1, 1, 1)).mul(1e-4).sum().backward()
+        return k.grad
+
+    expected = gradient(attention)
+    assert expected.any()
+    assert torch.equal(gradient(torch.compile(attention, backend="aot_eager")), expected)
+
+
 @pytest.mark.gpu
 def test_a_graph_finds_new_scales_at_each_replay():
     x = torch.randn(300, 2, 64, device="cuda").bfloat16()
@@ -180,7 +194,8 @@ def test_bad_arguments():
         ([x] * 3, None, TypeError, "fp8 is None"),
         ([codes] * 3, (1, 1), TypeError, r"fp8 is \(1, 1\)"),
         ([codes] * 3, (1, "1", 1), TypeError, "k_scale is '1'"),
-        ([codes] * 3, (1, 1, -2), ValueError, "v_scale is -2; expected a finite number, 0 or more"),
+        ([codes] * 3, (1, 1, -2), ValueError, "v_scale is -2; expected a number, 0 or more"),
+        ([codes] * 3, (1, 1e39, 1), ValueError, r"k_scale is 1e\+39; expected .* float32"),
         ([codes] * 3, (math.nan, 1, 1), ValueError, "q_scale is nan"),
         ([codes] * 3, (one.int(), 1, 1), ValueError, "q_scale has dtype torch.int32"),
         ([codes] * 3, (1, torch.ones(3), 1), ValueError, r"k_scale has shape \[3\]; .* or \[2\]"),

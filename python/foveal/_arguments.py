@@ -3,11 +3,11 @@
 The rules on values live in C++.
 """
 
-import math
 import numbers
 from typing import Any, NamedTuple
 
 INT64_MAX = 2**63 - 1
+_FLOAT32_MAX = 2.0**128 - 2.0**104
 DOCUMENT_ARRAYS = tuple(
     f"{name}_{side}" for name in ("cu_seqlens", "seqlens", "segment_ids") for side in "qk"
 )
@@ -90,12 +90,15 @@ class Reader:
         if not isinstance(fp8, (tuple, list)) or len(fp8) != 3:
             accepted = "True, False, or (q_scale, k_scale, v_scale) for float8_e4m3fn input"
             raise self.wrong_type("fp8", fp8, accepted)
-        for name, scale in zip(FP8_SCALES, fp8, strict=True):
-            if not (
-                isinstance(scale, self.tensor_types) or 0 <= self.number(name, scale) < math.inf
-            ):
-                raise ValueError(f"{name} is {scale}; expected a finite number, 0 or more")
-        return tuple(fp8)
+        return tuple(self._fp8_scale(name, x) for name, x in zip(FP8_SCALES, fp8, strict=True))
+
+    def _fp8_scale(self, name: str, scale: object) -> object:
+        if isinstance(scale, self.tensor_types):
+            return scale
+        number = self.number(name, scale)
+        if not 0 <= number <= _FLOAT32_MAX:
+            raise ValueError(f"{name} is {scale}; expected a number, 0 or more, finite in float32")
+        return number
 
     def options(
         self,

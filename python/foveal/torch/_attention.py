@@ -5,6 +5,7 @@ from typing import Literal, NamedTuple, TypeAlias, TypedDict, Unpack, overload
 
 import torch
 from torch import Tensor
+from torch._compile import _disable_dynamo
 
 from foveal._arguments import FP8_SCALES, INT64_MAX, Reader, not_floating
 from foveal.torch import _operator
@@ -19,6 +20,8 @@ _Fp8: TypeAlias = bool | tuple[Tensor | float, Tensor | float, Tensor | float]
 
 _NO_SCALES = (None, None, None)
 _read = Reader(Tensor)
+# A compiled graph ignores a leaf's grad_dtype, and would round its gradient to e4m3.
+_uncompiled = _disable_dynamo(_operator.attention)
 
 
 class Stats(NamedTuple):
@@ -174,6 +177,8 @@ def attention(
     drawn = torch.randint(INT64_MAX, (), device=q.device) if draws else None
 
     run = _operator.attention if cp is None else partial(attend_across_ranks, cp)
+    if fp8 is not False and cp is None and any(_wants_wider_gradient(x) for x in (q, k, v)):
+        run = _uncompiled
     out: Tensor
     out, lse, max_logit = run(
         _read.flag("return_stats", return_stats),
@@ -191,14 +196,19 @@ def attention(
     return (out, Stats(lse, max_logit)) if return_stats else out
 
 
+def _wants_wider_gradient(x: Tensor) -> bool:
+    return x.dtype is torch.float8_e4m3fn and x.requires_grad and torch.is_grad_enabled()
+
+
 def _fp8_scales(
     fp8: _Fp8, operands: tuple[Tensor, Tensor, Tensor], cp: ContextParallel | None
 ) -> tuple[Tensor | None, ...]:
     scales = []
     for name, scale, x in zip(FP8_SCALES, _read.fp8_scales(fp8), operands, strict=False):
         # Autograd rounds each gradient to its tensor's dtype, unless that is a leaf with another.
-        rounds = x.dtype is torch.float8_e4m3fn and x.requires_grad and torch.is_grad_enabled()
-        if rounds and (cp is not None or not x.is_leaf or x.grad_dtype is x.dtype):
+        if _wants_wider_gradient(x) and (
+            cp is not None or not x.is_leaf or x.grad_dtype is x.dtype
+        ):
             raise ValueError(
                 f"{name[0]} has dtype {x.dtype} and requires a gradient, which that cannot hold; "
                 "expected 16-bit input with fp8=True, or without cp, a leaf with a wider grad_dtype"
