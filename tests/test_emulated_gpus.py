@@ -70,6 +70,11 @@ def test_on_64_lanes(on_card, each):
     on_card("gfx942", check, each, "cpu")
 
 
+def test_gfx90a_keeps_weights_that_are_subnormal_in_float16(on_card):
+    each = Case("sharp", dense(1, 20), dense(1, 150), heads=(1, 1), dtype=torch.float16, sink=10)
+    on_card("gfx90a", check, each, "cpu")
+
+
 @pytest.mark.parametrize("each", [SINKS, FUSED], ids=lambda case: case.name)
 def test_on_32_lanes(on_card, each):
     on_card("sm_89", check, each, "cpu")
@@ -107,14 +112,14 @@ def test_amd_gets_one_warning_and_keeps_its_current_card(on_card, folder):
 @pytest.mark.parametrize(
     ("card", "backend", "message"),
     [
-        ("gfx1100", None, r"rocm:2 \(Emulated gfx card, gfx1100\); expected .* gfx90a or gfx942"),
+        ("gfx1100", None, r"rocm:0 \(Emulated gfx card, gfx1100\); expected .* gfx90a or gfx942"),
         ("sm_75", "portable", r"cuda:2 \(Emulated card, sm_75\); expected NVIDIA's sm_80 or later"),
         (
             "sm_80",
             "hopper",
             r'sm_80\); expected a Hopper card \(sm_90\), since backend is "hopper"',
         ),
-        ("gfx90a", "hopper", 'backend is "hopper" with q on rocm:0'),
+        ("gfx90a", "hopper", 'backend is "hopper" with q on rocm:2'),
     ],
 )
 def test_a_card_without_the_back_end_is_named(on_card, card, backend, message):

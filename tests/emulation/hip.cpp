@@ -47,9 +47,8 @@ static_assert(hip::kMultiprocessorCount == hipDeviceAttributeMultiprocessorCount
 static_assert(hip::kPropertiesBytes >= 4 * sizeof(hipDeviceProp_t));
 static_assert(hipSuccess == 0 && HIPRTC_SUCCESS == 0);
 
-constexpr std::array kArchitectures{"gfx90a:sramecc+:xnack-", "gfx942", "gfx1100"};
-constexpr int kWorkingDevice = 1;  // Only it runs kernels, so Foveal must make it the current one.
-thread_local int current_device = 0;
+constexpr std::array kArchitectures{"gfx1100", "gfx942", "gfx90a:sramecc+:xnack-"};
+thread_local int current_device = 0;  // It runs no kernels, so Foveal must make another current.
 
 emulation::Program& program_of(hiprtcProgram handle) {
   return *reinterpret_cast<emulation::Program*>(handle);
@@ -126,7 +125,7 @@ hipError_t hipModuleLaunchKernel(hipFunction_t function, unsigned grid_x, unsign
   if (grid_y * grid_z * block_y * block_z != 1 || shared_bytes != 0 || extra != nullptr) {
     return hipErrorInvalidValue;
   }
-  if (current_device != kWorkingDevice) return hipErrorInvalidDevice;
+  if (current_device == 0) return hipErrorInvalidDevice;
   reinterpret_cast<emulation::Kernel*>(function)->run(grid_x, block_x, params[0]);
   return hipSuccess;
 }

@@ -48,6 +48,7 @@ bool Program::compile(int count, const char* const* options) {
                         argument(own_library());
   for (const std::string option : std::span(options, count)) {
     if (option.starts_with("-D")) command += argument(option);
+    if (option == "--offload-arch=gfx90a") command += " -D__gfx90a__";
     if (option.starts_with("-arch=sm_")) {
       // All but the wave's primitives is then as on AMD, where a warp is half a wave.
       command += " -DFOVEAL_AMD";

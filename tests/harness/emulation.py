@@ -17,7 +17,7 @@ from foveal import _core
 COMPILER = "clang++-19"
 HIP_HEADER = Path("/usr/include/hip/hip_runtime_api.h")
 CARDS = {
-    **{name: _core.FIRST_ROCM_DEVICE + n for n, name in enumerate(["gfx90a", "gfx942", "gfx1100"])},
+    **{name: _core.FIRST_ROCM_DEVICE + n for n, name in enumerate(["gfx1100", "gfx942", "gfx90a"])},
     **{name: n for n, name in enumerate(["sm_80", "sm_89", "sm_75"])},
 }
 

@@ -48,7 +48,17 @@ FOVEAL_DEVICE void multiply_add(float (&sums)[kLaneRows][4], const Fragment& lef
                                 const Fragment& right) {
   using Floats = float __attribute__((ext_vector_type(4)));
   Floats x{sums[0][0], sums[0][1], sums[0][2], sums[0][3]};
-#if FOVEAL_FLOAT16
+#if FOVEAL_FLOAT16 && defined(__gfx90a__)
+  // This card's 16-bit MFMA takes subnormal numbers for zeros, and in fp16 that is every weight or
+  // dS below 6e-5. Its fp32 MFMA takes one of a lane's four columns at a time.
+  FOVEAL_UNROLL
+  for (int i = 0; i < 2; ++i) {
+    const float2 a = unpack(right.words[i]);
+    const float2 b = unpack(left.words[i]);
+    x = __builtin_amdgcn_mfma_f32_16x16x4f32(a.x, b.x, x, 0, 0, 0);
+    x = __builtin_amdgcn_mfma_f32_16x16x4f32(a.y, b.y, x, 0, 0, 0);
+  }
+#elif FOVEAL_FLOAT16
   using Halves = _Float16 __attribute__((ext_vector_type(4)));
   x = __builtin_amdgcn_mfma_f32_16x16x16f16(__builtin_bit_cast(Halves, right),
                                             __builtin_bit_cast(Halves, left), x, 0, 0, 0);
