@@ -12,7 +12,7 @@ from foveal.torch import attention
 from harness import fp8_tables
 from harness.accuracy import assert_accurate, violations
 from harness.case import Case, dense, make_inputs
-from harness.fp8 import E4M3, encode, plain_attention, quantized
+from harness.fp8 import E4M3, check_scales_between_bf16_values, encode, plain_attention, quantized
 from harness.tables import RAGGED
 from harness.torch_front import check, differentiate, run
 
@@ -44,6 +44,10 @@ def test_the_rule_tells_fp8_from_sixteen_bits(device):
     inputs = make_inputs(case, device)
     found = violations(case.but(fp8=True), inputs, run(case, inputs))
     assert found.keys() >= {"lse", "dq", "dk", "dv"}
+
+
+def test_both_passes_see_the_same_scores_at_any_scale(device):
+    check_scales_between_bf16_values(device)
 
 
 def error_ratio(q, k, v, sink):

@@ -12,6 +12,7 @@ from harness import emulation
 from harness.accuracy import assert_accurate
 from harness.bias import Bias
 from harness.case import Case, dense, packed, padded, segments
+from harness.fp8 import check_scales_between_bf16_values
 from harness.ranks import differentiate_across
 from harness.score_tables import EVERY_SCORE
 from harness.threads import run_threads
@@ -60,6 +61,7 @@ ON_AMD = [
     ),
     Case("long-keys", dense(1, 20), dense(1, 400), deterministic=True, chunk=300, **SMALL),
     Case("fp8", dense(2, 40), fp8=True, **SMALL),
+    Case("e4m3", dense(2, 40), fp8="head", heads=(4, 2), sink=3),
     Case("d256", dense(1, 40), dims=(256, 256), causal=True, **SMALL),
 ]
 FUSED = Case("fused", dense(1, 70), dense(1, 400), dims=(96, 128), causal=True, **SMALL)
@@ -78,6 +80,10 @@ def test_gfx90a_keeps_weights_that_are_subnormal_in_float16(on_card):
 @pytest.mark.parametrize("each", [SINKS, FUSED], ids=lambda case: case.name)
 def test_on_32_lanes(on_card, each):
     on_card("sm_89", check, each, "cpu")
+
+
+def test_scales_that_bf16_lacks(on_card):
+    on_card("gfx942", check_scales_between_bf16_values, "cpu")
 
 
 def in_stages(case):

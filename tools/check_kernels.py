@@ -26,8 +26,11 @@ def complaints(report: str) -> list[str]:
 
 def is_main(variant: str) -> bool:
     """In bf16, every tiling, with no score options or with all. At head size 128, also the most
-    common options, fp16 and stages. With fp8, each plain tiling and one with everything."""
+    common options, fp16 and stages. With fp8, each plain tiling and one with everything, and the
+    backward for e4m3 input at head size 128."""
     options = "-".join(word for word in variant.split("-") if word in _OPTIONS)
+    if "-decoded" in variant:
+        return "-128x128" in variant and "-stage" not in variant and not options
     if "-fp8" in variant:
         fullest = options == _EXTREMES[-1] and "-128x128" in variant
         return "-bf16" in variant and (fullest if "-stage" in variant else not options)

@@ -43,7 +43,9 @@ def needed(
         for dim, dim_v in head_sizes or listed
     }
     unwanted = {*DTYPES, *SCORES}.difference(dtypes or DTYPES, scores)
-    unwanted |= {word for word, wanted in (("stage", stages), ("fp8", fp8)) if not wanted}
+    unwanted |= {
+        word for word, wanted in (("stage", stages), ("fp8", fp8), ("decoded", fp8)) if not wanted
+    }
     return [
         variant
         for variant in variants

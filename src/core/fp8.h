@@ -21,14 +21,23 @@ struct HeadScales {
     const float scale = data[batch * batch_stride + head * head_stride];
     return scale < 0 ? __builtin_bit_cast(float, 0x7fffffffU) : scale;
   }
+
+  /// In [1, 2): what a scale has beyond a power of two.
+  [[nodiscard]] FOVEAL_SHARED float mantissa(i64 batch, i64 head) const {
+    const u32 bits = __builtin_bit_cast(u32, data[batch * batch_stride + head * head_stride]);
+    return __builtin_bit_cast(float, (bits & 0x7fffffU) | 0x3f800000U);
+  }
 };
 
 struct Fp8 {
   bool on = false;
   bool encoded = false;  ///< q, k and v hold e4m3 already.
-  /// Their scales if so. Else null, but for a stage: there each head's largest magnitude on any
-  /// rank, so that all stages round a token alike.
+  /// Their scales if so. Else null, but for a stage: there each head's largest magnitude
+  /// on any rank, so that all stages round a token alike.
   HeadScales q{}, k{}, v{};
+  /// They held e4m3, and are now in 16 bits. To be exact there, q and k lack their scales'
+  /// mantissas.
+  bool decoded = false;
 };
 
 /// Which of one side's local rows are tokens. Only those count toward a scale.

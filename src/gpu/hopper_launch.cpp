@@ -82,7 +82,6 @@ void launch_hopper(const Stream& stream, const Call& call, const hopper::Tiling&
   if (tiling.writes_statistics()) params.out = map_of(out, queries, shape.dim_v);
 
   params.bias_piece_limit = piece_limit(call.bias);
-  params.fp8 = call.fp8;
   stream.launch(hopper_kernel(stream, call.dtype, tiling, options_of(call)),
                 {usable_multiprocessors(stream, call), tiling.threads(), hopper::kSharedBytes},
                 &params);

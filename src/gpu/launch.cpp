@@ -17,6 +17,7 @@ void set_scores(PassParams& params, const Call& call) {
   params.logit_scale = static_cast<float>(logit_scale);
   params.scale2 =
       static_cast<float>((options_of(call).adds() ? 1 : logit_scale) * std::numbers::log2e);
+  params.fp8 = call.fp8;
   params.alibi = static_cast<const float*>(call.scores.alibi);
   params.bias = call.bias.view;
   params.dropout = call.dropout;

@@ -51,11 +51,13 @@ Quantizer::Quantizer(const Call& call, const Formats& formats, Workspace& worksp
   const bool encoded = call.fp8.encoded;
   params_.batch = call.shape.batch;
   params_.encoded = encoded;
+  call_.fp8.decoded = encoded && formats == kRoundedFormats;
   const auto add = [&](int index, View& view, HeadScales& scales) {
     const Fp8Operand source = call.fp8_operands().at(index);
     QuantizeJob& job = params_.jobs[index];
     job = {.source = source,
            .format = formats.at(index),
+           .without_mantissa = call_.fp8.decoded && index < 2,
            .target = reserve_target(source, formats.at(index), batch, workspace),
            .real = workspace.take<bool>(batch * source.rows),
            .largest = workspace.take<u32>(batch * source.heads),

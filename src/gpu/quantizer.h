@@ -13,7 +13,7 @@ namespace foveal::gpu {
 /// Of q, k and v.
 using Formats = std::array<Format, 3>;
 
-/// For kernels without FP8, which then need know nothing of it.
+/// For kernels that multiply in 16 bits.
 constexpr Formats kRoundedFormats{Format::rounded, Format::rounded, Format::rounded};
 
 /// Takes no workspace and launches nothing for a call without fp8.
@@ -21,7 +21,7 @@ class Quantizer {
  public:
   Quantizer(const Call& call, const Formats& formats, Workspace& workspace);
 
-  /// The call on the quantised operands. It has fp8, with their scales, only if some are e4m3.
+  /// The call on the quantised operands. Its fp8 is on only if some are e4m3.
   [[nodiscard]] const Call& call() const { return call_; }
 
   void launch(const Stream& stream) const;

@@ -38,7 +38,9 @@ i64 typical_reach(const Call& call, const Boundaries& other, i64 rows) {
 
 /// Fusing dq saves two products in seven, but zeroes, adds to and rounds an fp32 copy of dq.
 std::optional<Step> fused_step(const Call& call, const Target& target) {
-  const auto step = call.deterministic ? std::nullopt : find_step(Pass::dq_dk_dv, call, target);
+  // Decoded operands give dq and dk different factors.
+  if (call.deterministic || call.fp8.decoded) return std::nullopt;
+  const auto step = find_step(Pass::dq_dk_dv, call, target);
   if (!step || (target.hopper && step->dim() != call.shape.dim)) return std::nullopt;
   // That copy spans all of a stage's queries, however few keys it has.
   if (call.stage.given() && call.shape.k_rows < call.shape.q_rows / 4) return std::nullopt;
@@ -62,8 +64,10 @@ HeadGrouping key_heads(const Call& call, const Target& target, const Step& step)
           heads * bytes_per_head > kMostStreamedBytes)) {
     --heads;
   }
-  // A bias, a slope or a stream of query words serves a whole tile, which must be of one head.
-  const bool folds = target.hopper && !options_of(call).adds() && !call.dropout.on();
+  // A bias, a slope, a scale or a stream of query words serves a whole tile, which must be of one
+  // head.
+  const bool folds =
+      target.hopper && !options_of(call).adds() && !call.dropout.on() && !call.fp8.decoded;
   return {heads, folds ? fold_log2(heads) : 0};
 }
 
@@ -92,8 +96,10 @@ bool Step::writes_statistics() const {
 
 Options options_of(const Call& call) {
   const int bias_bytes = call.bias.float32 ? 4 : 2;
-  return {call.scores.softcap > 0,          call.scores.has_alibi, call.dropout.on(),
-          call.bias.given ? bias_bytes : 0, call.stage.given(),    call.fp8.on};
+  return {call.scores.softcap > 0, call.scores.has_alibi,
+          call.dropout.on(),       call.bias.given ? bias_bytes : 0,
+          call.stage.given(),      call.fp8.on,
+          call.fp8.decoded};
 }
 
 i64 mask_reach(const MaskRule& mask) {

@@ -79,7 +79,8 @@ auto fields_of(const hopper::Tiling& t) {
 auto fields_of(Options options) {
   return std::array{static_cast<int>(options.softcap), static_cast<int>(options.alibi),
                     static_cast<int>(options.dropout), options.bias_bytes,
-                    static_cast<int>(options.staged),  static_cast<int>(options.fp8)};
+                    static_cast<int>(options.staged),  static_cast<int>(options.fp8),
+                    static_cast<int>(options.decoded)};
 }
 
 /// Initialisers that suit enumerations too.
@@ -104,7 +105,8 @@ std::string name_of(const auto& tiling, Options options, const std::string& dtyp
          std::to_string(tiling.dim_v) + dtype_suffix + (options.softcap ? "-softcap" : "") +
          (options.alibi ? "-alibi" : "") + (options.dropout ? "-dropout" : "") +
          (options.bias_bytes > 0 ? "-bias" : "") + (options.bias_bytes == 4 ? "32" : "") +
-         (options.staged ? "-stage" : "") + (options.fp8 ? "-fp8" : "");
+         (options.staged ? "-stage" : "") + (options.fp8 ? "-fp8" : "") +
+         (options.decoded ? "-decoded" : "");
 }
 
 /// Where keys are resident, only global rows set a stage's code apart.
@@ -117,6 +119,14 @@ Options effective(Options options, const hopper::Tiling& tiling) {
 Options effective(Options options, const portable::Tiling&) {
   options.staged = options.fp8 = false;
   return options;
+}
+
+/// Only some passes have variants for fp8.
+bool exists(const Target& target, Pass pass, Options options, DType dtype) {
+  const bool on_fp8_cores = target.hopper && pass == Pass::forward;
+  if (options.decoded)
+    return !options.fp8 && !on_fp8_cores && !is_fused(pass) && dtype == DType::bfloat16;
+  return !options.fp8 || on_fp8_cores;
 }
 
 /// Loads each key's value once. Threads that want other keys do not wait for it.
@@ -242,12 +252,12 @@ std::map<std::string, Program> all_programs(const Target& target) {
     programs["quantize" + suffix + "-fp8"] = program_of(target, "quantize.cu", dtype);
     if (target.hopper)
       programs["encode" + suffix + "-fp8"] = program_of(target, "hopper/encode.cu", dtype);
-    for (int bits = 0; bits < 3 * 32; ++bits) {
-      const Options options{(bits & 1) != 0, (bits & 2) != 0, (bits & 4) != 0,
-                            bits / 32 * 2,   (bits & 8) != 0, (bits & 16) != 0};
+    for (int bits = 0; bits < 3 * 64; ++bits) {
+      const Options options{(bits & 1) != 0, (bits & 2) != 0,  (bits & 4) != 0, bits / 64 * 2,
+                            (bits & 8) != 0, (bits & 16) != 0, (bits & 32) != 0};
       const auto add = [&](const auto& tilings, const char* ending) {
         for (const auto& tiling : tilings) {
-          if (options.fp8 && tiling.pass != Pass::forward) continue;
+          if (!exists(target, tiling.pass, options, dtype)) continue;
           const Options own = effective(options, tiling);
           programs[name_of(tiling, own, suffix) + ending] = program_of(target, tiling, own, dtype);
         }

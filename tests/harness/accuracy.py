@@ -7,9 +7,12 @@ import math
 import pytest
 import torch
 
+from harness import kernels
 from harness.case import statistics_dtype
 from harness.fp8 import on_quantized_values
 from harness.reference import solve
+from harness.score_tables import SCORES
+from harness.tables import kernel_dims
 
 _STATISTICS = ("lse", "max_logit")
 
@@ -30,17 +33,26 @@ def _dtype(case, name):
     return statistics_dtype(case.dtype) if name in (*_STATISTICS, "dsink") else case.dtype
 
 
+def _on_fp8_cores(case, result):
+    return case.fp8 and result.is_cuda and kernels.target() == "sm_90a"
+
+
+def _rounds_weights(case, result):
+    """To e4m3, which only the kernels that also take V in e4m3 do."""
+    plain = not (case.bias or any(getattr(case, name) for name in SCORES))
+    return _on_fp8_cores(case, result) and plain and kernel_dims(case)[1] == 128
+
+
 def _allowance(case, name, reference):
     exact, s = reference.exact[name], reference.largest_score
-    on_fp8_cores = case.fp8 and exact.is_cuda
-    summing = 2**-12 if on_fp8_cores else 2**-21
+    summing = 2**-12 if _on_fp8_cores(case, exact) else 2**-21
     if name in _STATISTICS:
         added = 2**-21 + summing * s
     else:
         u = max(torch.finfo(dtype).eps for dtype in (case.dtype, _dtype(case, name))) / 2
         m = torch.maximum(_norms(exact), _norms(reference.spread[name]))
         added = (3 * u + summing * s) * m + (2**-24 if case.dtype == torch.float16 else 0)
-    if on_fp8_cores and name == "out":
+    if name == "out" and _rounds_weights(case, exact):
         added = added + m * m.new_tensor([2**-3, 2**-5])
     return 2 * _norms(_error(reference.baseline[name], exact)) + added
 
@@ -98,11 +110,11 @@ def _judge(case, name, value, reference, figures):
 
 
 def _solve_fp8(case, inputs, out):
-    """On a GPU, `out` carries the rounding of the weights. The gradients are held to what follows
+    """Where `out` carries the rounding of the weights, the gradients are held to what follows
     from that `out`: its error enters them exactly as a gradient of lse does."""
     inputs = on_quantized_values(case, inputs)
     forward = solve(case, inputs)
-    if not out.is_cuda:
+    if not _rounds_weights(case, out):
         return forward
     dlse = ((forward.exact["out"] - out) * inputs.dout).sum(-1).nan_to_num(0, 0, 0)
     dlse = dlse if inputs.dlse is None else dlse + inputs.dlse

@@ -5,6 +5,8 @@ import math
 
 import torch
 
+from foveal.torch import attention
+
 E4M3 = torch.float8_e4m3fn
 
 
@@ -56,6 +58,19 @@ def beside_an_infinity(tokens):
     q, k, v = torch.randn(3, tokens, 4, 8, generator=torch.Generator().manual_seed(0))
     v[3, :, 0], v[3, :, 1] = math.inf, 100
     return q, k, v
+
+
+def check_scales_between_bf16_values(device):
+    """Value times scale is far from any bf16, and logits are near 100. Weights that the backward
+    made of rounded values would not sum to 1, and neither would dv."""
+    q, k, v = (torch.ones(n, 1, 64, device=device).to(E4M3).requires_grad_() for n in (1, 40, 40))
+    for x in (q, k, v):
+        x.grad_dtype = torch.float32
+    odd = 1 + 15 / 4096
+    out, stats = attention(q, k, v, scale=1.5, fp8=(odd, odd, 1.0), return_stats=True)
+    out.backward(torch.ones_like(out))
+    assert math.isclose(stats.max_logit.item(), 96 * odd**2, rel_tol=1e-5)
+    assert math.isclose(v.grad[:, 0, 0].sum().item(), 1, rel_tol=1e-2)
 
 
 def plain_attention(q, k, v, sink, emulate):

@@ -1,6 +1,7 @@
 // What the host and the attention kernels of both GPU back ends agree on.
 #pragma once
 
+#include "core/fp8.h"
 #include "core/scores.h"
 #include "gpu/kernels/bias_plan.h"
 #include "gpu/kernels/plan.h"
@@ -27,11 +28,14 @@ struct Options {
   bool dropout;
   int bias_bytes;  ///< Of one value; 0 without a bias.
   bool staged;
-  bool fp8;  ///< Q and K are e4m3. Only in Hopper's forward.
+  bool fp8;      ///< Q and K are e4m3. Only in Hopper's forward.
+  bool decoded;  ///< See Fp8::decoded. In all other kernels, for input that is e4m3.
 
   /// Whether terms are added to the scaled dot product.
   [[nodiscard]] FOVEAL_SHARED constexpr bool adds() const { return alibi || bias_bytes > 0; }
-  [[nodiscard]] FOVEAL_SHARED constexpr bool any() const { return softcap || dropout || adds(); }
+  [[nodiscard]] FOVEAL_SHARED constexpr bool any() const {
+    return softcap || dropout || adds() || decoded;
+  }
   /// Whether V is e4m3 too. Its product then takes turns with the scores in the same registers,
   /// and leaves none for score options.
   [[nodiscard]] FOVEAL_SHARED constexpr bool fp8_values(const auto& tiling) const {
@@ -40,6 +44,20 @@ struct Options {
   /// Whether the options read the global rows of a stage.
   [[nodiscard]] FOVEAL_SHARED constexpr bool maps_rows() const {
     return staged && (dropout || adds());
+  }
+};
+
+/// What Options::decoded adds to a tile whose queries are of one head.
+struct Mantissas {
+  float of_scores = 1;
+  float of_gradient = 1;  ///< That of the streamed side, which dS is multiplied with.
+
+  Mantissas() = default;
+  FOVEAL_SHARED Mantissas(const Fp8& fp8, Pass pass, int batch, int head, int kv_head) {
+    const float q = fp8.q.mantissa(batch, head);
+    const float k = fp8.k.mantissa(batch, kv_head);
+    of_scores = q * k;
+    if (pass != Pass::dbias) of_gradient = queries_resident(pass) ? k : q;
   }
 };
 
@@ -53,6 +71,7 @@ struct PassParams {  // NOLINT(clang-analyzer-optin.performance.Padding): groupe
   float tanh_scale;   ///< scale / softcap
   float logit_scale;  ///< From a dot product, or its tanh, to a logit.
   float scale2;       ///< The same in base 2; but log2(e) where adding terms applies the rest.
+  Fp8 fp8;
   const float* alibi;
   BiasView bias;
   Dropout dropout;

@@ -21,7 +21,9 @@ FOVEAL_DEVICE void round_slab(const Slab& slab) {
 }
 
 FOVEAL_DEVICE void decode_slab(const Slab& slab) {
-  const float scale = slab.job.source.scales.at(slab.batch, slab.head);
+  const HeadScales& scales = slab.job.source.scales;
+  const float scale = scales.at(slab.batch, slab.head) /
+                      (slab.job.without_mantissa ? scales.mantissa(slab.batch, slab.head) : 1.0F);
   const auto decode = [&](u32 codes) {
     return pack(e4m3::decode(codes) * scale, e4m3::decode(codes >> 8) * scale);
   };

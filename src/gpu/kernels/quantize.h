@@ -19,11 +19,12 @@ enum class Format : int {
 struct QuantizeJob {
   Fp8Operand source;
   Format format;
-  View target;    ///< The rows of a transposed one are its groups.
-  bool* real;     ///< [batch][row]
-  u32* largest;   ///< [batch][head]: of e4m3::magnitude().
-  float* scales;  ///< [batch][head]
-  u32 blocks;     ///< Of the launch at hand.
+  bool without_mantissa;  ///< See Fp8::decoded.
+  View target;            ///< The rows of a transposed one are its groups.
+  bool* real;             ///< [batch][row]
+  u32* largest;           ///< [batch][head]: of e4m3::magnitude().
+  float* scales;          ///< [batch][head]
+  u32 blocks;             ///< Of the launch at hand.
 };
 
 struct QuantizeParams {

@@ -1,7 +1,6 @@
 // What the host and the Hopper kernels agree on.
 #pragma once
 
-#include "core/fp8.h"
 #include "gpu/kernels/pass.h"
 
 namespace foveal::gpu::hopper {
@@ -54,7 +53,6 @@ struct Params : PassParams {
   /// Whole 16-byte pieces of the bias may be read below this address. 0 if its keys are not side by
   /// side.
   u64 bias_piece_limit;
-  Fp8 fp8;
 };
 
 }  // namespace foveal::gpu::hopper

@@ -88,12 +88,16 @@ class TileScores {
     if constexpr (kHasBias) bias_.fetch(first, head);
   }
 
-  /// Moves to a tile. `head` counts only where keys are resident; with ALiBi it is the tile's only
-  /// one.
+  /// Moves to a tile. `head` counts only where keys are resident; with ALiBi or decoded operands it
+  /// is the tile's only one.
   FOVEAL_DEVICE void select(const Work& work, int tile, u32 step, int head = 0) {
     mask_ = item_mask_.of_tile(params_, work, tile);
     words_ = word_ring_[step];
     places_ = place_ring_[step];
+    if constexpr (kOptions.decoded) {
+      mantissas_ = {params_.fp8, kPass, work.batch, kByQueries ? own_head(work) : head,
+                    work.kv_head};
+    }
     if constexpr (kOptions.alibi)
       slope_ = __ldg(params_.alibi + (kByQueries ? own_head(work) : head));
     if constexpr (kOptions.alibi && !kListsPlaces) {
@@ -169,7 +173,7 @@ class TileScores {
         x = mask_.shows(half, i) ? with_terms(x, half, i) : -infinity();
       }
       if (kThroughCap || i >= 4 * kEarlyGroups) x = weight(x, queries.lse2(half, i));
-      gradient *= x;
+      gradient *= kOptions.decoded ? x * mantissas_.of_gradient : x;
       if (!kept) x = 0;
     });
   }
@@ -220,6 +224,7 @@ class TileScores {
   }
 
   [[nodiscard]] FOVEAL_DEVICE float capped(float dot) const {
+    if constexpr (kOptions.decoded) dot *= mantissas_.of_scores;
     return kOptions.softcap ? fast_tanh(dot * (kOptions.fp8 ? first_factor_ : params_.tanh_scale))
                             : dot;
   }
@@ -255,6 +260,7 @@ class TileScores {
   TileMask mask_{};
   Columns<u32> words_{};
   Columns<u32> places_{};
+  Mantissas mantissas_;
   float slope_ = 0;
   float distance_[2] = {};
 };

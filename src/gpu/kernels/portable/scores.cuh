@@ -64,11 +64,11 @@ class Step {
       : mask(work, stop.tile, streamed.row),
         params_(params),
         columns_(streamed.tokens() + lane_column()) {
-    if constexpr (kOptions.alibi) {
-      // A fold has at most 8 heads, so a thread's rows share theirs.
-      slope_ =
-          __ldg(params.alibi + (kByQueries ? Place(params, work, block_row(0)).head : stop.head));
-    }
+    // A fold has at most 8 heads, so a thread's rows share theirs.
+    const int head = kByQueries ? Place(params, work, block_row(0)).head : stop.head;
+    if constexpr (kOptions.alibi) slope_ = __ldg(params.alibi + head);
+    if constexpr (kOptions.decoded)
+      mantissas_ = {params.fp8, kPass, work.batch, head, work.kv_head};
   }
 
   /// Afterwards, params.scale2 times a score is its logit in base 2, and hidden ones are -inf.
@@ -113,6 +113,7 @@ class Step {
         const float logit = with_terms(x, r, i);
         x = weight(mask.shows(r, i) ? logit : -infinity(), query);
       }
+      if constexpr (kOptions.decoded) gradient *= mantissas_.of_gradient;
       dp.at(r, i) = gradient * x;
       if (!kept) x = 0;
     });
@@ -134,6 +135,7 @@ class Step {
   }
 
   [[nodiscard]] FOVEAL_DEVICE float capped(float dot) const {
+    if constexpr (kOptions.decoded) dot *= mantissas_.of_scores;
     return kOptions.softcap ? fast_tanh(dot * params_.tanh_scale) : dot;
   }
 
@@ -160,6 +162,7 @@ class Step {
 
   const Params& params_;
   const Token* columns_;
+  Mantissas mantissas_;
   float slope_ = 0;
 };
 
