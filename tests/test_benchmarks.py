@@ -13,6 +13,8 @@ from benchmarks.problem import Attention, Problem, RefusedError, key_intervals
 from torch.nn.attention import SDPBackend
 from torch.nn.attention.flex_attention import create_block_mask
 
+from foveal import torch as front
+
 PACK = workloads.Workload("pack", (300, 1, 90, 309), True, heads=6, kv_heads=3, dim=16, dim_v=16)
 SMALL = {
     "pack": PACK,
@@ -222,6 +224,31 @@ def test_a_bad_argument_is_named(capsys, bad):
     with pytest.raises(SystemExit, match="2"):
         command.main(bad)
     assert "'nine'" in capsys.readouterr().err
+
+
+def test_the_portable_back_end_is_timed_against_fa2(monkeypatch, tmp_path, capsys):
+    backends, hoppers = set(), {"floor_ms": 1, "target": {"speed_up": 2, "over": "flex"}}
+
+    def attention(q, k, v, backend, **options):
+        backends.add(backend)
+        return real(q, k, v, **options)
+
+    real, measured, path = front.attention, command._measured, tmp_path / "results.json"
+    monkeypatch.setattr(front, "attention", attention)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(command, "_environment", lambda _: {"machine": "A card", "software": ""})
+    monkeypatch.setattr(
+        command, "_measured", lambda row, _, how: measured(row, "cpu", how) | hoppers
+    )
+    monkeypatch.setitem(workloads.SUITES, "models", lambda: [PACK])
+    flags = ["--portable", "--contenders", "foveal", "--rounds", "1", "--json", str(path)]
+    assert command.main(["models", *flags]) == 0
+    assert backends == {"portable"}
+    (row,) = json.loads(path.read_text())["models"]["rows"]
+    assert row["target"] == {"speed_up": 1, "over": "fa2"}
+    with pytest.raises(SystemExit, match="2"):
+        command.main(["cpu", *flags])
+    assert "--portable takes only" in capsys.readouterr().err
 
 
 def timed(forward_ms, backward_ms, without=()):
