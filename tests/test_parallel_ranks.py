@@ -463,8 +463,9 @@ def test_a_context_needs_ranks():
 
 
 def on_a_gpu(cases):
-    """Every strategy on every rank count takes every sixth case, with the layouts in turn. Processes
-    take turns on the card, so test_parallel_stages.py runs the whole table in threads."""
+    """Every strategy on every rank count takes every sixth case, with the layouts in turn.
+    Processes take turns on the card, so test_parallel_stages.py runs the whole table in threads.
+    """
     failures = []
     for shift, (ranks, way) in enumerate(all_ways()):
         for index, case in enumerate(cases):
