@@ -65,7 +65,7 @@ def portable_jobs() -> list[list[str]]:
         fields = rows[name].replace("kShared", "false").replace("kRegs", "true")
         variant = (
             f"-DFOVEAL_TILING=Pass::{name},{fields}",
-            "-DFOVEAL_OPTIONS=true,true,true,4,false,false",
+            "-DFOVEAL_OPTIONS=true,true,true,4,false,false,true",
         )
         jobs.append([str(KERNELS / "portable" / file), *DEVICE_FLAGS, *variant])
     return jobs
@@ -77,7 +77,7 @@ def device_jobs() -> list[list[str]]:
     jobs.append([str(KERNELS / "hopper/encode.cu"), *DEVICE_FLAGS])
     tables = Path("src/gpu/hopper_tilings.cpp").read_text()
     fp8 = re.findall(r"kFp8Tilings\{\s*Tiling\{([^}]*)\}", tables)[0].replace("kShared", "false")
-    variant = f"-DFOVEAL_TILING={fp8}", "-DFOVEAL_OPTIONS=0,0,0,0,false,true"
+    variant = f"-DFOVEAL_TILING={fp8}", "-DFOVEAL_OPTIONS=0,0,0,0,false,true,false"
     jobs.append([str(KERNELS / "hopper/forward.cu"), *DEVICE_FLAGS, *variant])
     rows = re.findall(r"Tiling\{Pass::(\w+),([^}]*)\}", tables)
     for tilings, with_options in ((dict(reversed(rows)), False), (dict(rows), True)):
@@ -86,7 +86,7 @@ def device_jobs() -> list[list[str]]:
             path = KERNELS / "hopper" / FILE_OF_PASS.get(name, FILE_OF_OTHER_PASSES)
             options = "true,true,true,4" if with_options and name != "dq_dk_dv" else "0,0,0,0"
             options = "0,0,0,2" if name == "dbias" and not with_options else options
-            options += ",true,false" if with_options else ",false,false"
+            options += ",true,false,true" if with_options else ",false,false,false"
             variant = f"-DFOVEAL_TILING=Pass::{name},{fields}", f"-DFOVEAL_OPTIONS={options}"
             jobs.append([str(path), *DEVICE_FLAGS, *variant])
     jobs += portable_jobs()

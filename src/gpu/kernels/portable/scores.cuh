@@ -65,7 +65,8 @@ class Step {
         params_(params),
         columns_(streamed.tokens() + lane_column()) {
     // A fold has at most 8 heads, so a thread's rows share theirs.
-    const int head = kByQueries ? Place(params, work, block_row(0)).head : stop.head;
+    const auto head =
+        static_cast<int>(kByQueries ? Place(params, work, block_row(0)).head : stop.head);
     if constexpr (kOptions.alibi) slope_ = __ldg(params.alibi + head);
     if constexpr (kOptions.decoded)
       mantissas_ = {params.fp8, kPass, work.batch, head, work.kv_head};
