@@ -16,7 +16,6 @@ import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from fnmatch import fnmatchcase
 from functools import partial
 from pathlib import Path
 
@@ -27,7 +26,7 @@ from .contenders import CPU_CONTENDERS, GPU_CONTENDERS, Contender, foveal, insta
 from .measure import Record
 from .problem import Attention, Problem, describe
 from .report import tables, time_cell
-from .workloads import SUITES, Workload
+from .workloads import SUITES, Workload, matching
 
 _STARTED = time.monotonic()
 
@@ -70,11 +69,8 @@ def _select(arguments: argparse.Namespace) -> dict[str, list[Workload]]:
         raise ValueError("--portable takes only the suites 'models' and 'sweep', and no --profile")
     if arguments.rounds < 1:
         raise ValueError(f"--rounds is {arguments.rounds}; it must be at least 1")
-    names = dict.fromkeys(workload.name for suite in suites for workload in SUITES[suite]())
-    for pattern in arguments.rows:
-        if not any(fnmatchcase(name, pattern) for name in names):
-            raise ValueError(f"--rows has {pattern!r}, which matches none of {', '.join(names)}")
-    chosen = {name for name in names for pattern in arguments.rows if fnmatchcase(name, pattern)}
+    offered = (one for suite in suites for one in SUITES[suite]())
+    chosen = {one.name for one in matching(offered, arguments.rows)}
     plan = {suite: [one for one in SUITES[suite]() if one.name in chosen] for suite in suites}
     return {suite: workloads for suite, workloads in plan.items() if workloads}
 

@@ -3,7 +3,6 @@
 import argparse
 import copy
 import statistics
-from fnmatch import fnmatchcase
 
 import torch
 
@@ -13,7 +12,7 @@ from .layers import positive
 from .problem import Attention, Problem
 from .report import markdown
 from .timing import Stopwatch, Timer, rotated
-from .workloads import SUITES, Workload
+from .workloads import SUITES, Workload, matching
 
 _CALLS = 8
 _TOLERANCE = 0.08  # On unit-normal inputs, e4m3 costs about 0.05 of the norm.
@@ -78,16 +77,11 @@ def main(argv: list[str] | None = None) -> None:
     if device == "cuda":
         workloads = [one for one in SUITES["models"]() if not one.deterministic]
         workloads += [one for one in SUITES["sweep"]() if one.name.startswith("length")]
-    patterns = arguments.rows.split(",")
-    for pattern in patterns:
-        if not any(fnmatchcase(one.name, pattern) for one in workloads):
-            names = ", ".join(one.name for one in workloads)
-            parser.error(f"--rows has {pattern!r}, which matches none of {names}")
-    rows = [
-        measure(one, device, arguments.rounds)
-        for one in workloads
-        if any(fnmatchcase(one.name, pattern) for pattern in patterns)
-    ]
+    try:
+        chosen = matching(workloads, arguments.rows.split(","))
+    except ValueError as error:
+        parser.error(str(error))
+    rows = [measure(one, device, arguments.rounds) for one in chosen]
     machine = torch.cuda.get_device_name() if device == "cuda" else "CPU"
     print(f"{machine}, milliseconds, and speed-ups over the call without fp8", end="\n\n")
     print(markdown(rows))

@@ -13,7 +13,6 @@ import statistics
 import sys
 import time
 from collections.abc import Callable
-from fnmatch import fnmatchcase
 from functools import partial
 from typing import Any
 
@@ -27,7 +26,7 @@ from .check import Checker
 from .contenders import foveal
 from .problem import DROPOUT_SEED, Problem, RefusedError, describe
 from .report import markdown
-from .workloads import SUITES, Workload
+from .workloads import SUITES, Workload, matching
 
 _ROUND_SECONDS = 0.1
 _Run = Callable[[], dict[str, Any]]
@@ -165,21 +164,19 @@ def main(argv: list[str] | None = None) -> int:
         parser.error(f"--rounds is {arguments.rounds}; it must be at least 1")
     device = "cuda" if torch.cuda.is_available() else "cpu"
     offered = SUITES["cpu" if device == "cpu" else "models"]()
-    patterns = arguments.rows.split(",")
-    for pattern in patterns:
-        if not any(fnmatchcase(one.name, pattern) for one in offered):
-            names = ", ".join(one.name for one in offered)
-            parser.error(f"--rows has {pattern!r}, which matches none of {names}")
+    try:
+        chosen = matching(offered, arguments.rows.split(","))
+    except ValueError as error:
+        parser.error(str(error))
 
     rows, notes, failed = [], [], False
-    for workload in offered:
-        if any(fnmatchcase(workload.name, pattern) for pattern in patterns):
-            outcome = compare(workload, device, arguments.rounds)
-            rows.append({"row": workload.name} | _cells(outcome))
-            print(rows[-1], file=sys.stderr, flush=True)
-            reasons = {name: x for name, x in outcome.items() if isinstance(x, str)}
-            notes += [f"- {workload.name}, {name}: {reason}" for name, reason in reasons.items()]
-            failed |= any(name.startswith("foveal") for name in reasons)
+    for workload in chosen:
+        outcome = compare(workload, device, arguments.rounds)
+        rows.append({"row": workload.name} | _cells(outcome))
+        print(rows[-1], file=sys.stderr, flush=True)
+        reasons = {name: x for name, x in outcome.items() if isinstance(x, str)}
+        notes += [f"- {workload.name}, {name}: {reason}" for name, reason in reasons.items()]
+        failed |= any(name.startswith("foveal") for name in reasons)
     machine = "CPU" if device == "cpu" else torch.cuda.get_device_name()
     peer = "XLA" if device == "cpu" else "cuDNN"
     title = f"{machine}, JAX {jax.__version__} ({peer} attention), PyTorch {torch.__version__}"

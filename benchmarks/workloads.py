@@ -3,7 +3,9 @@
 import json
 import math
 import random
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
 from itertools import pairwise
 from pathlib import Path
 
@@ -179,6 +181,16 @@ def cpu_workloads() -> list[Workload]:
     dense = Workload("cpu-causal-2k", (2048,), False, heads=8, kv_heads=8, dim=64, dim_v=64)
     chat = _first_tokens(_DEFINITIONS["packs"]["chat"], 4096)
     return [dense, replace(dense, name="cpu-chat-4k", lengths=chat, packed=True)]
+
+
+def matching(offered: Iterable[Workload], patterns: Sequence[str]) -> list[Workload]:
+    """Those that `--rows` selects. Raises ValueError for a pattern that selects none."""
+    workloads = list(offered)
+    names = dict.fromkeys(one.name for one in workloads)
+    for pattern in patterns:
+        if not any(fnmatchcase(name, pattern) for name in names):
+            raise ValueError(f"--rows has {pattern!r}, which matches none of {', '.join(names)}")
+    return [one for one in workloads if any(fnmatchcase(one.name, x) for x in patterns)]
 
 
 SUITES = {
