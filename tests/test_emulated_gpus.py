@@ -3,19 +3,18 @@ HIP and CUDA, over the machine in tests/emulation."""
 
 import ctypes
 import shutil
+from functools import partial
 
 import pytest
 import torch
 
+import test_parallel_stages
 from foveal.torch import attention
 from harness import emulation
-from harness.accuracy import assert_accurate
 from harness.bias import Bias
 from harness.case import Case, dense, packed, padded, segments
 from harness.fp8 import check_scales_between_bf16_values
-from harness.ranks import differentiate_across
 from harness.score_tables import EVERY_SCORE
-from harness.threads import run_threads
 from harness.torch_front import check
 
 pytestmark = pytest.mark.skipif(
@@ -86,14 +85,9 @@ def test_scales_that_bf16_lacks(on_card):
     on_card("gfx942", check_scales_between_bf16_values, "cpu")
 
 
-def in_stages(case):
-    way = {"strategy": "p2p", "layout": "zigzag"}
-    found = run_threads(2, lambda: differentiate_across(case, None, "cpu", **way))
-    assert_accurate(case, *found[-1])
-
-
 def test_stages(on_card):
-    on_card("gfx942", in_stages, WINDOW.but(window=(40, 0)))
+    in_stages = partial(test_parallel_stages.check, strategy="p2p", layout="zigzag")
+    on_card("gfx942", in_stages, WINDOW.but(window=(40, 0)), "cpu", 2)
 
 
 def attend(backend=None):

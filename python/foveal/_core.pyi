@@ -15,11 +15,10 @@ class DType(enum.Enum):
 _Tensor: TypeAlias = tuple[int, DType, int, tuple[int, ...], tuple[int, ...]]
 # Workspace address, workspace bytes, GPU stream, CPU threads.
 _Resources: TypeAlias = tuple[int, int, int, int]
-# The pieces of the queries and of the keys, their step, and the rows of the unsharded problem.
+# The fields of StageRows, in src/api/stage.h.
 _Stage: TypeAlias = tuple[
     _Tensor, _Tensor, int, int, _Tensor | None, _Tensor | None, _Tensor | None
 ]
-# The first local row, its global row, and how many rows there are.
 
 FIRST_ROCM_DEVICE: int
 

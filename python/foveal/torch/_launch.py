@@ -23,8 +23,7 @@ _SCALE = -8  # Its place in `inputs`, which end with `deterministic`.
 _CPU = -1
 _GPU_HEAD_MULTIPLE = 8
 _Gradients: TypeAlias = tuple[Tensor, Tensor, Tensor, Tensor, Tensor]
-# The fields of src/api/stage.h: the pieces of the queries and of the keys, their step, the rows of
-# the unsharded problem, the sums and the keys met.
+# The fields of StageRows, in src/api/stage.h.
 Stage: TypeAlias = tuple[Tensor, Tensor, int, int, Tensor, Tensor, Tensor | None]
 _DTYPES = {getattr(torch, name): dtype for name, dtype in _core.DType.__members__.items()}
 
