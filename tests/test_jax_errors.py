@@ -92,11 +92,12 @@ def test_a_call_lowers_for_a_platform_that_is_absent(platform):
 
 
 @pytest.mark.parametrize("name", ["past-32-bits", "descending-keys", "too-long", "second-row"])
-def test_bad_boundaries_raise_on_a_cpu(name):
+def test_bad_boundaries_raise_on_a_cpu(name, capfd):
     shape, documents, cause = BAD_BOUNDARIES[name]
     q = to_jax(torch.zeros(*shape, 1, 8))
     with jax.enable_x64(True), pytest.raises(jax.errors.JaxRuntimeError, match=re.escape(cause)):
         attention(q, q, q, **to_jax(documents)).block_until_ready()
+    assert cause in capfd.readouterr().err
 
 
 @pytest.mark.gpu

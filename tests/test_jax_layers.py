@@ -46,12 +46,8 @@ BATCH = dataclasses.replace(PACK, tokens=(2, 12), options={"causal": True})
 
 @pytest.fixture(autouse=True)
 def float64_on_the_cpu():
-    # For all threads, since XLA partitions attention on one of its own.
-    before = jax.config.jax_enable_x64
-    jax.config.update("jax_enable_x64", True)
-    with jax.default_device(jax.devices("cpu")[0]):
+    with jax.enable_x64(), jax.default_device(jax.devices("cpu")[0]):
         yield
-    jax.config.update("jax_enable_x64", before)
 
 
 def on_mesh(size, kind=AxisType.Auto):
@@ -107,6 +103,21 @@ def test_each_product_is_the_transpose_of_the_other(name, size, check_vma, matmu
         results = run(*to_numpy((x, weights, douts)))
     expected = outs, sum(dxs), dweights, dxs[0], outs[0], dweights[0].movedim(0, -1)
     assert_same(to_torch(results), expected)
+
+
+@pytest.mark.parametrize("axes", [("dp", "tp"), ("tp", "dp")])
+def test_several_axes_count_in_the_order_given(axes):
+    x, weight = np.random.default_rng(0).normal(size=(2, 8, 8))
+
+    def both_ways(x, columns, rows):
+        (wide,) = all_gather_matmul(x, [columns], axis_name=axes)
+        return wide, matmul_reduce_scatter(wide, rows, axis_name=axes)
+
+    specs = P(axes), P(None, axes), P(axes)
+    with on_mesh(2):
+        mapped = jax.shard_map(both_ways, in_specs=specs, out_specs=specs[1:])
+        results = jax.jit(mapped, compiler_options=QUICKLY)(x, weight, weight)
+    np.testing.assert_allclose(results, [x @ weight, x @ weight @ weight], atol=1e-12)
 
 
 def test_the_sum_is_in_fp32():
@@ -192,7 +203,7 @@ def collectives(program):
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize(("form", "size", "where"), [(DROPOUT, 4, "shard_map"), (BATCH, 2, "jit")])
 def test_each_mode_overlaps_its_projections_and_changes_no_result(form, size, where, mode):
-    with on_mesh(size):
+    with on_mesh(size, AxisType.Explicit if where == "jit" else AxisType.Auto):
         results, program = compile_and_run(form, where, axis_name="tp", overlap=mode)
     assert_same(results, in_pytorch(form))
     found = collectives(program)
@@ -203,6 +214,18 @@ def test_each_mode_overlaps_its_projections_and_changes_no_result(form, size, wh
             assert counts["collective-permute"] >= size - 1
         else:
             assert "collective-permute" not in counts
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_a_batch_stays_split_over_an_automatic_axis(mode):
+    """There every mode sends its pieces one by one, and only the products tell them apart."""
+    with on_mesh(2):
+        results, program = compile_and_run(BATCH, "jit", axis_name="tp", overlap=mode)
+    assert_same(results, in_pytorch(BATCH))
+    assert not re.search(r" (all-gather|all-to-all)\(", program)
+    for name in ("out", "down"):
+        products = re.findall(rf' dot\(.*op_name="[^"/]*/jvp\({name}\)', program)
+        assert len(products) == (2 if name in MODES[mode] else 1), name
 
 
 @pytest.mark.parametrize(
@@ -246,6 +269,60 @@ def test_with_context_parallelism():
     results = to_torch({"out": out, "dx": dx, **by_torch_names(dstate)})
     expected = in_pytorch(DROPOUT)
     assert_same(results, {name: expected[name] for name in expected.keys() - {"max_logit"}})
+
+
+def test_positions_may_be_split_like_x_and_vmap_may_take_the_batch():
+    x, positions = to_numpy(block_inputs(BATCH))[0], np.arange(24).reshape(2, 12) ** 2
+
+    def outs(x, positions, **shared):
+        structure, state = build(BATCH, **shared)
+
+        def run(state, x, positions):
+            def block(x, positions):
+                return nnx.merge(structure, state)(x, positions=positions)[0]
+
+            return block(x, positions), jax.vmap(block)(x, positions)
+
+        return to_torch(jax.jit(run, compiler_options=QUICKLY)(state, x, positions))
+
+    expected = outs(x, positions)
+    with on_mesh(2, AxisType.Explicit):
+        assert_same(outs(*jax.device_put((x, positions), P("dp", "tp")), axis_name="tp"), expected)
+
+
+def test_a_checkpoint_policy_sees_the_products():
+    def count(policy, **shared):
+        structure, state = build(BATCH, **shared)
+        block = jax.checkpoint(lambda state, x: nnx.merge(structure, state).mlp(x), policy=policy)
+        step = jax.value_and_grad(lambda *arrays: block(*arrays).sum(), (0, 1))
+        return jax.jit(step).lower(state, np.ones((2, 12, WIDTH))).as_text().count("dot_general")
+
+    policies = jax.checkpoint_policies.dots_saveable, jax.checkpoint_policies.nothing_saveable
+    alone = [count(policy) for policy in policies]
+    with on_mesh(4):
+        assert [count(policy, axis_name="tp") for policy in policies] == alone
+    assert alone[0] < alone[1]
+
+
+@pytest.mark.parametrize("with_cp", [False, True])
+def test_nothing_is_promoted_implicitly(with_cp):
+    with on_mesh(2):
+        structure, state = build(PACK, jnp.bfloat16, axis_name="tp", overlap="full")
+        options = {"fp8": True, "dropout": 0.1, "seed": 1}
+        options |= {"cp": ContextParallel(8, axis_name="dp")} if with_cp else {}
+
+        def block(state, x, ids):
+            return nnx.merge(structure, state)(x, positions=ids[0], segment_ids=ids, **options)[0]
+
+        if with_cp:
+            specs = nnx.get_partition_spec(state), P(None, ("dp", "tp")), P(None, "dp")
+            block = jax.shard_map(block, in_specs=specs, out_specs=specs[1])
+        step = jax.jit(jax.grad(lambda *arrays: block(*arrays).sum()))
+        with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
+            gradients = step.eval_shape(
+                state, np.ones((2, 8, WIDTH), "bfloat16"), np.ones((2, 8), int)
+            )
+    assert {x.dtype.name for x in jax.tree.leaves(gradients)} == {"bfloat16"}
 
 
 def test_bf16():
@@ -320,6 +397,12 @@ def test_the_clip_finds_each_head(name):
         return nnx.merge(structure, optax.apply_updates(state, updates))(x)[1]
 
     np.testing.assert_allclose(max_logit_after_a_clip(state), 1.0, rtol=1e-10)
+
+
+def test_the_clip_can_be_told_of_stacked_layers():
+    layer = nnx.merge(*build(PACK)).attention
+    stacked = dataclasses.replace(layer.clip_layer("blocks/attention"), layer_axis=0)
+    assert layer.clip_layer("blocks/attention", layer_axis=0) == stacked
 
 
 def test_mistakes():

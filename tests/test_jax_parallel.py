@@ -227,6 +227,14 @@ def inside(cp=None, heads=4, rows=15, **options):
     jax.eval_shape(jax.shard_map(call, mesh=make_mesh(2), in_specs=(), out_specs=P("cp")))
 
 
+def beside_a_split_batch():
+    with jax.set_mesh(make_mesh((2, 2), AxisType.Explicit)):
+        cp, spec = ContextParallel(TOKENS, axis_name="inner"), P(None, "inner")
+        q = jax.device_put(np.zeros((2, TOKENS, 4, 8), np.float32), P("outer", "inner"))
+        options = {"in_specs": spec, "out_specs": spec, "axis_names": {"inner"}}
+        jax.eval_shape(jax.shard_map(partial(attention, cp=cp), **options), q, q, q)
+
+
 @pytest.mark.parametrize(
     ("call", "message"),
     [
@@ -240,6 +248,7 @@ def inside(cp=None, heads=4, rows=15, **options):
         (lambda: ContextParallel(8, axis_name="cp").rows, "Give ContextParallel a mesh"),
         (lambda: attention(*operands(), cp=make_context(TOKENS, 1)), "inside a shard_map"),
         (lambda: inside(make_context(TOKENS, 3)), "expected the shard_map's"),
+        (beside_a_split_batch, "q is split as .*outer.* that the shard_map leaves out"),
         (lambda: inside(rows=30), "q has 30 tokens .* expected this rank's 15"),
         (lambda: inside(make_context(TOKENS, 2, strategy="a2a"), heads=3), "q has 3 heads"),
         (lambda: inside(cu_seqlens=np.array([0, 15])), "cu_seqlens is given beside cp"),

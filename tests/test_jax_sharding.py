@@ -157,6 +157,37 @@ def test_jit_needs_no_current_mesh(mode):
     assert moves(compiled) == []
 
 
+@pytest.mark.parametrize(
+    ("mode", "axes"),
+    [
+        ("auto", ("data", "model", "model")),
+        ("auto", (None, BOTH[::-1], BOTH[::-1])),
+        ("auto", (None, None, None)),
+        ("mixed", ("data", None, None)),
+        ("explicit", ("model", "data", "data")),
+    ],
+)
+def test_input_may_first_meet_the_mesh_inside_jit(mode, axes):
+    inputs, specs = make_inputs(BATCH, "cpu"), specs_of(BATCH, *axes)
+    arrays = jax.device_get(arrays_of(inputs))
+    put = jax.lax.with_sharding_constraint if mode == "auto" else jax.sharding.reshard
+
+    def run(arrays):
+        return differentiate(BATCH, {name: put(x, specs[name]) for name, x in arrays.items()})
+
+    with jax.set_mesh(make_mesh(mode)):
+        compiled = jax.jit(run).lower(arrays).compile()
+        assert_accurate(BATCH, inputs, to_torch(compiled(arrays)))
+    assert moves(compiled) == []
+
+
+@pytest.mark.parametrize("mode", ["auto", "explicit"])
+def test_float64_in_a_context(mode):
+    with jax.enable_x64():
+        case = BATCH.but(dtype=torch.float64)
+        check(case, make_mesh(mode), specs_of(case, "data", "model", "model"))
+
+
 @pytest.mark.parametrize("mode", ["auto", "explicit"])
 @pytest.mark.parametrize(
     ("case", "axes"),
@@ -200,8 +231,11 @@ def test_shard_map_gathers_only_over_an_automatic_axis(model_axis, split, check_
 
 
 @pytest.mark.parametrize("mode", ["auto", "explicit"])
-@pytest.mark.parametrize("with_sink", [False, True])
-def test_a_mapped_axis_may_be_the_sharded_one(mode, with_sink):
+@pytest.mark.parametrize(
+    ("with_sink", "axes"),
+    [(False, ("data", "model")), (True, ("data", "model")), (True, (BOTH, None))],
+)
+def test_a_mapped_axis_may_be_the_sharded_one(mode, with_sink, axes):
     def gradients(q, k, v, sink):
         def loss(q, k, v, sink):
             one = partial(attention, causal=True, sink=sink if with_sink else None)
@@ -213,7 +247,7 @@ def test_a_mapped_axis_may_be_the_sharded_one(mode, with_sink):
     arrays = {name: arrays[name] for name in ("q", "k", "v", "sink")}
     expected = jax.jit(gradients)(**arrays)
     mesh = make_mesh(mode)
-    arrays = place(arrays, mesh, specs_of(BATCH, "data", "model", "model"))
+    arrays = place(arrays, mesh, specs_of(BATCH, *axes, axes[1]))
     with jax.set_mesh(mesh):
         compiled = jax.jit(gradients).lower(**arrays).compile()
         for found, wanted in zip(compiled(**arrays), expected, strict=True):

@@ -147,6 +147,12 @@ def test_a_new_integer_seed_compiles_nothing(caplog):
     assert not caplog.records
 
 
+def test_a_raw_key_may_be_of_any_default_generator():
+    with jax.default_prng_impl("unsafe_rbg"):
+        keys = jax.random.key(3), jax.random.PRNGKey(3)
+        np.testing.assert_array_equal(*(attention(Q, Q, Q, dropout=0.5, seed=x) for x in keys))
+
+
 @pytest.mark.parametrize("make_key", [jax.random.key, jax.random.PRNGKey], ids=["typed", "raw"])
 def test_each_key_gives_a_mask_of_its_own_in_both_passes(make_key, device):
     """With one-hot v and dout, out shows the mask and dv its transpose."""

@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <cstdio>
 #include <optional>
 #include <stdexcept>
 #include <string_view>
@@ -190,7 +191,10 @@ XLA_FFI_Error* on_cpu(XLA_FFI_CallFrame* call) {
       binding()
           .To([](ffi::RemainingArgs operands, ffi::RemainingRets results,
                  ffi::Dictionary attributes) {
-            return guarded(pass, {operands, results, attributes});
+            ffi::Error error = guarded(pass, {operands, results, attributes});
+            // While other devices wait in a collective, XLA ends the process and loses the cause.
+            if (error.failure()) std::fprintf(stderr, "foveal: %s\n", error.message().c_str());
+            return error;
           })
           .release();
   return handler->Call(call);

@@ -16,7 +16,8 @@ NAMES = ("seed", "batch_offset", "head_offset")
 def is_key(value: jax.Array) -> bool:
     if jnp.issubdtype(value.dtype, jax.dtypes.prng_key):
         return value.ndim == 0
-    return value.dtype == np.uint32 and value.shape == (2,)
+    # A raw key's shape is that of the current default generator.
+    return value.dtype == np.uint32 and value.shape == jax.random.PRNGKey(0).shape
 
 
 def check(name: str, value: jax.Array) -> None:

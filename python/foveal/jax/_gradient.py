@@ -9,8 +9,9 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.custom_derivatives import SymbolicZero
 
 from foveal.jax._call import DIFFERENTIABLE, PRIMAL_OF, Arrays, Call
+from foveal.jax._collectives import vary
 from foveal.jax._mapping import mappable
-from foveal.jax._sharding import launch_sharded, vary
+from foveal.jax._sharding import launch_sharded
 
 OUT_NAME = "foveal_out"
 LSE_NAME = "foveal_lse"

@@ -16,7 +16,8 @@ from foveal._tensor_parallel import (
     name_weights,
     token_axis,
 )
-from foveal.jax._sharding import vary
+from foveal.jax._call import statistics_dtype
+from foveal.jax._collectives import permute, vary
 
 Matmul: TypeAlias = Callable[[Array, Array], Array]
 
@@ -95,7 +96,9 @@ class Collectives(NamedTuple):
         return _matmul_scatter(self._schedule(size, axis), x, _rows(weight))
 
     def _schedule(self, size: int, dim: int) -> "_Schedule":
-        return _Schedule(self.axis_name, size, dim, self.overlap and size > 1, self.matmul)
+        mesh = jax.sharding.get_abstract_mesh()
+        in_hops = any(mesh.shape[axis] > 1 for axis in mesh.auto_axes)
+        return _Schedule(self.axis_name, size, dim, self.overlap and size > 1, in_hops, self.matmul)
 
     def _checked_size(self) -> int:
         if self.matmul is not None:
@@ -134,6 +137,8 @@ class _Schedule(NamedTuple):
     size: int
     dim: int
     overlap: bool
+    # Around any other collective than `ppermute`, XLA gathers the batch over automatic axes.
+    in_hops: bool
     matmul: Matmul | None
 
     def product(self, x: Array, weight: Array) -> Array:
@@ -149,15 +154,16 @@ class _Schedule(NamedTuple):
 
     def gather(self, x: Array) -> list[Array]:
         """All tokens: as one piece, or as those of the device 0, 1, 2... behind this one."""
-        if self.overlap:
-            return [self._shift(x, distance) for distance in range(self.size)]
         if self.size == 1:
             return [x]
-        return [lax.all_gather(x, self.axis_name, axis=self.dim, tiled=True)]
+        if not (self.overlap or self.in_hops):
+            return [lax.all_gather(x, self.axis_name, axis=self.dim, tiled=True)]
+        pieces = [self._shift(x, distance) for distance in range(self.size)]
+        return pieces if self.overlap else [self.join(pieces)]
 
     def join(self, pieces: list[Array]) -> Array:
         """Puts what `gather` returned, or products of it, in the order of the devices."""
-        if not self.overlap:
+        if len(pieces) == 1:
             return pieces[0]
         shape = pieces[0].shape
         whole = jnp.zeros_like(pieces[0], shape=(*shape[: self.dim], self.size, *shape[self.dim :]))
@@ -170,20 +176,29 @@ class _Schedule(NamedTuple):
 
     def scattered_sum(self, xs: Sequence[Array], weights: Sequence[Array]) -> Array:
         """This device's tokens of the sum of all devices' `x @ weight`s."""
-        if self.size == 1:
+
+        def product(xs: Sequence[Array]) -> Array:
             return _sum(list(map(self.product, xs, weights)))
+
+        if self.size == 1:
+            return product(xs)
         # Partial products go straight to their owners, so each is rounded once before the sum.
-        if not self.overlap:
-            product = _sum(list(map(self.product, xs, weights)))
-            parts = lax.all_to_all(self._by_device(product), self.axis_name, self.dim, self.dim)
-            return _sum(jnp.unstack(parts, axis=self.dim))
+        if self.overlap:
+            return self._sum_of_shares(xs, product)
+        if self.in_hops:
+            return self._sum_of_shares([product(xs)], lambda pieces: pieces[0])
+        parts = lax.all_to_all(self._by_device(product(xs)), self.axis_name, self.dim, self.dim)
+        return _sum(jnp.unstack(parts, axis=self.dim))
+
+    def _sum_of_shares(self, xs: Sequence[Array], share: Callable[[list[Array]], Array]) -> Array:
+        """Each device is sent `share` of its own pieces of `xs`."""
         arrived = []
         for distance in (*range(1, self.size), 0):
             owner = self._peer(distance)
             pieces = [
                 lax.dynamic_index_in_dim(self._by_device(x), owner, self.dim, False) for x in xs
             ]
-            arrived.append(self._shift(_sum(list(map(self.product, pieces, weights))), distance))
+            arrived.append(self._shift(share(pieces), distance))
         return _sum(arrived)
 
     def _by_device(self, x: Array) -> Array:
@@ -195,14 +210,14 @@ class _Schedule(NamedTuple):
 
     def _shift(self, x: Array, distance: int) -> Array:
         pairs = [(source, (source + distance) % self.size) for source in range(self.size)]
-        shifted: Array = lax.ppermute(x, self.axis_name, pairs) if distance else x
+        shifted: Array = permute(x, self.axis_name, pairs) if distance else x
         return shifted
 
 
 def _sum(terms: Sequence[Array]) -> Array:
     first, *others = terms
-    wide = first.astype(jnp.promote_types(first.dtype, jnp.float32))
-    return sum(others, wide).astype(first.dtype)
+    wide = first.astype(statistics_dtype(first))
+    return sum((x.astype(wide.dtype) for x in others), wide).astype(first.dtype)
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -237,5 +252,6 @@ def _scatter_backward(
     return dx, schedule.weight_gradient(x, schedule.join(pieces))
 
 
-_gather_matmul.defvjp(lambda how, *args: (_gather_matmul(how, *args), args), _gather_backward)
-_matmul_scatter.defvjp(lambda how, *args: (_matmul_scatter(how, *args), args), _scatter_backward)
+# The forward rules call the plain functions, so that a checkpoint policy sees their products.
+_gather_matmul.defvjp(lambda how, *xs: (_gather_matmul.fun(how, *xs), xs), _gather_backward)
+_matmul_scatter.defvjp(lambda how, *xs: (_matmul_scatter.fun(how, *xs), xs), _scatter_backward)

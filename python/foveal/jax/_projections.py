@@ -97,8 +97,9 @@ class ParallelLayer(nnx.Module):
         run = _on_device if self._axis_name is None or self._in_shard_map() else _on_mesh
         collectives = Collectives(self._axis_name, self._overlapped, self._matmul)
         outs = run(collectives, widens, *(jnp.asarray(array, dtype) for array in arrays))
+        as_row = partial(jax.lax.broadcast_to_rank, rank=x.ndim)
         return [
-            out if linear.bias is None else out + linear.bias[...].astype(dtype)
+            out if linear.bias is None else out + as_row(linear.bias[...].astype(dtype))
             for out, linear in zip(outs, linears, strict=True)
         ]
 
@@ -121,7 +122,8 @@ def _on_device(collectives: Collectives, widens: bool, x: Array, *kernels: Array
 @partial(jax.jit, static_argnums=(0, 1))
 def _on_mesh(collectives: Collectives, widens: bool, x: Array, *kernels: Array) -> list[Array]:
     """Explicit axes are mapped too, and a batch keeps its own. Automatic ones are left to XLA."""
-    axis, explicit = collectives.axis_name, set(jax.sharding.get_abstract_mesh().explicit_axes)
+    axis, mesh = collectives.axis_name, jax.sharding.get_abstract_mesh()
+    explicit = set(mesh.explicit_axes)
     batch = []
     if x.ndim == 3:
         given = jax.typeof(x).sharding.spec[0] or ()
@@ -141,6 +143,7 @@ def _on_mesh(collectives: Collectives, widens: bool, x: Array, *kernels: Array) 
         partial(_on_device, collectives, widens),
         in_specs=specs(axis)[:-1],
         out_specs=specs(axis)[-1],
-        axis_names={axis, *explicit},
+        # An empty set stands for all, less any that a vmap has taken.
+        axis_names={axis, *explicit} if mesh.auto_axes else set(),
     )(*arrays)
     return outs

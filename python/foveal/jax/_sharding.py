@@ -1,11 +1,14 @@
 """A pass over sharded arrays: each device takes q's share of the batch and of the heads."""
 
+import hashlib
 import math
-from functools import partial
+from functools import cache, partial
+from pathlib import Path
 from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.experimental.custom_partitioning import custom_partitioning
 from jax.sharding import (
     AbstractMesh,
@@ -19,8 +22,10 @@ from jax.sharding import (
     use_abstract_mesh,
 )
 
+from foveal import _core
 from foveal.jax import _counters
 from foveal.jax._call import PRIMAL_OF, Arrays, Call
+from foveal.jax._collectives import largest, vary
 from foveal.jax._mapping import launch_mapped
 
 # For axes of the arrays, the mesh axes that split them.
@@ -30,12 +35,17 @@ _Split: TypeAlias = dict[str, tuple[str, ...]]
 def launch_sharded(call: Call, operands: Arrays) -> Arrays:
     types = {name: jax.typeof(x) for name, x in operands.items()}
     current = get_abstract_mesh()
-    if current.manual_axes and not current.are_all_axes_manual:
-        return _in_partial_shard_map(call, current, operands, types)
+    if current.are_all_axes_manual:
+        return launch_mapped(call, operands)
     meshes = [t.sharding.mesh for t in types.values() if t.sharding.mesh.explicit_axes]
-    function = partial(_partitioned, call)
+    if current.manual_axes:  # There JAX tells a partitioner no mesh.
+        return _split_by_types(call, current, operands, types)
+    # A vmap keeps the explicit axis that it maps from any shard_map.
+    if meshes and not meshes[0].auto_axes and not call.mapped:
+        with use_abstract_mesh(meshes[0]):
+            return _split_by_types(call, meshes[0], operands, types)
+    function = partial(_split_by_xla, call)
     if meshes:
-        # Explicit axes are left to the partitioner too, so there is one set of rules.
         specs = {name: _explicit_spec(call, name, types) for name in call.results}
         shardings = {name: NamedSharding(meshes[0], spec) for name, spec in specs.items()}
         function = auto_axes(function, axes=meshes[0].explicit_axes, out_sharding=shardings)
@@ -43,17 +53,18 @@ def launch_sharded(call: Call, operands: Arrays) -> Arrays:
     return results
 
 
-def _in_partial_shard_map(
+def _split_by_types(
     call: Call, mesh: AbstractMesh, operands: Arrays, types: dict[str, Any]
 ) -> Arrays:
-    """There JAX tells a partitioner no mesh, so the types have to say how the rest is split."""
+    """Unlike a partitioner's callback, this can be cached, serialised and exported."""
     split = _split(call, mesh, types)
     specs = {name: _spec(call, split, name) for name in (*operands, *call.results)}
     results = jax.shard_map(
         partial(_on_device, call, mesh, split),
         in_specs=({name: specs[name] for name in operands},),
         out_specs={name: specs[name] for name in call.results},
-        axis_names=set(mesh.axis_names) - set(mesh.manual_axes),
+        # An empty set stands for all, less any that a vmap has taken.
+        axis_names=set(mesh.axis_names) - set(mesh.manual_axes) if mesh.manual_axes else set(),
         check_vma=False,
     )({name: reshard(x, specs[name]) for name, x in operands.items()})
     varying = types["q"].manual_axis_type.varying
@@ -61,13 +72,6 @@ def _in_partial_shard_map(
         name: vary(reshard(x, _explicit_spec(call, name, types)), varying)
         for name, x in results.items()
     }
-
-
-def vary(array: jax.Array, mesh_axes: frozenset[str]) -> jax.Array:
-    """Marks an array in a `shard_map` as varying over these axes."""
-    missing = mesh_axes - jax.typeof(array).manual_axis_type.varying
-    cast: jax.Array = jax.lax.pcast(array, tuple(sorted(missing)), to="varying")
-    return cast
 
 
 def _spec(call: Call, split: _Split, name: str) -> PartitionSpec:
@@ -140,42 +144,62 @@ def _on_device(call: Call, mesh: Mesh | AbstractMesh, split: _Split, operands: A
     return results
 
 
-def largest(values: jax.Array, mesh_axes: tuple[str, ...]) -> jax.Array:
-    """`pmax`, but a NaN always wins, as it does on one device."""
-    most, invalid = jax.lax.pmax(jnp.stack([values, jnp.isnan(values)]), mesh_axes)
-    return jnp.where(invalid, jnp.nan, most)
-
-
-def _partition(call: Call, mesh: Mesh, arguments: tuple[dict[str, Any]], _: Any) -> Any:
-    (operands,) = arguments
-    split = _split(call, mesh, operands)
-
-    def sharding(name: str) -> NamedSharding:
-        return NamedSharding(mesh, _spec(call, split, name))
-
-    def on_device(operands: Arrays) -> Arrays:
-        # Under the caller's explicit mesh, JAX would add constraints that XLA has no pass left for.
-        automatic = AbstractMesh(
-            mesh.axis_sizes, mesh.axis_names, (AxisType.Auto,) * len(mesh.shape)
-        )
-        with use_abstract_mesh(automatic):
-            return _on_device(call, mesh, split, operands)
-
-    return (
-        mesh,
-        on_device,
-        {name: sharding(name) for name in call.results},
-        ({name: sharding(name) for name in operands},),
-    )
-
-
-def _partitioned(call: Call, operands: Arrays) -> Arrays:
+def _split_by_xla(call: Call, operands: Arrays) -> Arrays:
     def factors(names: Any) -> str:
         # JAX flattens a dictionary in the order of its keys.
         return ", ".join(" ".join(call.axes(name)) for name in sorted(names))
 
-    function: Any = custom_partitioning(lambda operands: launch_mapped(call, operands))
-    rule = f"{factors(operands)} -> {factors(call.results)}"
-    function.def_partition(partial(_partition, call), sharding_rule=rule)
-    results: Arrays = function(operands)
+    function: Any = custom_partitioning(lambda operands, _: launch_mapped(call, operands))
+    rule = f"{factors(operands)}, digest -> {factors(call.results)}"
+    callback = partial(_partition, call, get_abstract_mesh(), jax.config.jax_enable_x64)
+    function.def_partition(callback, sharding_rule=rule)
+    # JAX's persistent cache sees only this call's operands, and would confuse calls with other
+    # options. So one operand, which nothing reads, stands for all that the callback adds.
+    digest = hashlib.sha256(f"{_library_digest()} {call}".encode()).digest()
+    results: Arrays = function(operands, np.frombuffer(digest, np.uint8))
     return results
+
+
+def _partition(
+    call: Call, traced_on: AbstractMesh, x64: bool, mesh: Mesh | AbstractMesh, given: Any, _: Any
+) -> Any:
+    """XLA calls this on a thread of its own, which lacks the caller's settings."""
+    operands = given[0]
+    if mesh.empty:  # None of the program's arguments names one.
+        q = operands["q"]
+        devices = AbstractMesh((len(q.sharding.device_set),), ("devices",))
+        mesh = devices if traced_on.empty else traced_on
+        operands = operands | {"q": q.update(sharding=NamedSharding(mesh, _spec_on(mesh, q)))}
+    split = _split(call, mesh, operands)
+
+    def shardings(names: Any) -> dict[str, NamedSharding]:
+        return {name: NamedSharding(mesh, _spec(call, split, name)) for name in names}
+
+    def on_device(operands: Arrays, _: jax.Array) -> Arrays:
+        # Under the caller's explicit mesh, JAX would add constraints that XLA has no pass left for.
+        automatic = AbstractMesh(
+            mesh.axis_sizes, mesh.axis_names, (AxisType.Auto,) * len(mesh.shape)
+        )
+        with use_abstract_mesh(automatic), jax.enable_x64(x64):
+            return _on_device(call, mesh, split, operands)
+
+    whole = NamedSharding(mesh, PartitionSpec())
+    return mesh, on_device, shardings(call.results), (shardings(operands), whole)
+
+
+def _spec_on(mesh: AbstractMesh, x: Any) -> PartitionSpec:
+    """A mesh axis splits the axis of x along which the next device's shard starts later."""
+    shards = x.sharding.devices_indices_map(x.shape).values()
+    starts = np.reshape([[s.start or 0 for s in shard] for shard in shards], (*mesh.axis_sizes, -1))
+    steps = {
+        name: starts.take(1, place).reshape(-1, x.ndim)[0]
+        for place, name in enumerate(mesh.axis_names)
+        if mesh.shape[name] > 1
+    }
+    major_first = sorted(steps, key=lambda name: -steps[name].max())
+    return PartitionSpec(*(tuple(m for m in major_first if steps[m][i]) for i in range(x.ndim)))
+
+
+@cache
+def _library_digest() -> str:
+    return hashlib.sha256(Path(_core.__file__).read_bytes()).hexdigest()

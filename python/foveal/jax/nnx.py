@@ -1,17 +1,20 @@
 """`SelfAttention` and `MLP` for Flax NNX, on one device or under tensor parallelism."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
+from jax.sharding import PartitionSpec
 from jax.typing import DTypeLike
 
 from foveal import _tensor_parallel as rules
 from foveal._tensor_parallel import Overlap
 from foveal.jax._attention import attention
+from foveal.jax._call import statistics_dtype
 from foveal.jax._matmul import Matmul
 from foveal.jax._projections import ParallelLayer
 from foveal.jax._qk_clip import ClipLayer
@@ -61,8 +64,11 @@ class SelfAttention(ParallelLayer):
         zeros = self._split(jnp.zeros, (axis_name,))
         self.sink = nnx.Param(zeros(heads, param_dtype)) if use_sink else None
 
-    def clip_layer(self, path: str) -> ClipLayer:
-        """The layer as `qk_clip` takes it, given its path in the model, such as `blocks/0/attn`."""
+    def clip_layer(self, path: str, *, layer_axis: int | None = None) -> ClipLayer:
+        """The layer as `qk_clip` takes it, given its path in the model, such as `blocks/0/attn`.
+
+        For layers stacked for `nnx.scan`, `layer_axis` is the axis that counts them.
+        """
         if not isinstance(path, str):
             raise TypeError(f"path must be a string such as 'blocks/0/attn', got {path!r:.80}")
         prefix = path and f"{path}/"
@@ -71,7 +77,7 @@ class SelfAttention(ParallelLayer):
             if self._fused
             else {"q": f"{prefix}q", "k": f"{prefix}k"}
         )
-        return ClipLayer(**projections, **vars(self._sizes))
+        return ClipLayer(**projections, **vars(self._sizes), layer_axis=layer_axis)
 
     def __call__(self, x: Array, positions: Array | None = None, **options: Any) -> Any:
         """Returns an array like `x`, or with `return_stats=True` that and `Stats`.
@@ -163,13 +169,19 @@ def _rotation(q: Array, positions: Array | None, base: float) -> tuple[Array, Ar
     if not hasattr(positions, "shape"):
         raise TypeError(f"positions must be an array or None, got a {type(positions).__name__}")
     rules.check_positions(positions.shape, q.shape[:-2])
-    dtype, size = jnp.promote_types(q.dtype, jnp.float32), q.shape[-1]
+    dtype, size = statistics_dtype(q), q.shape[-1]
     exponents = jnp.arange(0, size, 2, dtype=dtype) / size
-    angles = jnp.asarray(positions, dtype)[..., None, None] * base**-exponents
+    positions = jnp.asarray(positions, dtype)
+    sharding = jax.typeof(positions).sharding
+    if sharding.spec[-1]:  # They may come split like x, but q has all tokens.
+        whole = sharding.update(spec=PartitionSpec(*sharding.spec[:-1], None))
+        positions = jax.sharding.reshard(positions, whole)
+    as_q = partial(jax.lax.broadcast_to_rank, rank=q.ndim)
+    angles = as_q(positions[..., None, None]) * as_q(base**-exponents)
     return jnp.cos(angles), jnp.sin(angles)
 
 
 def _rotate(x: Array, cos: Array, sin: Array) -> Array:
-    first, second = jnp.split(x, 2, axis=-1)
+    first, second = jnp.split(x.astype(cos.dtype), 2, axis=-1)
     turned = jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
     return turned.astype(x.dtype)

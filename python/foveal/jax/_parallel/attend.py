@@ -12,11 +12,11 @@ from jax.sharding import get_abstract_mesh
 from foveal import _parallel
 from foveal._arguments import DOCUMENT_ARRAYS, FP8_SCALES, Options, Reader
 from foveal.jax._call import Arrays, Call
+from foveal.jax._collectives import largest, vary
 from foveal.jax._launch import problem
 from foveal.jax._parallel.context import ContextParallel
 from foveal.jax._parallel.heads import HeadTrade
 from foveal.jax._parallel.ring import Ring
-from foveal.jax._sharding import largest, vary
 
 
 def check_across_devices(
@@ -38,6 +38,12 @@ def check_across_devices(
             raise ValueError(f"{name} is given beside cp; expected the device's segment_ids")
     if isinstance(segment_ids, (tuple, list)):
         raise ValueError("segment_ids is a pair; with cp, expected one array for queries and keys")
+    for name, x in operands.items():
+        if any(spec := jax.typeof(x).sharding.spec):
+            raise ValueError(
+                f"{name} is split as {spec} over an axis that the shard_map leaves out; with cp, "
+                "expected a shard_map over every axis that splits an argument"
+            )
     problem({name: x for name, x in operands.items() if name != "bias"}, options, "cpu")
     _parallel.check_rows(cp.rows, q=operands["q"].shape, k=operands["k"].shape)
     without_documents = {name: x for name, x in operands.items() if name not in DOCUMENT_ARRAYS}
@@ -89,11 +95,13 @@ def _largest_magnitudes(cp: ContextParallel, operands: Arrays) -> Arrays:
     exists = cp._global_rows().reshape(-1, cp.rows) < cp.total_length
     real = jnp.asarray(exists)[jax.lax.axis_index(cp._axes)]
     if "segment_ids_q" in operands:
-        real &= operands["segment_ids_q"] != 0
+        ids = operands["segment_ids_q"]
+        real = jnp.broadcast_to(real, ids.shape) & (ids != 0)
     own = {}
     for name in FP8_SCALES:
         sizes = jnp.abs(jax.lax.stop_gradient(operands[name[0]])).astype(jnp.float32)
-        own[name] = jnp.where(real[..., None, None] & jnp.isfinite(sizes), sizes, 0).max((-3, -1))
+        counts = jnp.broadcast_to(real[..., None, None], sizes.shape) & jnp.isfinite(sizes)
+        own[name] = jnp.where(counts, sizes, 0).max((-3, -1))
     overall: Arrays = jax.lax.pmax(own, cp._axes)
     return overall
 

@@ -13,10 +13,10 @@ import numpy as np
 
 from foveal import _parallel
 from foveal.jax._call import PRIMAL_OF, Arrays, Call, output_dtype, so_far, statistics_dtype
+from foveal.jax._collectives import permute, vary
 from foveal.jax._mapping import launch_mapped, mappable
 from foveal.jax._parallel.context import ContextParallel
 from foveal.jax._parallel.schedule import Round, Table, make_schedule
-from foveal.jax._sharding import vary
 
 
 @dataclasses.dataclass(frozen=True)
@@ -115,7 +115,7 @@ class _Pass:
 
     def _fetch(self, round_: Round) -> Arrays:
         arrivals = [
-            self._permute(_take(self.own_keys, sent.rows_of(self.rank)), pairs)
+            permute(_take(self.own_keys, sent.rows_of(self.rank)), self.axes, pairs)
             for pairs, sent in round_.hops
         ]
         return {name: jnp.concatenate([keys[name] for keys in arrivals]) for name in "kv"}
@@ -133,17 +133,8 @@ class _Pass:
         for (pairs, sent), end in zip(round_.hops, ends, strict=True):
             part = {name: x[end - sent.size : end] for name, x in shares.items()}
             back = [pair[::-1] for pair in pairs]
-            arrivals.append((sent.rows_of(self.rank), self._permute(part, back)))
+            arrivals.append((sent.rows_of(self.rank), permute(part, self.axes, back)))
         return arrivals
-
-    def _permute(self, arrays: Arrays, pairs: list[tuple[int, int]]) -> Arrays:
-        """`ppermute` counts devices in the mesh's order of axes, whatever order it is given."""
-        mesh = jax.sharding.get_abstract_mesh()
-        axes = tuple(axis for axis in mesh.axis_names if axis in self.axes)
-        numbers = np.arange(jax.lax.axis_size(axes)).reshape([mesh.shape[axis] for axis in axes])
-        number = numbers.transpose([*map(axes.index, self.axes)]).ravel().tolist()
-        moved: Arrays = jax.lax.ppermute(arrays, axes, [(number[a], number[b]) for a, b in pairs])
-        return moved
 
     def _stage(self, keys: Arrays, queries: Table, pieces: Table, sums: Arrays) -> Arrays:
         operands = self.operands | {name: x.swapaxes(0, self.axis) for name, x in keys.items()}
