@@ -3,11 +3,13 @@
 import copy
 import itertools
 import math
+import pickle
 
 import pytest
 import torch
 import transformers
 from benchmarks import training_step
+from torch._dynamo.testing import CompileCounter
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import masking_utils
@@ -251,6 +253,21 @@ def test_a_compiled_model_records_for_the_clip_and_builds_no_square_mask():
     assert_near({"": model(**batch).logits}, {"": expected})
 
 
+def test_layers_that_share_a_compilation_record_their_own_logits():
+    torch.compiler.reset()
+    model, counter = build("llama", num_hidden_layers=10), CompileCounter()
+    clip = attach_qk_clip(model, math.inf)
+    model(tokens(), use_cache=False)
+    peaks = clip.step()
+    for layer in model.model.layers:
+        layer.compile(fullgraph=True, backend=counter)
+    for current in (clip, None):
+        current = current or attach_qk_clip(model, math.inf)
+        model(tokens(), use_cache=False)
+        assert_near(current.step(), peaks)
+    assert counter.frame_count == 1
+
+
 @pytest.mark.parametrize(
     ("given", "message"),
     [
@@ -271,6 +288,13 @@ def test_a_model_with_attention_of_its_own_is_told_so(family):
     model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="foveal")
     with pytest.raises((AttributeError, TypeError), match="treats its mask as a tensor"):
         model(tokens())
+
+
+@pytest.mark.parametrize("use", [lambda x: torch.cat([x, x]), lambda x: 1 - x, lambda x: ~x])
+def test_computing_with_the_mask_names_the_cause(use):
+    mask = masking_utils.create_causal_mask(build("llama").config, torch.empty(1, 3, 0), None, None)
+    with pytest.raises(TypeError, match="treats its mask as a tensor"):
+        use(mask)
 
 
 @pytest.mark.parametrize(
@@ -302,9 +326,24 @@ def test_qk_clip_brings_the_heads_over_the_threshold_down_to_it(family, settings
 def test_qk_clip_records_neither_evaluation_nor_a_copy():
     model = build("llama")
     clip = attach_qk_clip(model)
-    copy.deepcopy(model)(tokens())
+    stored = pickle.dumps(model)
+    assert b"foveal.compat" not in stored
+    for other in (copy.deepcopy(model), pickle.loads(stored)):
+        other(tokens())
     model.eval()(tokens())
     assert torch.cat(list(clip.step().values())).tolist() == [-math.inf] * 8
+
+
+def with_an_adapter(family, name):
+    """As in LoRA, the projection shows the weight of a layer inside it."""
+
+    class Adapter(torch.nn.ModuleDict):
+        weight = property(lambda self: self.base.weight)
+
+    model = build(family)
+    layer = model.model.layers[1].self_attn
+    setattr(layer, name, Adapter({"base": getattr(layer, name)}))
+    return model
 
 
 @pytest.mark.parametrize(
@@ -313,6 +352,9 @@ def test_qk_clip_records_neither_evaluation_nor_a_copy():
         (lambda: build("llama", "eager"), "attn_implementation='eager'"),
         (lambda: build("qwen3"), "has a q_norm"),
         (lambda: build("modernbert"), "Wqkv"),
+        (lambda: build("moshi"), "linear.weight.* a wrapper"),
+        (lambda: with_an_adapter("llama", "k_proj"), "LoRA"),
+        (lambda: with_an_adapter("deepseek_v3", "kv_b_proj"), "LoRA"),
         (lambda: torch.nn.Linear(1, 1), "without attention layers"),
     ],
 )

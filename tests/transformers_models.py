@@ -51,7 +51,9 @@ PADDING = {
 
 
 def build(family, implementation="foveal", **settings):
-    config = transformers.AutoConfig.for_model(family, **SHARED | FAMILIES[family] | settings)
+    config = transformers.AutoConfig.for_model(
+        family, **SHARED | FAMILIES.get(family, {}) | settings
+    )
     torch.manual_seed(0)
     kind = AutoModelForMaskedLM if family in ENCODERS else AutoModelForCausalLM
     model = kind.from_config(

@@ -64,11 +64,11 @@ def attend(
         "deterministic": bool(deterministic),
         "cp": cp,
     }
-    record = recorder_of(module) if module.training else None
-    if record is None:
+    recorder = recorder_of(module) if module.training else None
+    if recorder is None:
         return attention(q, k, v, return_stats=False, **options), None
     out, stats = attention(q, k, v, return_stats=True, **options)
-    record(stats.max_logit)
+    recorder.record(stats.max_logit)
     return out, None
 
 

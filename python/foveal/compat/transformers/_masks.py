@@ -35,10 +35,15 @@ class Mask:
     def __getattr__(self, name: str) -> NoReturn:
         raise AttributeError(_NO_TENSOR)
 
-    def _refuse(self, other: object) -> NoReturn:
+    @classmethod
+    def __torch_function__(cls, *_: object, **__: object) -> NoReturn:
         raise TypeError(_NO_TENSOR)
 
-    __add__ = __radd__ = __getitem__ = _refuse
+    def _refuse(self, *_: object) -> NoReturn:
+        raise TypeError(_NO_TENSOR)
+
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = _refuse
+    __and__ = __rand__ = __or__ = __ror__ = __invert__ = __lt__ = __gt__ = __getitem__ = _refuse
 
 
 def describe(*, attention_mask: Tensor | Mask | None = None, **others: Any) -> Mask:

@@ -1,21 +1,57 @@
 """`attach_qk_clip`: finds a model's attention layers, and how their rows map to heads."""
 
+import math
 import re
-from collections.abc import Callable
-from functools import partial
 from typing import Any
-from weakref import WeakKeyDictionary
 
+import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
 from foveal.torch import QKClip
 
-# Kept beside the layers, so that a copied or pickled model takes no clip with it.
-_recorders: WeakKeyDictionary[nn.Module, Callable[[Tensor], None]] = WeakKeyDictionary()
-
 # Latent attention's q_a_layernorm and kv_a_layernorm come before the projections, and do no harm.
 _QK_NORM = re.compile(r"(q|k|qk|query|key)_?(layer|rms)?_?norm")
+
+
+class _Recorder:
+    """One layer's max logits since the last step.
+
+    Compiled code reaches it through the layer and never sees a name, so layers share that code.
+    """
+
+    def __init__(self, weight: Any, heads: int) -> None:
+        # FSDP2's offloaded shards do not show where the layer runs.
+        device = weight.device_mesh.device_type if hasattr(weight, "device_mesh") else weight.device
+        dtype = torch.promote_types(weight.dtype, torch.float32)
+        self.peak = torch.full((heads,), -math.inf, dtype=dtype, device=device)
+        torch._dynamo.mark_static_address(self.peak, guard=False)  # For CUDA graphs.
+        self.heads = heads
+
+    def __reduce__(self) -> tuple[type[None], tuple[()]]:
+        """A copied or pickled model has None in its place."""
+        return type(None), ()
+
+    def record(self, max_logit: Tensor) -> None:
+        if max_logit.device != self.peak.device:
+            raise ValueError(
+                f"a layer runs on {max_logit.device}; expected {self.peak.device}, where "
+                "attach_qk_clip found it. Call that after moving the model"
+            )
+        if len(max_logit) != self.heads:  # Tensor parallelism leaves this rank only some.
+            self.heads = len(max_logit)
+        peak = self.peak[: self.heads]
+        peak.copy_(torch.maximum(peak, max_logit))
+
+
+class _AttachedClip(QKClip):
+    _recorders: dict[str, _Recorder]
+
+    def step(self) -> dict[str, Tensor]:
+        for name, recorder in self._recorders.items():
+            self.record(name, recorder.peak[: recorder.heads])
+            recorder.peak.fill_(-math.inf)
+        return super().step()
 
 
 def attach_qk_clip(
@@ -41,16 +77,20 @@ def attach_qk_clip(
             f"model is a {type(model).__name__} without attention layers; expected a model of "
             'transformers with attn_implementation="foveal"'
         )
-    clip = QKClip(threshold, group)
+    clip = _AttachedClip(threshold, group)
+    clip._recorders = {}
     for name, layer in layers.items():
         _check_layer(name, layer)
-        clip.add(name, **_projections(name, layer))
-    _recorders.update({layer: partial(clip.record, name) for name, layer in layers.items()})
+        found = _projections(name, layer)
+        clip.add(name, **found)
+        clip._recorders[name] = _Recorder(found["q"].weight, found["heads"])
+    for name, layer in layers.items():
+        vars(layer)["_foveal_recorder"] = clip._recorders[name]
     return clip
 
 
-def recorder_of(layer: nn.Module) -> Callable[[Tensor], None] | None:
-    return _recorders.get(layer)
+def recorder_of(layer: nn.Module) -> _Recorder | None:
+    return getattr(layer, "_foveal_recorder", None)
 
 
 def _check_layer(name: str, layer: Any) -> None:
@@ -71,6 +111,7 @@ def _projections(name: str, layer: Any) -> dict[str, Any]:
     """The arguments of `QKClip.add`."""
     if hasattr(layer, "kv_b_proj"):
         q = getattr(layer, "q_b_proj", None) or layer.q_proj
+        _check_projections(name, q, layer.kv_b_proj)
         return {
             "q": q,
             "kv": layer.kv_b_proj,
@@ -83,6 +124,7 @@ def _projections(name: str, layer: Any) -> dict[str, Any]:
     for names in (("q_proj", "k_proj", "head_dim"), ("query", "key", "attention_head_size")):
         q, k, size = (getattr(layer, attribute, None) for attribute in names)
         if q is not None and k is not None and size is not None:
+            _check_projections(name, q, k)
             heads, kv_heads = len(q.weight) // size, len(k.weight) // size
             return {"q": q, "k": k, "heads": heads, "kv_heads": kv_heads, "head_dim": size}
     # Nothing in a fused projection says in which order its rows are.
@@ -90,3 +132,14 @@ def _projections(name: str, layer: Any) -> dict[str, Any]:
         f"{name} is a {type(layer).__name__} with {list(dict(layer.named_children()))}; "
         "expected the projections q_proj and k_proj, query and key, or kv_b_proj"
     )
+
+
+def _check_projections(name: str, *projections: nn.Module) -> None:
+    for projection in projections:
+        parameters = dict(projection.named_parameters())
+        if "weight" not in parameters:
+            raise ValueError(
+                f"{name} has a query or key projection with the parameters {list(parameters)}; "
+                "expected a weight of its own, as in torch.nn.Linear. QK-Clip cannot rescale "
+                "through a wrapper or an adapter such as LoRA"
+            )
