@@ -43,6 +43,34 @@ def test_latent_attention_brings_its_own_sizes_and_scale():
     judge(config, case, inputs, differentiate_slot(config, inputs, module, "causal"))
 
 
+def test_packed_latent_attention_pads_its_values_and_says_so():
+    config = PLAIN.packed(gaps=True)
+    case, module = config.case(), build(config, k_channels=16, v_channels=8)
+    inputs, params = inputs_for(config, case), packed_seq_params(**offsets_for(case))
+    assert module.hidden_size_per_attention_head_v == 8
+    module.hidden_size_per_attention_head_v = 16
+    judge(config, case, inputs, differentiate_slot(config, inputs, module, "causal", None, params))
+
+
+def test_the_softcap_comes_from_the_config():
+    case, module = PLAIN.case().but(softcap=1.5), build(PLAIN, {"attn_logit_softcapping": 1.5})
+    inputs = inputs_for(PLAIN, case)
+    judge(PLAIN, case, inputs, differentiate_slot(PLAIN, inputs, module, "causal"))
+
+
+def test_a_decoding_step_has_no_mask_and_its_window_ends_at_the_last_key():
+    config = PLAIN.but(tokens=1, keys=24, mask="causal_bottom_right", window=(5, 0))
+    case = config.case()
+    inputs = inputs_for(config, case)
+    judge(config, case, inputs, differentiate_slot(config, inputs, build(config), "no_mask"))
+
+
+def test_the_sink_is_marked_as_split_by_heads():
+    module = build(PLAIN.but(softmax="learnable"), {"tensor_model_parallel_size": 2})
+    sink = module.bfloat16().softmax_offset
+    assert (sink.tensor_model_parallel, sink.partition_dim, sink.partition_stride) == (True, 0, 1)
+
+
 @pytest.mark.parametrize(
     ("pattern", "windowed"), [(None, [1, 2, 3, 4]), (2, [1, 3]), ([0, 1, 1, 0], [2, 3])]
 )
@@ -87,9 +115,16 @@ def test_dropout_and_determinism_come_from_the_config():
         ({"fp8_dot_product_attention": True}, "config.fp8_dot_product_attention is True"),
         ({"fp8_multi_head_attention": True}, "config.fp8_multi_head_attention is True"),
         ({"batch_invariant_mode": True}, "config.batch_invariant_mode is True"),
+        ({"attention_cp_layout": "striped"}, "config.attention_cp_layout is 'striped'"),
         ({"context_parallel_size": 2}, "pg_collection.cp is None"),
     ],
 )
 def test_refusals_name_the_setting(settings, message):
     with pytest.raises(ValueError, match=message):
         build(PLAIN, settings)
+
+
+def test_a_call_refuses_by_name():
+    q, k = torch.zeros(3, 1, 4, 16), torch.zeros(3, 1, 2, 16)
+    with pytest.raises(ValueError, match="bf16_backward is given"):
+        build(PLAIN)(q, k, k, None, bf16_backward=True)

@@ -2,6 +2,7 @@
 Transformer Engine's rule, without Foveal's planner."""
 
 import dataclasses
+import enum
 import functools
 import itertools
 from unittest import mock
@@ -13,7 +14,7 @@ import torch.distributed as dist
 from foveal.compat.transformer_engine import DotProductAttention
 from foveal.torch import attention
 from harness.case import Side
-from harness.megatron_front import build, differentiate_slot, packed_seq_params
+from harness.megatron_front import MaskType, build, differentiate_slot, packed_seq_params
 from harness.ranks import run_ranks
 from harness.reference import solve
 from harness.te_front import differentiate, inputs_for, judge, module_for, offsets_for
@@ -44,10 +45,14 @@ def own_rows(side, group):
     return torch.cat([*rows, torch.arange(offsets[-1], total)[rank::ranks]])
 
 
-def across(case, inputs, run, group=None):
+def one_piece(side, group):
+    return torch.arange(side.shape[-1]).chunk(group.size())[group.rank()]
+
+
+def across(case, inputs, run, group=None, deal=own_rows):
     """The results of `run` on each rank's shard of the inputs, put together."""
     group = group or dist.group.WORLD
-    rows, axis = own_rows(case.queries, group).to(inputs.q.device), len(case.queries.shape) - 1
+    rows, axis = deal(case.queries, group).to(inputs.q.device), len(case.queries.shape) - 1
     axes = dict.fromkeys(["q", "k", "v", "dout"], axis)
     if inputs.bias is not None and inputs.bias.shape[2] > 1:
         axes["bias"] = 2
@@ -139,12 +144,46 @@ def megatron_finds_its_groups():
         judge(config, case, inputs, across(case, inputs, run, group) if group else run(inputs))
 
     settings, groups = {"context_parallel_size": RANKS}, {"cp": world, "hcp": grid()}
-    check(build(config, settings, groups, cp_comm_type="a2a+p2p"), world)
+    module, alone = (
+        build(config, settings, groups, cp_comm_type="a2a+p2p"),
+        dist.new_subgroups(1)[0],
+    )
+    check(module, None, cp_group=alone, local_cp_size=1)
+    check(module, world)
     check(build(config, groups=groups), None)  # As in an encoder beside a parallel decoder.
     module = build(config, settings, groups)
     check(module, pair, cp_group=pair, local_cp_size=2)
     check(module, None, local_cp_size=1)
     check(module, world)
+    with pytest.raises(ValueError, match="local_cp_size is 4; expected 2"):
+        check(module, pair, cp_group=pair, local_cp_size=4)
+
+
+def contiguous_shards():
+    """Neither a rank's rows nor the documents need divide."""
+    batch, pack, world = SMALL.but(tokens=28), SMALL.packed(gaps=True), dist.group.WORLD
+    side = Side((28,), [0, 5, 5, 23], [3, 0, 18])
+    settings = {"context_parallel_size": RANKS, "attention_cp_layout": "contiguous"}
+    balancing = enum.Enum("CPLoadBalancingStrategy", {"NO_LOAD_BALANCE": "no_load_balance"})
+    for config, case in [(batch, batch.case()), (pack, pack.case().but(queries=side))]:
+        inputs, offsets = inputs_for(config, case), offsets_for(case)
+        module = module_for(config, inputs)
+        for comm_type in TYPES:
+            group = group_for(comm_type)
+            module.set_context_parallel_group(group, None, None, comm_type, *balancing)
+            run = functools.partial(differentiate, config, module=module, **offsets)
+            judge(config, case, inputs, across(case, inputs, run, deal=one_piece))
+
+        module = build(config, settings, {"cp": world}, cp_comm_type="all_gather")
+        params = packed_seq_params(**offsets) if offsets else None
+        run = functools.partial(
+            differentiate_slot, config, module=module, mask_type="causal", params=params
+        )
+        judge(config, case, inputs, across(case, inputs, run, deal=one_piece))
+        module.set_context_parallel_group(grid()[0], None, None)
+        judge(config, case, inputs, across(case, inputs, run, grid()[0], one_piece))
+    with pytest.raises(ValueError, match="attn_mask_type is 'arbitrary'"):
+        module(inputs.q, inputs.k, inputs.v, None, MaskType.arbitrary)
 
 
 def tensor_parallel_ranks_drop_as_one_device_does():
@@ -172,6 +211,7 @@ def refusals():
         (lambda: packed([0, 4, 16]), "expected multiples of 8"),
         (lambda: packed([0, 24]), "at most 16"),
         (lambda: packed([0, 8, 16], [0, 16, 16]), r"cu_seqlens_kv is \[0, 16, 16\]"),
+        (lambda: module.set_context_parallel_group(None, None, None, "p2p", "even"), "is 'even'"),
         (lambda: module.set_tensor_parallel_group(grid()[0]), "tp_group has 2 ranks"),
     ]:
         with pytest.raises(ValueError, match=message):
@@ -184,6 +224,7 @@ ON_GLOO = [
     padding_in_a_batch_and_after_a_pack,
     layers_share_one_read_until_the_offsets_change,
     megatron_finds_its_groups,
+    contiguous_shards,
     tensor_parallel_ranks_drop_as_one_device_does,
     refusals,
 ]

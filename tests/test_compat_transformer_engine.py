@@ -104,6 +104,13 @@ def test_an_arbitrary_mask_hides_where_it_is_true(bias):
     judge(config, case, inputs, results)
 
 
+@pytest.mark.parametrize(
+    ("built", "called", "softcap"), [(2, None, 2), (2, 0.5, 0.5), (2, 0, None)]
+)
+def test_softcap(built, called, softcap):
+    check(SELF, SELF.case().but(softcap=softcap), settings={"softcap": built}, softcap=called)
+
+
 def test_a_pre_scale_bias_is_scaled():
     config = CROSS.but(bias="1hqk")
     case = config.case().but(scale=0.125)
@@ -242,6 +249,8 @@ def test_the_state_dict_is_transformer_engines(softmax):
         ({"qkv_format": "bhsd"}, "qkv_format is 'bhsd'"),
         ({"attn_mask_type": "local"}, "attn_mask_type is 'local'"),
         ({"window_size": 128}, "window_size is 128"),
+        ({"softcap": -1.0}, "softcap is -1.0"),
+        ({"softcap": True}, "softcap is True"),
         ({"attention_type": "both"}, "attention_type is 'both'"),
         ({"softmax_type": "sink"}, "softmax_type is 'sink'"),
         ({"cp_comm_type": "ring"}, "cp_comm_type is 'ring'"),
@@ -268,6 +277,10 @@ OFFSET_PACK = PACK | PADDING | {"cu_seqlens_q": OFFSETS, "cu_seqlens_kv": OFFSET
             ({name: True}, f"{name} is given")
             for name in ("inference_params", "fp8_output", "bf16_backward", "score_mod")
         ),
+        ({"thd_attention_policies": [{}]}, "thd_attention_policies is given"),
+        ({"thd_attention_policy_dispatch": "own"}, "thd_attention_policy_dispatch is 'own'"),
+        ({"softcap": math.nan}, "softcap is nan"),
+        ({"softcap": 2, "core_attention_bias_type": "pre_scale_bias"}, "softcap is 2.0 with a"),
         ({"num_splits": 4}, "num_splits is 4"),
         ({"qkv_layer": Q}, "query_layer is given"),
         ({"qkv_interleave_dim": 0}, "qkv_interleave_dim is 0"),

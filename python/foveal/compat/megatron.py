@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from foveal.compat import transformer_engine
+from foveal.compat.transformer_engine._arguments import choose
 
 __all__ = ["DotProductAttention"]
 
@@ -51,6 +52,10 @@ class DotProductAttention(transformer_engine.DotProductAttention):
                 raise ValueError(f"config.{name} is True; expected False, since Foveal lacks it")
         if num_splits not in (1, None):
             raise ValueError(f"num_splits is {num_splits!r}; expected 1 or None")
+        # Older releases lack the settings that are read with a default.
+        layout = getattr(config, "attention_cp_layout", "zigzag")
+        choose("config.attention_cp_layout", layout, ("zigzag", "contiguous"))
+        self._contiguous = layout == "contiguous"
         cp_comm_type = cp_comm_type or "p2p"
         cp_group = None
         if config.context_parallel_size > 1:
@@ -63,6 +68,7 @@ class DotProductAttention(transformer_engine.DotProductAttention):
             attention_dropout=dropout,
             attn_mask_type=attn_mask_type.name,
             window_size=_window_of_layer(config, layer_number),
+            softcap=getattr(config, "attn_logit_softcapping", None) or 0.0,
             sequence_parallel=config.sequence_parallel,
             tp_size=config.tensor_model_parallel_size,
             get_rng_state_tracker=_tracker,
@@ -78,6 +84,26 @@ class DotProductAttention(transformer_engine.DotProductAttention):
         self.config = config
         self.deterministic |= config.deterministic_mode
         self.current_max_attn_logits: Tensor | None = None
+        if self.softmax_offset is not None:
+            # Or Megatron's gradient norm would take the ranks' heads for copies of one another.
+            vars(self.softmax_offset).update(
+                tensor_model_parallel=True, partition_dim=0, partition_stride=1
+            )
+
+    def set_context_parallel_group(
+        self,
+        cp_group: Any,
+        cp_global_ranks: Sequence[int] | None,
+        cp_stream: torch.cuda.Stream | None,
+        cp_comm_type: str = "p2p",
+        load_balancing_strategy: enum.Enum | str | None = None,
+    ) -> None:
+        """A contiguous `config.attention_cp_layout` holds for every group."""
+        if self._contiguous:
+            load_balancing_strategy = "no_load_balance"
+        super().set_context_parallel_group(
+            cp_group, cp_global_ranks, cp_stream, cp_comm_type, load_balancing_strategy
+        )
 
     def forward(  # type: ignore[override]
         self,
@@ -89,10 +115,11 @@ class DotProductAttention(transformer_engine.DotProductAttention):
         attention_bias: Tensor | None = None,
         packed_seq_params: Any = None,
         num_splits: int | None = None,
+        bf16_backward: bool | None = None,
     ) -> Tensor:
         """From `[S, B, H, D]`, or packed `[T, H, D]`, to the same with the heads merged."""
         mask_type = self.attn_mask_type if attn_mask_type is None else attn_mask_type.name
-        options: dict[str, Any] = {"num_splits": num_splits}
+        options: dict[str, Any] = {"num_splits": num_splits, "bf16_backward": bf16_backward}
         if packed_seq_params is not None:
             options |= {name: getattr(packed_seq_params, name) for name in ("qkv_format", *_ARRAYS)}
             if options["qkv_format"] == "thd":
@@ -101,8 +128,13 @@ class DotProductAttention(transformer_engine.DotProductAttention):
             options["core_attention_bias_type"] = "post_scale_bias"
             options["core_attention_bias"] = attention_bias
 
-        usual, rest = self.cp_group, (self.cp_global_ranks, self.cp_stream, self.cp_comm_type)
-        own = _group_of_batch(packed_seq_params, usual)
+        usual, own = self.cp_group, _group_of_batch(packed_seq_params, self.cp_group)
+        if self._contiguous and own is not None and mask_type == "arbitrary":
+            raise ValueError(
+                "attn_mask_type is 'arbitrary'; expected another with a contiguous "
+                "config.attention_cp_layout, since Megatron still deals a mask's rows in zigzag"
+            )
+        rest = self.cp_global_ranks, self.cp_stream, self.cp_comm_type, self._balancing
         if own is not usual:
             self.set_context_parallel_group(own, *rest)
         try:
@@ -166,9 +198,14 @@ def _group_of_batch(packed_seq_params: Any, usual: Any) -> Any:
     """A micro-batch may bring its own context-parallel group, or ask for none."""
     group = getattr(packed_seq_params, "cp_group", None)
     size = getattr(packed_seq_params, "local_cp_size", None)
-    if group is None and size not in (None, 1):
-        raise ValueError(f"packed_seq_params.local_cp_size is {size}; expected 1, or a cp_group")
-    return usual if group is None and size is None else group
+    if group is None and size is None:
+        return usual
+    ranks = 1 if group is None else group.size()
+    if size not in (None, ranks):
+        raise ValueError(
+            f"packed_seq_params.local_cp_size is {size}; expected {ranks}, or a cp_group that large"
+        )
+    return group if ranks > 1 else None
 
 
 def _window_of_layer(config: Any, layer_number: int) -> Any:

@@ -1,5 +1,6 @@
 """Turns Transformer Engine's tensors, mask types and bias types into `attention`'s arguments."""
 
+import enum
 import math
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
@@ -7,6 +8,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
+from foveal._parallel import Layout
 from foveal.compat._shared import check_axes, read, read_slopes, read_window
 
 Mask: TypeAlias = Tensor | tuple[Tensor, Tensor] | None
@@ -22,6 +24,7 @@ _MASK_TYPES = (
     "arbitrary",
 )
 _BIAS_TYPES = ("no_bias", "pre_scale_bias", "post_scale_bias", "alibi")
+LAYOUTS: dict[str, Layout] = {"dual_chunk_swap": "document_zigzag", "no_load_balance": "contiguous"}
 
 
 class Offsets(NamedTuple):
@@ -73,6 +76,21 @@ def read_mask_type(value: object) -> str:
     if value in ("padding,causal", "causal,padding", "causal_padding"):
         return "padding_causal"
     return choose("attn_mask_type", value, _MASK_TYPES)
+
+
+def read_balancing(value: object) -> str:
+    """A member of Transformer Engine's `CPLoadBalancingStrategy`, or its value."""
+    if value is None:
+        return "dual_chunk_swap"
+    value = value.value if isinstance(value, enum.Enum) else value
+    return choose("load_balancing_strategy", value, tuple(LAYOUTS))
+
+
+def read_softcap(value: object) -> float:
+    softcap = read.number("softcap", value)
+    if not 0 <= softcap < math.inf:
+        raise ValueError(f"softcap is {softcap}; expected a positive, finite number, or 0 for none")
+    return softcap
 
 
 def window_under(mask_type: str, window_size: object) -> tuple[int, int]:

@@ -1,6 +1,7 @@
 """`DotProductAttention`: Transformer Engine's signatures and state around `attention`."""
 
 import contextlib
+import enum
 import os
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -37,6 +38,7 @@ class DotProductAttention(nn.Module):
         attn_mask_type: str = "causal",
         window_size: tuple[int, int] | None = None,
         bottom_right_diagonal: bool | None = None,
+        softcap: float = 0.0,
         sequence_parallel: bool = False,
         tp_size: int = 1,
         get_rng_state_tracker: Callable[[], Any] | None = None,
@@ -61,8 +63,11 @@ class DotProductAttention(nn.Module):
         _check_multiple(
             "num_attention_heads", num_attention_heads, "num_gqa_groups", self.num_gqa_groups
         )
-        self._dims = _read_channels(kv_channels)
-        self.softmax_scale = self._dims[0] ** -0.5 if softmax_scale is None else softmax_scale
+        dim, dim_v = _read_channels(kv_channels)
+        # Megatron-Core's latent attention changes the second around a call with padded values.
+        self.hidden_size_per_attention_head_k, self.hidden_size_per_attention_head_v = dim, dim_v
+        self.softmax_scale = dim**-0.5 if softmax_scale is None else softmax_scale
+        self.softcap = _arguments.read_softcap(softcap)
 
         self.qkv_format = choose("qkv_format", qkv_format, tuple(FORMATS))
         self.attn_mask_type = _arguments.read_mask_type(attn_mask_type)
@@ -109,13 +114,16 @@ class DotProductAttention(nn.Module):
         cp_global_ranks: Sequence[int] | None,
         cp_stream: torch.cuda.Stream | None,
         cp_comm_type: str = "p2p",
+        load_balancing_strategy: enum.Enum | str | None = None,
     ) -> None:
-        """From now on, rank `r` of `P` passes pieces `r` and `2P - 1 - r` of each padded document.
+        """From now on, rank `r` of `P` passes pieces `r` and `2P - 1 - r` of each padded document,
+        or under `"no_load_balance"` piece `r` of all the tokens.
 
         `cp_group` is `[a2a group, p2p group]` for `"a2a+p2p"`, and `None` for no context
         parallelism. The call communicates nothing, so it may precede every forward pass.
         """
         choose("cp_comm_type", cp_comm_type, ("p2p", "all_gather", "a2a", "a2a+p2p"))
+        balancing = _arguments.read_balancing(load_balancing_strategy)
         groups: tuple[Any, ...] = ()
         if cp_group is not None:
             check_strategy(cp_comm_type, "cp_group", cp_group)
@@ -124,6 +132,7 @@ class DotProductAttention(nn.Module):
             raise read.wrong_type("cp_group", cp_group, "a process group that this rank is in")
         self.cp_group, self.cp_comm_type = cp_group, cp_comm_type
         self.cp_global_ranks, self.cp_stream = cp_global_ranks, cp_stream
+        self._balancing = balancing
         self._cp_groups = groups if _zigzag.rank_count(groups) > 1 else ()
 
     def forward(
@@ -142,6 +151,7 @@ class DotProductAttention(nn.Module):
         attn_mask_type: str | None = None,
         window_size: tuple[int, int] | None = None,
         bottom_right_diagonal: bool | None = None,
+        softcap: float | None = None,
         checkpoint_core_attention: bool = False,
         core_attention_bias_type: str = "no_bias",
         core_attention_bias: Tensor | None = None,
@@ -159,6 +169,8 @@ class DotProductAttention(nn.Module):
         qkv_layer: Tensor | None = None,
         kv_layer: Tensor | None = None,
         qkv_interleave_dim: int = -3,
+        thd_attention_policies: None = None,
+        thd_attention_policy_dispatch: str = "auto",
     ) -> Any:
         """The output with its heads merged, or with `return_max_logit` `(out, max_logit)`."""
         refuse_given("Foveal keeps no cache of keys", inference_params=inference_params)
@@ -174,6 +186,11 @@ class DotProductAttention(nn.Module):
             score_mod_tensors=score_mod_tensors,
             score_mod_bprop_tensors=score_mod_bprop_tensors,
         )
+        refuse_given(
+            "all documents of a call have one mask type and window",
+            thd_attention_policies=thd_attention_policies,
+        )
+        choose("thd_attention_policy_dispatch", thd_attention_policy_dispatch, ("auto", "grouped"))
         if num_splits not in (1, None):
             raise ValueError(f"num_splits is {num_splits!r}; expected 1 or None")
 
@@ -185,6 +202,12 @@ class DotProductAttention(nn.Module):
         mask_type = _arguments.read_mask_type(attn_mask_type or self.attn_mask_type)
         if bottom_right_diagonal is None:
             bottom_right_diagonal = self.bottom_right_diagonal
+        softcap = self.softcap if softcap is None else _arguments.read_softcap(softcap)
+        if softcap and core_attention_bias_type == "pre_scale_bias":
+            raise ValueError(
+                f"softcap is {softcap} with a pre_scale_bias; expected 0, or another "
+                "core_attention_bias_type, since Foveal adds a bias only after the cap"
+            )
         arrays = cu_seqlens_q, cu_seqlens_kv, cu_seqlens_q_padded, cu_seqlens_kv_padded
         documents = self._documents(q, k, mask_type, attention_mask, arrays)
         bias, alibi = _arguments.read_bias(
@@ -200,6 +223,7 @@ class DotProductAttention(nn.Module):
             window=_arguments.window_under(mask_type, window_size or self.window_size),
             align=_arguments.alignment(mask_type, bottom_right_diagonal),
             scale=self.softmax_scale,
+            softcap=softcap or None,
             bias=bias,
             alibi=alibi,
             sink=q.new_zeros(heads) if self.softmax_type == "off-by-one" else self.softmax_offset,
@@ -222,10 +246,11 @@ class DotProductAttention(nn.Module):
         return (out, results[1].max_logit) if self.return_max_logit else out
 
     def _check_heads(self, q: Tensor, k: Tensor, v: Tensor) -> None:
+        dims = self.hidden_size_per_attention_head_k, self.hidden_size_per_attention_head_v
         for name, x, argument, heads, dim in (
-            ("query_layer", q, "num_attention_heads", self.num_attention_heads, self._dims[0]),
-            ("key_layer", k, "num_gqa_groups", self.num_gqa_groups, self._dims[0]),
-            ("value_layer", v, "num_gqa_groups", self.num_gqa_groups, self._dims[1]),
+            ("query_layer", q, "num_attention_heads", self.num_attention_heads, dims[0]),
+            ("key_layer", k, "num_gqa_groups", self.num_gqa_groups, dims[0]),
+            ("value_layer", v, "num_gqa_groups", self.num_gqa_groups, dims[1]),
         ):
             if x.shape[-2:] != (heads // self.tp_size, dim):
                 raise ValueError(
@@ -245,8 +270,11 @@ class DotProductAttention(nn.Module):
                     f"cu_seqlens_q is None; with cp_group, {mask_type!r} expects the unsharded "
                     "cu_seqlens_q and cu_seqlens_kv, and cannot use attention_mask"
                 )
-            strategy = cast(Strategy, self.cp_comm_type)
-            return {"cp": _zigzag.context_for(self._cp_groups, strategy, q, k, offsets)}
+            strategy, layout = (
+                cast(Strategy, self.cp_comm_type),
+                _arguments.LAYOUTS[self._balancing],
+            )
+            return {"cp": _zigzag.context_for(self._cp_groups, strategy, layout, q, k, offsets)}
         if by_mask:
             return _arguments.documents_from_mask(mask, self.attention_type == "cross", q, k)
         return {} if offsets is None else _arguments.documents_from_offsets(offsets, q.ndim == 3)

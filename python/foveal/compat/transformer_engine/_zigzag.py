@@ -11,7 +11,7 @@ from torch._compile import _disable_dynamo
 from torch.distributed import ProcessGroup
 from torch.utils.weak import WeakIdKeyDictionary
 
-from foveal._parallel import Strategy
+from foveal._parallel import Layout, Strategy
 from foveal.compat.transformer_engine._arguments import Offsets
 from foveal.torch import ContextParallel
 
@@ -27,32 +27,38 @@ def rank_count(groups: Groups) -> int:
 
 @_disable_dynamo
 def context_for(
-    groups: Groups, strategy: Strategy, q: Tensor, k: Tensor, offsets: Offsets | None
+    groups: Groups,
+    strategy: Strategy,
+    layout: Layout,
+    q: Tensor,
+    k: Tensor,
+    offsets: Offsets | None,
 ) -> ContextParallel:
     ranks, rows = rank_count(groups), q.shape[-3]
     if k.shape[-3] != rows:
         raise ValueError(
             f"key_layer has {k.shape[-3]} tokens; with cp_group, expected query_layer's {rows}"
         )
-    total = rows * ranks
-    if q.ndim == 4 and rows % 2:
+    total, zigzag = rows * ranks, layout == "document_zigzag"
+    if zigzag and q.ndim == 4 and rows % 2:
         raise ValueError(
             f"query_layer has {rows} tokens; with cp_group, expected two pieces of equal length"
         )
     if offsets is None:
-        return _plan(groups, strategy, (total,), None)
+        return _plan(groups, strategy, layout, (total,), None)
 
     real = _differences(_same_on_both_sides(offsets, 0))
     if q.ndim == 4:
-        return _plan(groups, strategy, ((total,),) * len(real), tuple((n,) for n in real))
+        return _plan(groups, strategy, layout, ((total,),) * len(real), tuple((n,) for n in real))
     starts = _same_on_both_sides(offsets, 2)
-    if starts[0] != 0 or starts[-1] > total or any(start % (2 * ranks) for start in starts):
+    step = 2 * ranks if zigzag else 1
+    if starts[0] != 0 or starts[-1] > total or any(start % step for start in starts):
         raise ValueError(
             f"cu_seqlens_q_padded (or else cu_seqlens_q) is {starts!r:.80}; with {ranks} ranks of "
-            f"{rows} tokens, expected multiples of {2 * ranks}, from 0 to at most {total}"
+            f"{rows} tokens, expected multiples of {step}, from 0 to at most {total}"
         )
     # Rows after the last document are one more slot, all padding.
-    return _plan(groups, strategy, _differences([*starts, total]), (*real, 0))
+    return _plan(groups, strategy, layout, _differences([*starts, total]), (*real, 0))
 
 
 def _differences(values: list[int]) -> tuple[int, ...]:
@@ -85,8 +91,8 @@ def _values(x: Tensor) -> list[int]:
 
 
 @functools.lru_cache(maxsize=64)  # A pipeline has many micro-batches under way.
-def _plan(groups: Groups, strategy: Strategy, lengths: Any, seqlens: Any) -> ContextParallel:
+def _plan(
+    groups: Groups, strategy: Strategy, layout: Layout, lengths: Any, seqlens: Any
+) -> ContextParallel:
     group: Any = groups if len(groups) == 2 else groups[0]
-    return ContextParallel(
-        lengths, seqlens=seqlens, group=group, strategy=strategy, layout="document_zigzag"
-    )
+    return ContextParallel(lengths, seqlens=seqlens, group=group, strategy=strategy, layout=layout)
