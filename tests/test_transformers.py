@@ -80,8 +80,8 @@ def test_padded_batches(family, side):
 
 @pytest.mark.parametrize(
     ("family", "packing"),
-    # ModernBERT keeps its position_ids from its layers and its masks.
-    [*itertools.product([*DECODERS, "bert"], PACKINGS), ("modernbert", "offsets")],
+    # ModernBERT, Persimmon and Nemotron keep their position_ids from their attention.
+    list(itertools.product([*FAMILIES, "persimmon", "nemotron"], PACKINGS)),
 )
 def test_packed_documents_do_not_see_each_other(family, packing):
     ours, eager = build(family), build(family, "eager")
@@ -97,11 +97,38 @@ def test_a_pack_that_ends_in_padding(family):
     assert_same_training(ours, logits[real.bool()], eager, one_by_one(eager, [[5, 1, 7], [3, 5]]))
 
 
+@pytest.mark.parametrize("family", ["llama", "gpt_oss", "persimmon"])
+def test_a_pack_in_a_static_cache(family):
+    ours, real = build(family), padding("right")
+    cache = transformers.StaticCache(ours.config, 20)
+    for _ in range(2):  # Once it has been used, it counts its keys in a tensor.
+        packed = positions([[5, 1, 7], [3, 5, 5]])
+        logits = ours(tokens(), real, packed, cache).logits
+        expected = one_by_one(build(family, "eager"), [[5, 1, 7], [3, 5]])
+        assert_near({"": logits[real.bool()]}, {"": expected})
+        cache.reset()
+
+
+def test_a_cached_pack_is_continued_by_offsets_and_not_by_seq_idx():
+    model, ids, places = build("llama"), tokens()[:1], positions()[:1]
+
+    def go_on(**packing):
+        cache = transformers.DynamicCache(config=model.config)
+        model(ids[:, :10], None, places[:, :10], cache)
+        return model(ids[:, 10:], None, places[:, 10:], cache, **packing).logits[0]
+
+    with pytest.raises(ValueError, match="seq_idx covers 3 tokens beside a cache of 13"):
+        go_on(seq_idx=torch.full((1, 3), 2))
+    logits = go_on(cu_seq_lens_q=torch.tensor([0, 0, 0, 3]), cu_seq_lens_k=OFFSETS[:4])
+    assert_near({"": logits}, {"": one_by_one(build("llama", "eager"))[10:13]})
+
+
+@pytest.mark.parametrize("family", ["llama", "nemotron"])  # Nemotron's layers drop keywords.
 @pytest.mark.parametrize("form", ["return_flash_attn_kwargs", "return_seq_idx"])
-def test_the_flattening_collator_without_positions(form):
+def test_the_flattening_collator_without_positions(form, family):
     collate = transformers.DataCollatorWithFlattening(return_position_ids=False, **{form: True})
     batch = collate([{"input_ids": ids[0]} for ids in documents(tokens())])
-    ours, eager = build("llama"), build("llama", "eager")  # Rotary scores ignore a shift.
+    ours, eager = build(family), build(family, "eager")  # Rotary scores ignore a shift.
     assert_same_training(ours, ours(**batch).logits[0], eager, one_by_one(eager))
 
 
@@ -134,10 +161,12 @@ def test_generate(family, side, cache):
     assert_near(generate("foveal"), generate("eager"))
 
 
+@pytest.mark.parametrize("static", [False, True])
 @pytest.mark.parametrize("family", ["gpt_oss", "llama"])
-def test_many_queries_after_a_cache(family):
+def test_many_queries_after_a_cache(family, static):
     ours, real = build(family), padding("left")
-    cache = transformers.DynamicCache(config=ours.config)
+    kind = transformers.StaticCache if static else transformers.DynamicCache
+    cache = kind(config=ours.config, **({"max_cache_len": 20} if static else {}))
     ours(tokens()[:, :7], real[:, :7], None, cache)
     logits = ours(tokens()[:, 7:], real, None, cache).logits
     assert_near({"": logits}, {"": build(family, "eager")(tokens(), real).logits[:, 7:]})

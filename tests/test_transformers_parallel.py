@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.functional import cross_entropy
 from torch.testing import assert_close
 
@@ -26,8 +27,8 @@ def whole_batch():
     return batch | {"attention_mask": mask, "position_ids": positions()}
 
 
-def one_process():
-    model = build("gpt_oss", "eager")
+def one_process(family="gpt_oss"):
+    model = build(family, "eager")
     logits = [model(ids).logits[0, :-1] for ids in documents(tokens(), SEQLENS)]
     labels = [x[0, 1:] for x in documents(whole_batch()["labels"], SEQLENS)]
     loss = cross_entropy(torch.cat(logits), torch.cat(labels))
@@ -63,6 +64,65 @@ def gpt_oss_with_fsdp_and_checkpointing():
         model.zero_grad()
 
 
+def layers_that_drop_their_keywords():
+    cp = ContextParallel(LENGTHS, seqlens=SEQLENS)
+    own = shard_batch(whole_batch(), cp)
+    for family in ("stablelm", "nemotron", "falcon"):
+        expected_loss, expected = one_process(family)
+        model = build(family)
+        model.gradient_checkpointing_enable()
+        loss = model(**own).loss
+        results = gradients(model, loss) | {"loss": loss.detach()}
+        for x in results.values():
+            dist.all_reduce(x.div_(2))
+        assert_near(results, expected | {"loss": expected_loss})
+
+    with pytest.raises(ValueError, match="does not reach its FalconAttention"):
+        model(**own, attention_mask=torch.zeros(1, 1, cp.rows, cp.rows))
+    # Nothing is left behind for the next call.
+    assert_close(model(tokens()).logits, build(family, "eager")(tokens()).logits)
+
+
+def a_compiled_model_finds_cp_and_records_each_layer():
+    own, model = (
+        shard_batch(whole_batch(), ContextParallel(LENGTHS, seqlens=SEQLENS)),
+        build("nemotron"),
+    )
+    clip = attach_qk_clip(model, math.inf, dist.group.WORLD)
+    model(**whole_batch())
+    peaks = clip.step()
+    torch.compile(model, backend="eager")(**own)
+    assert_near(clip.step(), peaks)
+
+
+def tensor_parallel_ranks_record_their_own_heads():
+    alone, _ = dist.new_subgroups(1)
+    mesh, results = init_device_mesh("cpu", (2,)), []
+    plan = {f"{x}_proj": ColwiseParallel() for x in "qkv"} | {"o_proj": RowwiseParallel()}
+    for split in (False, True):
+        model = build("llama", num_hidden_layers=1)
+        if split:
+            parallelize_module(model.model.layers[0].self_attn, mesh, plan)
+        clip = attach_qk_clip(model, math.inf, alone)
+        model(tokens())
+        results += [x.chunk(2)[dist.get_rank()] for x in clip.step().values()]
+    assert_close(*results)
+
+
+def rope_that_depends_on_the_length_is_refused():
+    def run(**rope):
+        model = build("llama", rope_parameters={"rope_theta": 100.0, "factor": 4.0, **rope})
+        model(**shard_batch({"input_ids": tokens()}, ContextParallel(LENGTHS)))
+
+    longrope = {"rope_type": "longrope", "long_factor": [4.0] * 8}
+    longrope["original_max_position_embeddings"] = 8
+    with pytest.raises(ValueError, match="rope_type='dynamic'"):
+        run(rope_type="dynamic")
+    with pytest.raises(ValueError, match="rope_type='longrope'"):
+        run(**longrope, short_factor=[1.0] * 8)
+    run(**longrope, short_factor=[4.0] * 8)
+
+
 def a_given_count_is_that_of_all_ranks():
     batch = whole_batch() | {"num_items_in_batch": 50}
     assert shard_batch(batch, ContextParallel(LENGTHS, seqlens=SEQLENS))["num_items_in_batch"] == 25
@@ -88,6 +148,10 @@ def mistakes_are_named():
 def test_two_ranks(tmp_path):
     scenarios = [
         gpt_oss_with_fsdp_and_checkpointing,
+        layers_that_drop_their_keywords,
+        a_compiled_model_finds_cp_and_records_each_layer,
+        tensor_parallel_ranks_record_their_own_heads,
+        rope_that_depends_on_the_length_is_refused,
         a_given_count_is_that_of_all_ranks,
         mistakes_are_named,
     ]

@@ -19,6 +19,7 @@ SHARED = {
     "eos_token_id": None,
 }
 GROUPED = {"num_key_value_heads": 2, "head_dim": 16}
+UNGROUPED = {"num_key_value_heads": 4}
 WINDOW = {"sliding_window": 4}
 FAMILIES = {
     "gpt_oss": GROUPED | WINDOW | {"num_local_experts": 2, "num_experts_per_tok": 2},
@@ -52,7 +53,7 @@ PADDING = {
 
 def build(family, implementation="foveal", **settings):
     config = transformers.AutoConfig.for_model(
-        family, **SHARED | FAMILIES.get(family, {}) | settings
+        family, **SHARED | FAMILIES.get(family, UNGROUPED) | settings
     )
     torch.manual_seed(0)
     kind = AutoModelForMaskedLM if family in ENCODERS else AutoModelForCausalLM

@@ -4,8 +4,10 @@ import math
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
+from foveal.compat.transformers._call import keywords_of
 from foveal.compat.transformers._documents import segment_ids
 from foveal.compat.transformers._masks import Mask
 from foveal.compat.transformers._qk_clip import recorder_of
@@ -46,9 +48,16 @@ def attend(
     else:
         mask = _finished_mask(attention_mask)
 
+    if mask.keywords is not None:
+        cp = mask.keywords.get("cp") if cp is None else cp
+        others = mask.keywords | {name: x for name, x in others.items() if x is not None}
+    elif cp is None:
+        _refuse_lost_cp(module)
+
     ids = None
     if cp is not None:
         _check_beside_cp(mask, position_bias)
+        _check_rope(getattr(getattr(module, "config", None), "rope_parameters", None) or {})
     elif not isinstance(attention_mask, Tensor):
         ids = segment_ids(module, q, k, mask, others)
 
@@ -108,6 +117,34 @@ def _finished_mask(given: object) -> Mask:
     mask = Mask()
     mask.visible = given
     return mask
+
+
+def _refuse_lost_cp(module: nn.Module) -> None:
+    if torch.compiler.is_compiling() or not (dist.is_available() and dist.is_initialized()):
+        return
+    # Using it would not do: a layer that is recomputed in the backward pass could not find it.
+    if (keywords_of(getattr(module, "config", None)) or {}).get("cp") is not None:
+        raise ValueError(
+            f"cp is given to the model but does not reach its {type(module).__name__}; expected a "
+            "model that passes its keywords on, or makes its own mask with transformers' functions"
+        )
+
+
+def _check_rope(parameters: dict[str, Any]) -> None:
+    for part in parameters.values():
+        if isinstance(part, dict):  # One for each type of layer.
+            _check_rope(part)
+    kind = parameters.get("rope_type", "default")
+    switches = kind != "default" and any(
+        parameters.get(f"short_{name}") != parameters.get(f"long_{name}")
+        for name in ("factor", "mscale")
+    )
+    if switches or "dynamic" in kind:
+        raise ValueError(
+            f"cp is given to a model with rope_type={kind!r}, which each rank would scale by its "
+            "own largest position; expected rope_parameters that do not depend on the length: "
+            "another type, or short_factor and any short_mscale equal to the long ones"
+        )
 
 
 def _check_beside_cp(mask: Mask, position_bias: Tensor | None) -> None:

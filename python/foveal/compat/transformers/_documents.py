@@ -15,9 +15,12 @@ def segment_ids(
     """The ids of the queries and of the keys, from the packing and the padding together."""
     real = None if mask.real_keys is None else mask.real_keys.to(q.device)
     ids = _from_offsets(q, k, given)
-    if ids is None and q.shape[1] == k.shape[1] and (mask.causal or not _crosses(module)):
+    causal = mask.causal or (mask.visible is not None and getattr(module, "is_causal", False))
+    if ids is None and q.shape[1] == k.shape[1] and (causal or not _crosses(module)):
         own = _from_tokens(q, mask, real, given)
         ids = None if own is None else (own, own)
+    elif ids is None and causal:
+        ids = _beside_cache(q, k, mask, real, given)
     if real is None or mask.may_have_holes or mask.visible is not None:
         return ids
     queries, keys = ids or (real.new_ones(x.shape[:2], dtype=torch.int64) for x in (q, k))
@@ -62,6 +65,25 @@ def _from_tokens(
         positions = torch.where(real, positions, positions.max() + 1)
     restarts: Tensor = positions == positions.amin(-1, keepdim=True)
     return (restarts.cumsum(-1) + 1).expand(q.shape[:2])
+
+
+def _beside_cache(
+    q: Tensor, k: Tensor, mask: Mask, real: Tensor | None, given: Mapping[str, Any]
+) -> tuple[Tensor, Tensor] | None:
+    """A cache keeps no documents, so only the first tokens that go into it can be told apart."""
+    if given.get("seq_idx") is not None:
+        raise ValueError(
+            f"seq_idx covers {q.shape[1]} tokens beside a cache of {k.shape[1]} keys; expected "
+            "cu_seq_lens_q and cu_seq_lens_k, which cover the keys too"
+        )
+    if mask.fills_cache is False:
+        return None
+    own = _from_tokens(q, mask, None if real is None else real[:, : q.shape[1]], given)
+    if own is None:
+        return None
+    if isinstance(mask.fills_cache, Tensor):
+        own = own.where(mask.fills_cache.to(q.device), 1)
+    return own, torch.cat([own, own[:, -1:].expand(-1, k.shape[1] - q.shape[1])], 1)
 
 
 def _crosses(module: nn.Module) -> bool:

@@ -9,6 +9,9 @@ from torch._compile import _disable_dynamo
 from transformers import masking_utils
 from transformers.utils.import_utils import is_tracing
 
+from foveal.compat.transformers._call import keywords_of
+
+_PACKING = ("position_ids", "seq_idx", "cu_seq_lens_q", "cu_seq_lens_k")
 _NO_TENSOR = (
     'this model treats its mask as a tensor, which attn_implementation="foveal" never builds; '
     "expected a model that leaves its mask to AttentionInterface. Use another attn_implementation"
@@ -31,6 +34,8 @@ class Mask:
         self.real_keys: Tensor | None = None  # [B, Sk]
         self.may_have_holes = False  # Whether a row's real keys may be more than one run.
         self.visible: Tensor | None = None  # [B, 1, Sq, Sk], where the options cannot say it.
+        self.fills_cache: bool | Tensor = False  # Whether the queries are a static cache's first.
+        self.keywords: dict[str, Any] | None = None  # The model's, as its layers may drop them.
 
     def __getattr__(self, name: str) -> NoReturn:
         raise AttributeError(_NO_TENSOR)
@@ -68,6 +73,7 @@ def _describe(
 ) -> Mask:
     mask = Mask()
     understood = _add_rule(mask, mask_function)
+    keywords = _keywords(others.get("config"), mask.causal)
     # A static cache has unused keys after the last query, and may count them on the device.
     ends_meet = not isinstance(q_offset, Tensor) and q_offset + q_length == kv_offset + kv_length
     if not understood or (not ends_meet and (mask.causal or mask.window is not None)):
@@ -82,11 +88,23 @@ def _describe(
             attention_mask=attention_mask,
             **others | {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False},
         )
+        mask.fills_cache = 1 < q_length < kv_length and q_offset == 0
+    mask.keywords = keywords
     padding = masking_utils.prepare_padding_mask(attention_mask, kv_length, kv_offset)
     if padding is not None:
         mask.real_keys = padding[:, kv_offset : kv_offset + kv_length]
         mask.may_have_holes = mask.visible is None and _may_have_holes(mask.real_keys)
     return mask
+
+
+def _keywords(config: object, causal: bool) -> dict[str, Any] | None:
+    given = keywords_of(config)
+    if given is None:
+        return None
+    # Of two sequences, nothing says which one the packing describes.
+    crosses = not causal and given.get("encoder_hidden_states") is not None
+    packing = () if crosses or getattr(config, "is_encoder_decoder", False) else _PACKING
+    return {name: given[name] for name in ("cp", *packing) if name in given}
 
 
 def _add_rule(mask: Mask, function: Any) -> bool:
