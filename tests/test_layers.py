@@ -3,12 +3,15 @@
 import copy
 import math
 from functools import partial
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
 import torch.nn.functional as F
 from benchmarks import layers, simulated_link
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 from foveal.torch import MLP, QKClip, SelfAttention, all_gather_matmul, matmul_reduce_scatter
 from layer_cases import (
@@ -92,6 +95,64 @@ def test_the_clip_sees_training_passes_alone(name):
     assert block.train().attention(x).shape == x.shape
     assert_same(clip.step()["layer"], before)
     assert_same(block(x)[1], torch.ones_like(before))
+
+
+def max_logit_of(layer, x):
+    return copy.deepcopy(layer).eval()(x, return_stats=True)[1].max_logit
+
+
+@pytest.mark.parametrize("recomputed", [False, True])
+def test_layers_share_one_compilation_and_record_apart(recomputed):
+    def block(layer, x):
+        return checkpoint(layer, x, use_reentrant=False) if recomputed else layer(x)
+
+    torch.compiler.reset()
+    compiled = torch.compile(block, backend="aot_eager", fullgraph=True)
+    clip, stack = QKClip(math.inf), {name: SelfAttention(8, 2, rope_base=None) for name in "abc"}
+    batches, expected = torch.randn(2, 5, 8).unbind(), {}
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        for name, layer in stack.items():
+            layer.add_to(clip, name)
+            expected[name] = torch.maximum(*(max_logit_of(layer, x) for x in batches))
+            for x in batches:
+                compiled(layer, x).sum().backward()
+    assert_close(clip.step(), expected)
+
+
+def test_recording_outlasts_a_cast_and_inference_mode():
+    layer, clip, x = SelfAttention(8, 2), QKClip(math.inf), normal(5, 8)
+    layer.add_to(clip, "layer")
+    layer.to(torch.float64)
+    for mode in (torch.inference_mode, torch.enable_grad):
+        with mode():
+            layer(x)
+        assert_close(clip.step()["layer"], max_logit_of(layer, x).float())
+
+
+def test_a_copy_records_only_into_a_clip_that_was_copied_with_it():
+    layer, clip, x = SelfAttention(8, 2), QKClip(math.inf), normal(5, 8).float()
+    layer.add_to(clip, "layer")
+    twin, twin_clip = copy.deepcopy((layer, clip))
+    twin(x)
+    assert clip.step()["layer"].isneginf().all()
+    assert_close(twin_clip.step()["layer"], max_logit_of(layer, x))
+
+
+def test_default_positions_follow_x_to_its_device():
+    layer, cp = SelfAttention(8, 2, device="meta"), SimpleNamespace(positions=torch.arange(4))
+    with mock.patch("foveal.torch._layers.attention", lambda q, *_, **__: q):
+        assert layer(torch.empty(4, 8, device="meta"), cp=cp).is_meta
+
+
+@pytest.mark.parametrize("matmul", [None, torch.matmul], ids=["plain", "hook"])
+@pytest.mark.parametrize("fused", [False, True])
+def test_an_activation_may_work_in_place(fused, matmul):
+    def gradients(inplace):
+        torch.manual_seed(0)
+        layer = MLP(8, 6, activation=torch.nn.SiLU(inplace), fused=fused, matmul=matmul).double()
+        return torch.autograd.grad(layer(normal(2, 5, 8)).sum(), list(layer.parameters()))
+
+    assert_close(gradients(True), gradients(False))
 
 
 def test_a_hook_runs_in_both_passes_on_what_autocast_made():

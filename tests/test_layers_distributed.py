@@ -297,6 +297,27 @@ def a_seed_gives_one_layer(group):
     assert_same({name: x.full_tensor() for name, x in block.state_dict().items()}, whole)
 
 
+def a_seed_resets_to_one_layer():
+    def state(group, fsdp=False):
+        block = Block(PACK, group=group, device="meta")
+        if fsdp:
+            fully_shard(block, mesh=mesh(2)["dp"])
+        torch.manual_seed(1)
+        for module in block.to_empty(device="cpu").modules():
+            getattr(module, "reset_parameters", lambda: None)()
+        return {name: whole_of(x) for name, x in block.state_dict().items()}
+
+    assert_same(state(mesh(4)["tp"]), state(None))
+    assert_same(state(mesh(2)["tp"], fsdp=True), state(None))
+
+
+def a_copy_leaves_the_clip_behind():
+    layer, clip = SelfAttention(8, 2, group=mesh(2)["tp"]), QKClip(1.0, mesh(2).get_group("dp"))
+    layer.add_to(clip, "layer")
+    copy.deepcopy(layer)(torch.ones(2, 8))
+    assert clip.step()["layer"].isneginf().all()
+
+
 def recomputed_and_compiled(group):
     block = make_block(PACK, group=group, overlap="full")
     plain = block.forward
@@ -408,6 +429,8 @@ def over_gloo(folder):
     options_with_a_head_axis(group)
     with_context_parallelism()
     a_seed_gives_one_layer(group)
+    a_seed_resets_to_one_layer()
+    a_copy_leaves_the_clip_behind()
     mistakes(group)
     if mesh(2).get_local_rank("dp") == 0:  # One pair, since tracing is slow.
         recomputed_and_compiled(mesh(2).get_group("tp"))

@@ -13,7 +13,7 @@ from foveal._tensor_parallel import Overlap
 from foveal.torch._attention import attention
 from foveal.torch._matmul_schedule import Matmul
 from foveal.torch._projections import Device, Group, ParallelLayer
-from foveal.torch._qk_clip import QKClip
+from foveal.torch._qk_clip import QKClip, Recorder
 
 
 class SelfAttention(ParallelLayer):
@@ -61,7 +61,7 @@ class SelfAttention(ParallelLayer):
         rules.check_flags(fused=fused, use_bias=use_bias, use_sink=use_sink)
         rules.check_split("kv_heads", sizes.kv_heads, self._ranks)
         self._width, self._fused, self._rope_base = width, fused, rope_base
-        self._clip: tuple[QKClip, str] | None = None
+        self._recorder: Recorder | None = None
 
         widening, out = sizes.projections(fused), ("out", heads * sizes.head_dim)
         self._add_projections(
@@ -84,7 +84,7 @@ class SelfAttention(ParallelLayer):
             clip.add(name, qkv=layer.qkv, layout="interleaved", **vars(self._sizes))
         else:
             clip.add(name, q=layer.q, k=layer.k, **vars(self._sizes))
-        self._clip = clip, name
+        self._recorder = clip._layers[name].recorder
 
     def forward(self, x: Tensor, positions: Tensor | None = None, **options: Any) -> Any:
         """Returns a tensor like `x`, or with `return_stats=True` that and this rank's `Stats`.
@@ -110,19 +110,19 @@ class SelfAttention(ParallelLayer):
         q, k, v = self._project(x)
         if self._rope_base is not None:
             if positions is None and options.get("cp") is not None:
-                positions = options["cp"].positions
+                positions = options["cp"].positions.to(q.device)  # A gloo group's are on the CPU.
             cos, sin = _rotation(q, positions, self._rope_base)
             q, k = _rotate(q, cos, sin), _rotate(k, cos, sin)
 
-        clip = self._clip if self.training else None
+        recorder = self._recorder if self.training else None
         options["head_offset"] = head_offset + self._rank * q.shape[-2]
-        options["return_stats"] = return_stats or clip is not None
+        options["return_stats"] = return_stats or recorder is not None
         if self.sink is not None:
             options["sink"] = self._local(self.sink)
         results = attention(q, k, v, **options)
         attended, stats = results if options["return_stats"] else (results, None)
-        if clip is not None:
-            clip[0].record(clip[1], results[1].max_logit)
+        if recorder is not None:
+            recorder.record(results[1].max_logit)
         out = self._narrow(attended.flatten(-2))
         return (out, stats) if return_stats else out
 
@@ -181,6 +181,8 @@ class MLP(ParallelLayer):
         _check_input(x, self._width)
         outs = self._widen(x)
         gate, up = outs[0].unflatten(-1, (-1, 2)).unbind(-1) if self._fused else outs
+        if self._fused and getattr(self._activation, "inplace", False):
+            gate = gate.clone()  # Autograd lets nothing write to a result of unbind.
         return self._narrow(self._activation(gate) * up)
 
 

@@ -51,15 +51,17 @@ class ParallelLayer(nn.Module):
         They are drawn one after the other: a model that had them stacked keeps its seed's weights.
         """
         self._widening, (self._narrowing, features) = list(widening), narrowing
+        on_cpus = self._mesh is not None and self._mesh.device_type == "cpu"
+        kind = _LinearOnCpus if on_cpus else nn.Linear
         for name, parts in widening.items():
-            linear = nn.Linear(width, sum(parts), **options)
+            linear = kind(width, sum(parts), **options)
             for rows in linear.parameters() if len(parts) > 1 else ():
                 stacked = rows.detach().split_with_sizes(parts)
                 rows.data = torch.cat([x.unflatten(0, (turns, -1)) for x in stacked], 1).flatten(
                     0, 1
                 )
             self._add_linear(name, linear, 0, 0)
-        self._add_linear(self._narrowing, nn.Linear(features, width, **options), 1, None)
+        self._add_linear(self._narrowing, kind(features, width, **options), 1, None)
 
     def _add_linear(self, name: str, linear: nn.Linear, axis: int, bias_axis: int | None) -> None:
         linear.weight = self._split(linear.weight, axis)
@@ -125,6 +127,24 @@ class ParallelLayer(nn.Module):
         same = parameter.redistribute(placements=parameter.placements)
         local: Tensor = same.to_local(grad_placements=[Partial()])
         return local
+
+
+class _LinearOnCpus(nn.Linear):
+    """DTensor offsets only a GPU's generator, so CPUs with one seed would draw equal shards."""
+
+    @torch.no_grad()
+    def reset_parameters(self) -> None:
+        if not hasattr(self.weight, "device_mesh"):  # Under construction, and still whole.
+            super().reset_parameters()
+            return
+        from torch.distributed.tensor import distribute_tensor
+
+        sizes = self.in_features, self.out_features
+        whole = nn.Linear(*sizes, self.bias is not None, self.weight.device, self.weight.dtype)
+        split: Any
+        for name, split in self.named_parameters(recurse=False):
+            drawn = getattr(whole, name).detach()
+            split.copy_(distribute_tensor(drawn, split.device_mesh, split.placements))
 
 
 def _mesh_of(group: Any, device: Device) -> "DeviceMesh":

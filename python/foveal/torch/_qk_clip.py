@@ -35,11 +35,35 @@ def clip_factors(max_logit: Tensor, threshold: float) -> Tensor:
 
 
 @dataclass(frozen=True)
-class _Layer:
+class Recorder:
+    """What a forward pass needs of the clip. It holds no group, so a layer that keeps one can be
+    copied. Only errors read `name`, so compiled code serves every layer."""
+
+    name: str
     # The running maximum. It is only ever written in place, since graphs capture its address.
     peak: Tensor
     # The heads that this rank computes: all of them, unless DTensor weights split them.
     own: range
+
+    def record(self, max_logit: Tensor) -> None:
+        _check_max_logit(max_logit)
+        peak, own = self.peak, self.own
+        max_logit = local_part(max_logit.detach())
+        if max_logit.shape != peak.shape:
+            if max_logit.shape != (own.stop - own.start,):
+                raise ValueError(_wrong_shape(self, max_logit))
+            peak = peak[own.start : own.stop]
+        if max_logit.device != peak.device:
+            raise ValueError(
+                f"max_logit must be on {peak.device}, where {self.name!r} was added, "
+                f"got {max_logit.device}. Call add() after moving the model"
+            )
+        peak.copy_(torch.maximum(peak, max_logit))
+
+
+@dataclass(frozen=True)
+class _Layer:
+    recorder: Recorder
     # Each weight, with where its local rows find their factors in step()'s table.
     targets: list[tuple[Weight, Tensor]]
 
@@ -125,7 +149,7 @@ class QKClip:
             for weight in find_weights(f"{name}: {kind}", given[kind], axis)
         ]
         self._check_weights(weights, geometry)
-        self._layers[name] = self._plan(weights, heads)
+        self._layers[name] = self._plan(name, weights, heads)
 
     def record(self, name: str, max_logit: Tensor) -> None:
         """Folds one forward's ``[heads]`` max logits into the layer's running maximum.
@@ -135,20 +159,7 @@ class QKClip:
         """
         if name not in self._layers:
             raise ValueError(f"name must be one given to add(), {list(self._layers)}, got {name!r}")
-        _check_max_logit(max_logit)
-        layer = self._layers[name]
-        peak, own = layer.peak, layer.own
-        max_logit = local_part(max_logit.detach())
-        if max_logit.shape != peak.shape:
-            if max_logit.shape != (own.stop - own.start,):
-                raise ValueError(_wrong_shape(name, layer, max_logit))
-            peak = peak[own.start : own.stop]
-        if max_logit.device != peak.device:
-            raise ValueError(
-                f"max_logit must be on {peak.device}, where {name!r} was added, "
-                f"got {max_logit.device}. Call add() after moving the model"
-            )
-        peak.copy_(torch.maximum(peak, max_logit))
+        self._layers[name].recorder.record(max_logit)
 
     @torch.no_grad()
     def step(self) -> dict[str, Tensor]:
@@ -167,7 +178,8 @@ class QKClip:
         for weight, _ in targets:
             weight.check_current()
 
-        peaks = torch.cat([layer.peak.to(layers[0].peak.device) for layer in layers])
+        running = [layer.recorder.peak for layer in layers]
+        peaks = torch.cat([peak.to(running[0].device) for peak in running])
         # A collective's maximum of NaN and a number may differ from rank to rank.
         peaks.masked_fill_(peaks.isnan(), math.inf)
         if len(self._ranks) > 1:
@@ -179,9 +191,9 @@ class QKClip:
         for weight, entries in targets:
             rows = local_part(weight.tensor)
             rows.mul_(table.take(entries).to(rows.device))
-        for layer in layers:
-            layer.peak.fill_(-math.inf)
-        sizes = [len(layer.peak) for layer in layers]
+        for peak in running:
+            peak.fill_(-math.inf)
+        sizes = [len(peak) for peak in running]
         return dict(zip(self._layers, peaks.split_with_sizes(sizes), strict=True))
 
     def _check_weights(self, weights: list[tuple[Weight, list[Run]]], geometry: Geometry) -> None:
@@ -201,14 +213,14 @@ class QKClip:
                 )
             seen[id(weight.tensor)] = weight.label
 
-    def _plan(self, weights: Sequence[tuple[Weight, list[Run]]], heads: int) -> _Layer:
+    def _plan(self, name: str, weights: Sequence[tuple[Weight, list[Run]]], heads: int) -> _Layer:
         first = weights[0][0]
         dtype = torch.promote_types(first.tensor.dtype, torch.float32)
         peak = torch.full((heads,), -math.inf, dtype=dtype, device=first.compute_device)
         # Otherwise torch.compile gives up CUDA graphs for a function that writes to it.
         torch._dynamo.mark_static_address(peak, guard=False)
 
-        earlier = [layer.peak for layer in self._layers.values()]
+        earlier = [layer.recorder.peak for layer in self._layers.values()]
         table_device = (earlier[0] if earlier else peak).device
         first_head = sum(map(len, earlier))
         targets = []
@@ -220,7 +232,8 @@ class QKClip:
             entries = ((first_head + head) * len(Share) + share)[weight.local_rows()]
             targets.append((weight, weight.along_rows(entries).to(table_device)))
             held |= heads_held(weight, runs, self._ranks)
-        return _Layer(peak, range(min(held), max(held) + 1) if held else range(heads), targets)
+        own = range(min(held), max(held) + 1) if held else range(heads)
+        return _Layer(Recorder(name, peak, own), targets)
 
 
 def _ranks_of(group: "dist.ProcessGroup | None") -> list[int]:
@@ -248,9 +261,9 @@ def _check_max_logit(max_logit: Tensor) -> None:
         raise TypeError(f"max_logit must have a floating-point dtype, got {max_logit.dtype}")
 
 
-def _wrong_shape(name: str, layer: _Layer, max_logit: Tensor) -> str:
+def _wrong_shape(layer: Recorder, max_logit: Tensor) -> str:
     accepted = " or ".join(f"({size},)" for size in sorted({len(layer.own), len(layer.peak)}))
     return (
-        f"max_logit for {name!r} must have shape {accepted}, got {tuple(max_logit.shape)}. Under "
-        "tensor parallelism, call add() after sharding and keep those ranks out of group"
+        f"max_logit for {layer.name!r} must have shape {accepted}, got {tuple(max_logit.shape)}. "
+        "Under tensor parallelism, call add() after sharding and keep those ranks out of group"
     )
