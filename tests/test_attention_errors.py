@@ -70,6 +70,7 @@ BAD_VALUES = [
     ({"chunk": 0}, "chunk is 0; expected 1 or more"),
     ({"keep_first": -1}, "keep_first is -1; expected 0 or more"),
     ({"align": "left"}, 'align is "left"; expected "end" or "start"'),
+    *[({name: -(10**400)}, f"{name} is -inf") for name in ("scale", "softcap", "dropout")],
     *[
         ({"scale": scale}, f"scale is {scale:g}; expected a number positive and finite")
         for scale in (0, -1.0, math.inf, math.nan, 1e39, 3e38, 1e-50)

@@ -3,6 +3,7 @@
 The rules on values live in C++.
 """
 
+import math
 import numbers
 from typing import Any, NamedTuple
 
@@ -162,7 +163,10 @@ class Reader:
     def number(self, name: str, value: object) -> float:
         if isinstance(value, bool) or not isinstance(value, (float, int, numbers.Real)):
             raise self.wrong_type(name, value, "a number")
-        return float(value)
+        try:
+            return float(value)
+        except OverflowError:  # The checks of its range then name the argument.
+            return -math.inf if value < 0 else math.inf
 
     def window(self, name: str, value: object) -> tuple[int, int]:
         if value is None:
