@@ -81,6 +81,10 @@ def test_on_32_lanes(on_card, each):
     on_card("sm_89", check, each, "cpu")
 
 
+def test_the_widest_heads_in_the_shared_memory_of_an_a100(on_card):
+    on_card("sm_80", check, FUSED.but(dims=(256, 256)), "cpu")
+
+
 def test_scales_that_bf16_lacks(on_card):
     on_card("gfx942", check_scales_between_bf16_values, "cpu")
 
