@@ -1,57 +1,22 @@
 """`attach_qk_clip`: finds a model's attention layers, and how their rows map to heads."""
 
-import math
 import re
 from typing import Any
 
-import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import nn
 
 from foveal.torch import QKClip
+from foveal.torch._qk_clip import Recorder
 
 # Latent attention's q_a_layernorm and kv_a_layernorm come before the projections, and do no harm.
 _QK_NORM = re.compile(r"(q|k|qk|query|key)_?(layer|rms)?_?norm")
 
 
-class _Recorder:
-    """One layer's max logits since the last step.
-
-    Compiled code reaches it through the layer and never sees a name, so layers share that code.
-    """
-
-    def __init__(self, weight: Any, heads: int) -> None:
-        # FSDP2's offloaded shards do not show where the layer runs.
-        device = weight.device_mesh.device_type if hasattr(weight, "device_mesh") else weight.device
-        dtype = torch.promote_types(weight.dtype, torch.float32)
-        self.peak = torch.full((heads,), -math.inf, dtype=dtype, device=device)
-        torch._dynamo.mark_static_address(self.peak, guard=False)  # For CUDA graphs.
-        self.heads = heads
-
+class _Attached(Recorder):
     def __reduce__(self) -> tuple[type[None], tuple[()]]:
         """A copied or pickled model has None in its place."""
         return type(None), ()
-
-    def record(self, max_logit: Tensor) -> None:
-        if max_logit.device != self.peak.device:
-            raise ValueError(
-                f"a layer runs on {max_logit.device}; expected {self.peak.device}, where "
-                "attach_qk_clip found it. Call that after moving the model"
-            )
-        if len(max_logit) != self.heads:  # Tensor parallelism leaves this rank only some.
-            self.heads = len(max_logit)
-        peak = self.peak[: self.heads]
-        peak.copy_(torch.maximum(peak, max_logit))
-
-
-class _AttachedClip(QKClip):
-    _recorders: dict[str, _Recorder]
-
-    def step(self) -> dict[str, Tensor]:
-        for name, recorder in self._recorders.items():
-            self.record(name, recorder.peak[: recorder.heads])
-            recorder.peak.fill_(-math.inf)
-        return super().step()
 
 
 def attach_qk_clip(
@@ -77,19 +42,17 @@ def attach_qk_clip(
             f"model is a {type(model).__name__} without attention layers; expected a model of "
             'transformers with attn_implementation="foveal"'
         )
-    clip = _AttachedClip(threshold, group)
-    clip._recorders = {}
+    clip = QKClip(threshold, group)
     for name, layer in layers.items():
         _check_layer(name, layer)
-        found = _projections(name, layer)
-        clip.add(name, **found)
-        clip._recorders[name] = _Recorder(found["q"].weight, found["heads"])
+        clip.add(name, **_projections(name, layer))
     for name, layer in layers.items():
-        vars(layer)["_foveal_recorder"] = clip._recorders[name]
+        # On the layer, since Dynamo does not guard a lookup by module.
+        vars(layer)["_foveal_recorder"] = _Attached(**vars(clip._layers[name].recorder))
     return clip
 
 
-def recorder_of(layer: nn.Module) -> _Recorder | None:
+def recorder_of(layer: nn.Module) -> Recorder | None:
     return getattr(layer, "_foveal_recorder", None)
 
 
