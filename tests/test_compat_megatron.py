@@ -71,6 +71,18 @@ def test_the_sink_is_marked_as_split_by_heads():
     assert (sink.tensor_model_parallel, sink.partition_dim, sink.partition_stride) == (True, 0, 1)
 
 
+@pytest.mark.parametrize("softmax", ["vanilla", "learnable"])
+def test_a_module_built_on_meta_can_be_initialised(softmax):
+    usual = build(PLAIN.but(softmax=softmax))
+    with torch.device("meta"):
+        module = type(usual)(usual.config, 1, MaskType.causal, "self", pg_collection=object())
+    for parameter in module.to_empty(device="cpu").parameters():
+        parameter.detach().fill_(torch.nan)
+    module.reset_parameters()
+    torch.testing.assert_close(module.state_dict(), usual.state_dict())
+    assert [vars(x) for x in module.parameters()] == [vars(x) for x in usual.parameters()]
+
+
 @pytest.mark.parametrize(
     ("pattern", "windowed"), [(None, [1, 2, 3, 4]), (2, [1, 3]), ([0, 1, 1, 0], [2, 3])]
 )

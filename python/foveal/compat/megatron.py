@@ -84,6 +84,11 @@ class DotProductAttention(transformer_engine.DotProductAttention):
         self.config = config
         self.deterministic |= config.deterministic_mode
         self.current_max_attn_logits: Tensor | None = None
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        """Also marks the offset as split by heads, since leaving `"meta"` drops the marks."""
+        super().reset_parameters()
         if self.softmax_offset is not None:
             # Or Megatron's gradient norm would take the ranks' heads for copies of one another.
             vars(self.softmax_offset).update(

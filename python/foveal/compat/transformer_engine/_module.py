@@ -99,6 +99,11 @@ class DotProductAttention(nn.Module):
         self.set_tensor_parallel_group(tp_group)
         self.set_context_parallel_group(cp_group, cp_global_ranks, cp_stream, cp_comm_type)
 
+    def reset_parameters(self) -> None:
+        """Zeros a learnable offset, as a module built on `"meta"` needs after `to_empty`."""
+        if self.softmax_offset is not None:
+            nn.init.zeros_(self.softmax_offset)
+
     def set_tensor_parallel_group(self, tp_group: ProcessGroup | None) -> None:
         """The rank in this group gives the local heads dropout masks of their own."""
         if tp_group is not None and tp_group.size() != self.tp_size:
@@ -270,10 +275,8 @@ class DotProductAttention(nn.Module):
                     f"cu_seqlens_q is None; with cp_group, {mask_type!r} expects the unsharded "
                     "cu_seqlens_q and cu_seqlens_kv, and cannot use attention_mask"
                 )
-            strategy, layout = (
-                cast(Strategy, self.cp_comm_type),
-                _arguments.LAYOUTS[self._balancing],
-            )
+            strategy = cast(Strategy, self.cp_comm_type)
+            layout = _arguments.LAYOUTS[self._balancing]
             return {"cp": _zigzag.context_for(self._cp_groups, strategy, layout, q, k, offsets)}
         if by_mask:
             return _arguments.documents_from_mask(mask, self.attention_type == "cross", q, k)
