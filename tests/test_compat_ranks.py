@@ -144,11 +144,10 @@ def megatron_finds_its_groups():
         judge(config, case, inputs, across(case, inputs, run, group) if group else run(inputs))
 
     settings, groups = {"context_parallel_size": RANKS}, {"cp": world, "hcp": grid()}
-    module, alone = (
-        build(config, settings, groups, cp_comm_type="a2a+p2p"),
-        dist.new_subgroups(1)[0],
-    )
-    check(module, None, cp_group=alone, local_cp_size=1)
+    module = build(config, settings, groups, cp_comm_type="a2a+p2p")
+    check(module, None, cp_group=dist.new_subgroups(1)[0], local_cp_size=1)
+    with pytest.raises(ValueError, match="expects a pair"):
+        check(module, pair, cp_group=pair, local_cp_size=2)
     check(module, world)
     check(build(config, groups=groups), None)  # As in an encoder beside a parallel decoder.
     module = build(config, settings, groups)
