@@ -4,6 +4,7 @@ import copy
 import itertools
 import math
 import pickle
+import weakref
 
 import pytest
 import torch
@@ -95,6 +96,48 @@ def test_a_pack_that_ends_in_padding(family):
     lengths = [[5, 1, 7], [3, 5, 5]]
     logits = ours(tokens(), attention_mask=real, position_ids=positions(lengths)).logits
     assert_same_training(ours, logits[real.bool()], eager, one_by_one(eager, [[5, 1, 7], [3, 5]]))
+
+
+@pytest.mark.parametrize("family", ["modernbert", "persimmon"])
+def test_positions_are_found_among_positional_arguments(family):
+    ours, eager = (build(family, name).base_model for name in ("foveal", "eager"))
+    states = ours(tokens(), ALL_ONES, positions())[0].flatten(0, 1)
+    assert_near({"": states}, {"": torch.cat([eager(ids)[0][0] for ids in documents(tokens())])})
+
+
+def test_an_inner_model_does_not_inherit_the_positions_of_another_batch():
+    class WithReference(transformers.LlamaForCausalLM):
+        def forward(self, reference, **kwargs):
+            return super().forward(**kwargs), self.model(reference, ALL_ONES)[0]
+
+    model = WithReference(build("llama").config)
+    _, states = model(tokens(), input_ids=tokens(), position_ids=positions())
+    assert_near({"": states}, {"": model.model(tokens())[0]})
+
+
+def test_a_callers_old_outputs_are_freed():
+    class Loop:
+        def fit(self, model, **kwargs):
+            logits = model(tokens()).logits
+            previous = weakref.ref(logits)
+            logits = model(tokens()).logits
+            return previous()
+
+    assert Loop().fit(build("llama")) is None
+
+
+@pytest.mark.parametrize("family", ["llama", "persimmon"])
+def test_generate_keeps_a_packed_prompt_apart_in_a_static_cache(family):
+    output = build(family).generate(
+        tokens(),
+        attention_mask=ALL_ONES,
+        position_ids=positions(),
+        cache_implementation="static",
+        max_new_tokens=2,
+        output_logits=True,
+        return_dict_in_generate=True,
+    )
+    assert_near({"": output.logits[0]}, {"": one_by_one(build(family, "eager"))[[12, 25]]})
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt_oss", "persimmon"])

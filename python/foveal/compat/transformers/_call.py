@@ -1,9 +1,17 @@
 """Finds the keywords that a model was called with, which some models keep from their layers."""
 
+import functools
 import inspect
+from collections.abc import Callable
+from itertools import chain, repeat
 from typing import Any
 
 from transformers import PreTrainedModel
+
+# Before Python 3.13, reading a frame's locals keeps their old values alive for as long as it runs.
+# So only these are read: a training loop would hold on to the previous step's outputs.
+_CALLS = ("_wrapped_call_impl", "_call_impl")  # Those of `Module.__call__`.
+_FRAMES = (*_CALLS, "wrapper", "forward", "generate")  # `generate` makes masks too.
 
 
 def keywords_of(config: object) -> dict[str, Any] | None:
@@ -16,11 +24,22 @@ def keywords_of(config: object) -> dict[str, Any] | None:
     frame = inspect.currentframe()
     while frame := frame and frame.f_back:
         code = frame.f_code
-        if code.co_flags & inspect.CO_VARKEYWORDS and code.co_varnames[0] == "self":
-            values = frame.f_locals
-            if _has_config(values.get("self"), config):
-                found = values.get("kwargs", {}) | (found or {})
+        if code.co_name not in _FRAMES or not code.co_flags & inspect.CO_VARKEYWORDS:
+            continue
+        values = frame.f_locals
+        if _has_config(values.get("self"), config):
+            found = values.get("kwargs", {}) | (found or {})
+            if code.co_name in _CALLS:
+                # What a model could have been given, and was not, is not taken from an outer one.
+                names = _positional_names(type(values["self"]).forward)
+                found = dict(zip(names, chain(values["args"], repeat(None)), strict=False)) | found
     return found
+
+
+@functools.cache
+def _positional_names(forward: Callable[..., Any]) -> list[str]:
+    _, *parameters = inspect.signature(forward).parameters.values()
+    return [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
 
 
 def _has_config(model: object, config: object) -> bool:

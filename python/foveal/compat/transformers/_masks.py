@@ -104,7 +104,7 @@ def _keywords(config: object, causal: bool) -> dict[str, Any] | None:
     # Of two sequences, nothing says which one the packing describes.
     crosses = not causal and given.get("encoder_hidden_states") is not None
     packing = () if crosses or getattr(config, "is_encoder_decoder", False) else _PACKING
-    return {name: given[name] for name in ("cp", *packing) if name in given}
+    return {name: given[name] for name in ("cp", *packing) if given.get(name) is not None}
 
 
 def _add_rule(mask: Mask, function: Any) -> bool:
