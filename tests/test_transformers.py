@@ -81,7 +81,7 @@ def test_padded_batches(family, side):
 
 @pytest.mark.parametrize(
     ("family", "packing"),
-    # ModernBERT, Persimmon and Nemotron keep their position_ids from their attention.
+    # ModernBERT and Persimmon keep their position_ids from their attention.
     list(itertools.product([*FAMILIES, "persimmon", "nemotron"], PACKINGS)),
 )
 def test_packed_documents_do_not_see_each_other(family, packing):
@@ -106,11 +106,11 @@ def test_positions_are_found_among_positional_arguments(family):
 
 
 def test_an_inner_model_does_not_inherit_the_positions_of_another_batch():
-    class WithReference(transformers.LlamaForCausalLM):
+    class WithReference(transformers.PersimmonForCausalLM):
         def forward(self, reference, **kwargs):
             return super().forward(**kwargs), self.model(reference, ALL_ONES)[0]
 
-    model = WithReference(build("llama").config)
+    model = WithReference(build("persimmon").config)
     _, states = model(tokens(), input_ids=tokens(), position_ids=positions())
     assert_near({"": states}, {"": model.model(tokens())[0]})
 
@@ -140,7 +140,7 @@ def test_generate_keeps_a_packed_prompt_apart_in_a_static_cache(family):
     assert_near({"": output.logits[0]}, {"": one_by_one(build(family, "eager"))[[12, 25]]})
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt_oss", "persimmon"])
+@pytest.mark.parametrize("family", ["llama", "gpt_oss", "llama4_text", "persimmon"])
 def test_a_pack_in_a_static_cache(family):
     ours, real = build(family), padding("right")
     cache = transformers.StaticCache(ours.config, 20)
@@ -205,7 +205,7 @@ def test_generate(family, side, cache):
 
 
 @pytest.mark.parametrize("static", [False, True])
-@pytest.mark.parametrize("family", ["gpt_oss", "llama"])
+@pytest.mark.parametrize("family", ["gpt_oss", "llama", "llama4_text"])
 def test_many_queries_after_a_cache(family, static):
     ours, real = build(family), padding("left")
     kind = transformers.StaticCache if static else transformers.DynamicCache

@@ -143,6 +143,8 @@ def mistakes_are_named():
         model(**own, attention_mask=cp.valid)
     with pytest.raises(ValueError, match="a custom mask"):
         model(**own, attention_mask=torch.zeros(1, 1, cp.rows, cp.rows))
+    with pytest.raises(ValueError, match="chunks"):
+        build("llama4_text")(**own)
 
 
 def test_two_ranks(tmp_path):

@@ -21,6 +21,7 @@ SHARED = {
 GROUPED = {"num_key_value_heads": 2, "head_dim": 16}
 UNGROUPED = {"num_key_value_heads": 4}
 WINDOW = {"sliding_window": 4}
+CHUNKS = {"attention_chunk_size": 4, "no_rope_layer_interval": 2}
 FAMILIES = {
     "gpt_oss": GROUPED | WINDOW | {"num_local_experts": 2, "num_experts_per_tok": 2},
     "llama": GROUPED,
@@ -28,6 +29,7 @@ FAMILIES = {
     "qwen2": GROUPED | WINDOW | {"use_sliding_window": True, "max_window_layers": 1},
     "qwen3": GROUPED,
     "gemma2": GROUPED | WINDOW | {"attn_logit_softcapping": 1.5, "query_pre_attn_scalar": 9},
+    "llama4_text": GROUPED | CHUNKS | {"moe_layers": [], "intermediate_size_mlp": 32},
     "deepseek_v3": {
         "num_key_value_heads": 4,
         "q_lora_rank": 16,

@@ -153,10 +153,10 @@ def _check_beside_cp(mask: Mask, position_bias: Tensor | None) -> None:
             "attention_mask is given beside cp; expected none, as cp's seqlens say what is "
             "padding. shard_batch(batch, cp) removes it"
         )
-    if mask.visible is not None or position_bias is not None:
+    if mask.visible is not None or mask.chunk is not None or position_bias is not None:
         raise ValueError(
-            "cp is given to a layer with a custom mask or a position_bias, which cover only this "
-            "rank's tokens; expected causal, windowed or full attention"
+            "cp is given to a layer with a custom mask, chunks or a position_bias, which cover "
+            "only this rank's tokens; expected causal, windowed or full attention"
         )
 
 

@@ -21,6 +21,10 @@ def segment_ids(
         ids = None if own is None else (own, own)
     elif ids is None and causal:
         ids = _beside_cache(q, k, mask, real, given)
+    if mask.chunk is not None:
+        whole = q.new_ones(q.shape[:2], dtype=torch.int64) if ids is None else ids[0]
+        chunks = _cut(whole, real, mask.chunk)
+        ids = chunks, chunks
     if real is None or mask.may_have_holes or mask.visible is not None:
         return ids
     queries, keys = ids or (real.new_ones(x.shape[:2], dtype=torch.int64) for x in (q, k))
@@ -84,6 +88,15 @@ def _beside_cache(
     if isinstance(mask.fills_cache, Tensor):
         own = own.where(mask.fills_cache.to(q.device), 1)
     return own, torch.cat([own, own[:, -1:].expand(-1, k.shape[1] - q.shape[1])], 1)
+
+
+def _cut(ids: Tensor, real: Tensor | None, size: int) -> Tensor:
+    """Numbers the chunks, which count from each document's start, after any left padding."""
+    if real is not None:
+        ids = ids * (real.cumsum(-1) > 0)
+    rows = torch.arange(ids.shape[1], device=ids.device)
+    starts = (rows * (ids != ids.roll(1, -1))).cummax(-1).values
+    return ((rows - starts) % size == 0).cumsum(-1) * (ids != 0)
 
 
 def _crosses(module: nn.Module) -> bool:

@@ -30,6 +30,7 @@ class Mask:
     def __init__(self) -> None:
         self.causal = False
         self.window: tuple[int, int] | None = None
+        self.chunk: int | None = None  # The size of the pieces that each document is cut into.
         self.documents: Tensor | None = None  # [B, S], counted from 0.
         self.real_keys: Tensor | None = None  # [B, Sk]
         self.may_have_holes = False  # Whether a row's real keys may be more than one run.
@@ -76,6 +77,8 @@ def _describe(
     keywords = _keywords(others.get("config"), mask.causal)
     # A static cache has unused keys after the last query, and may count them on the device.
     ends_meet = not isinstance(q_offset, Tensor) and q_offset + q_length == kv_offset + kv_length
+    if mask.chunk is not None:  # Chunks are counted from the first token, so it must be a query.
+        understood = understood and ends_meet and bool(q_offset == 0)
     if not understood or (not ends_meet and (mask.causal or mask.window is not None)):
         mask = Mask()
         spelled_out: Callable[..., Any] = masking_utils.sdpa_mask
@@ -118,7 +121,7 @@ def _add_rule(mask: Mask, function: Any) -> bool:
     if maker == "and_masks":
         return all(_add_rule(mask, part) for part in _cell(function, "mask_functions"))
     if maker == "remap_positions_for_packed_sequence":
-        # Within a document, positions and rows differ by a constant, which no rule here notices.
+        # Each rule here already applies to every document on its own.
         return _add_rule(mask, _cell(function, "mask_function"))
     if maker == "causal_mask_function":
         mask.causal = True
@@ -126,6 +129,8 @@ def _add_rule(mask: Mask, function: Any) -> bool:
         mask.window = (_cell(function, "sliding_window") - 1, -1)
     elif maker == "sliding_window_bidirectional_overlay" and mask.window is None:
         mask.window = (_cell(function, "sliding_window"),) * 2
+    elif maker == "chunked_overlay" and mask.chunk is None:
+        mask.chunk = _cell(function, "chunk_size")
     elif maker == "packed_sequence_mask_function" and mask.documents is None:
         mask.documents = _cell(function, "packed_sequence_mask")
     else:
