@@ -45,7 +45,7 @@ void launch_step(const Stream& stream, const Call& call, const PlanParams& plan,
   const Options options = options_of(call);
   const portable::Params own{params, call.q, call.k, call.v, dout};
   stream.launch(portable_kernel(stream, call.dtype, tiling, options),
-                {i64{usable_multiprocessors(stream, call)} * step.blocks,
+                {i64{usable_multiprocessors(stream, call)} * step.blocks(),
                  tiling.waves * stream.target().lanes(), portable::Layout(tiling, options).bytes},
                 &own);
 }

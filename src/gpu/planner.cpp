@@ -45,7 +45,7 @@ void reserve_stage(const Call& call, PlanParams& plan, Workspace& workspace) {
   }
   plan.stage.sums = call.stage.sums;
   plan.stage.visits = workspace.take<Visit>(i64{shape.batch} * shape.q_rows);
-  if (call.bias.given || call.scores.has_alibi || call.dropout.on()) {
+  if (options_of(call).reads_rows()) {
     plan.stage.query_rows = workspace.take<int>(shape.q_rows);
     plan.stage.key_rows = workspace.take<int>(shape.k_rows);
   }
@@ -85,7 +85,7 @@ void reserve_work(PlanParams& plan, const Step& step, Workspace& workspace) {
   const Side& side = of_queries ? plan.queries : plan.keys;
   WorkList& work = plan.lists[plan.list_count++];
   work.of_queries = of_queries;
-  work.blocks = step.blocks;
+  work.blocks = step.blocks();
   work.block_rows = step.block_rows() >> (of_queries ? step.heads.fold_log2 : 0);
   work.tile_rows = step.tile_rows() >> (of_queries ? 0 : step.heads.fold_log2);
   work.heads = plan.shape.heads / step.heads.per_item;

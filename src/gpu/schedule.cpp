@@ -15,12 +15,11 @@ constexpr i64 kMultiprocessors = 132;
 
 /// Without its grouping of heads.
 std::optional<Step> find_step(Pass pass, const Call& call, const Target& target) {
-  if (target.hopper) {
-    const auto tiling = hopper::find_tiling(pass, call);
+  const auto step_of = [](const auto& tiling) {
     return tiling ? std::optional(Step{*tiling, {}}) : std::nullopt;
-  }
-  const auto tiling = portable::find_tiling(pass, call, target);
-  return tiling ? std::optional(Step{*tiling, {}, tiling->blocks}) : std::nullopt;
+  };
+  return target.hopper ? step_of(hopper::find_tiling(pass, call))
+                       : step_of(portable::find_tiling(pass, call, target));
 }
 
 /// The more heads a tile folds, the fewer tokens it spans, and the closer it follows the mask's
@@ -66,8 +65,7 @@ HeadGrouping key_heads(const Call& call, const Target& target, const Step& step)
   }
   // A bias, a slope, a scale or a stream of query words serves a whole tile, which must be of one
   // head.
-  const bool folds =
-      target.hopper && !options_of(call).adds() && !call.dropout.on() && !call.fp8.decoded;
+  const bool folds = target.hopper && !options_of(call).reads_rows() && !call.fp8.decoded;
   return {heads, folds ? fold_log2(heads) : 0};
 }
 
@@ -87,6 +85,11 @@ int Step::block_rows() const {
 
 int Step::tile_rows() const {
   return std::visit([](const auto& own) { return own.tile_rows; }, tiling);
+}
+
+int Step::blocks() const {
+  const auto* own = std::get_if<portable::Tiling>(&tiling);
+  return own != nullptr ? own->blocks : 1;
 }
 
 bool Step::writes_statistics() const {

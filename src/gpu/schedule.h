@@ -21,12 +21,13 @@ struct HeadGrouping {
 struct Step {
   std::variant<hopper::Tiling, portable::Tiling> tiling;
   HeadGrouping heads;
-  int blocks = 1;  ///< On each multiprocessor.
 
   [[nodiscard]] Pass pass() const;
   [[nodiscard]] int dim() const;
   [[nodiscard]] int block_rows() const;
   [[nodiscard]] int tile_rows() const;
+  /// On each multiprocessor.
+  [[nodiscard]] int blocks() const;
   [[nodiscard]] bool writes_statistics() const;
 };
 

@@ -33,8 +33,10 @@ struct Options {
 
   /// Whether terms are added to the scaled dot product.
   [[nodiscard]] FOVEAL_SHARED constexpr bool adds() const { return alibi || bias_bytes > 0; }
+  /// Whether a score depends on which query and key it is of.
+  [[nodiscard]] FOVEAL_SHARED constexpr bool reads_rows() const { return dropout || adds(); }
   [[nodiscard]] FOVEAL_SHARED constexpr bool any() const {
-    return softcap || dropout || adds() || decoded;
+    return softcap || reads_rows() || decoded;
   }
   /// Whether V is e4m3 too. Its product then takes turns with the scores in the same registers,
   /// and leaves none for score options.
@@ -42,9 +44,7 @@ struct Options {
     return fp8 && !any() && tiling.tile_rows == tiling.dim_v;
   }
   /// Whether the options read the global rows of a stage.
-  [[nodiscard]] FOVEAL_SHARED constexpr bool maps_rows() const {
-    return staged && (dropout || adds());
-  }
+  [[nodiscard]] FOVEAL_SHARED constexpr bool maps_rows() const { return staged && reads_rows(); }
 };
 
 /// What Options::decoded adds to a tile whose queries are of one head.

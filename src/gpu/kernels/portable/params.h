@@ -63,7 +63,7 @@ struct Layout {
   FOVEAL_SHARED constexpr Layout(const Tiling& tiling, Options options) {
     const Pass pass = tiling.pass;
     const int rows = tiling.block_rows();
-    const int token_bytes = options.dropout || options.adds() ? sizeof(Token) : 0;
+    const int token_bytes = options.reads_rows() ? sizeof(Token) : 0;
     const bool stores_scores = !tiling.score_operand_in_registers;
     const bool stores_values = !tiling.value_operand_in_registers && needs_dp(pass);
     work = take(kWorkBytes);

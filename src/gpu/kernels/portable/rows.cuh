@@ -204,8 +204,6 @@ FOVEAL_DEVICE Token key_token(const Params& params, int row) {
           kOptions.dropout ? Dropout::word(params.dropout.key_stream(), global) : 0};
 }
 
-constexpr bool kHasTokens = kOptions.dropout || kOptions.adds();
-
 /// Puts the resident rows' intervals and tokens into shared memory.
 FOVEAL_DEVICE void describe_residents(const Params& params, const Work& work) {
   static_assert(kBlockRows <= kThreads);
@@ -219,7 +217,7 @@ FOVEAL_DEVICE void describe_residents(const Params& params, const Work& work) {
   } else {
     start_copy(target, params.visible_queries + row, place.real);
   }
-  if constexpr (!kHasTokens) return;
+  if constexpr (!kOptions.reads_rows()) return;
   const int own = static_cast<int>(place.row);
   Token& token = shared_at<Token>(kLayout.resident_tokens)[index];
   if constexpr (kByQueries) {
@@ -258,7 +256,7 @@ FOVEAL_DEVICE void start_streaming(const Params& params, const Work& work, Stop 
     start_copy(target.from(index).lse2(), &params.statistics[place].lse2, index < real_rows);
     start_copy(target.from(index).delta(), &params.statistics[place].delta, index < real_rows);
   }
-  if constexpr (kHasTokens) {
+  if constexpr (kOptions.reads_rows()) {
     target.tokens()[index] = kByQueries
                                  ? key_token(params, row)
                                  : query_token(params, work.batch, stop.head, row, work.diagonal);
