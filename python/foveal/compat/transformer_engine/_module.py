@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 from foveal._parallel import Strategy, check_strategy
 from foveal.compat._shared import read
-from foveal.compat.transformer_engine import _arguments, _zigzag
+from foveal.compat.transformer_engine import _arguments, _context
 from foveal.compat.transformer_engine._arguments import FORMATS, Mask, choose, refuse_given
 from foveal.torch import attention
 
@@ -138,7 +138,7 @@ class DotProductAttention(nn.Module):
         self.cp_group, self.cp_comm_type = cp_group, cp_comm_type
         self.cp_global_ranks, self.cp_stream = cp_global_ranks, cp_stream
         self._balancing = balancing
-        self._cp_groups = groups if _zigzag.rank_count(groups) > 1 else ()
+        self._cp_groups = groups if _context.rank_count(groups) > 1 else ()
 
     def forward(
         self,
@@ -277,7 +277,7 @@ class DotProductAttention(nn.Module):
                 )
             strategy = cast(Strategy, self.cp_comm_type)
             layout = _arguments.LAYOUTS[self._balancing]
-            return {"cp": _zigzag.context_for(self._cp_groups, strategy, layout, q, k, offsets)}
+            return {"cp": _context.context_for(self._cp_groups, strategy, layout, q, k, offsets)}
         if by_mask:
             return _arguments.documents_from_mask(mask, self.attention_type == "cross", q, k)
         return {} if offsets is None else _arguments.documents_from_offsets(offsets, q.ndim == 3)
