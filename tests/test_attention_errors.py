@@ -49,6 +49,8 @@ BAD_VALUES = [
         "v has dtype float16; expected q's dtype, float32",
     ),
     ({"k": PACK["k"].to("meta")}, "k is on meta; expected q's"),
+    ({"k": torch.zeros(6, 2, 8).to_sparse()}, "k has layout torch.sparse_coo; expected a dense"),
+    ({"k": zeros(6, 2, 8, dtype=torch.float8_e5m2)}, "k has dtype torch.float8_e5m2; expected"),
     (BATCH | {"cu_seqlens": OFFSETS}, "cu_seqlens is given with batched queries"),
     ({"cu_seqlens": OFFSETS.float()}, "cu_seqlens has dtype float32; expected int32 or int64"),
     ({"cu_seqlens": OFFSETS.short()}, "cu_seqlens has dtype torch.int16; expected int32 or int64"),

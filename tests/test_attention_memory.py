@@ -12,6 +12,7 @@ from foveal.torch import _launch, attention
 from harness.accuracy import assert_accurate
 from harness.bias import LAYOUTS, Bias
 from harness.case import Case, Inputs, Side, dense, make_inputs, packed, padded, segments
+from harness.emulation import moved
 from harness.layouts import ADDRESSABLE, UNADDRESSABLE, arrange
 from harness.tables import OTHER_DIMS, RAGGED
 from harness.torch_front import check, differentiate, poisoned, run
@@ -21,9 +22,8 @@ from harness.torch_front import check, differentiate, poisoned, run
 def launches(monkeypatch):
     """Records what reaches the C++ library, and holds CPU tensors to a GPU's addressing rules."""
 
-    def addressable(description):
-        address, dtype, _, shape, strides = description
-        return _core.addressable((address, dtype, 0, shape, strides))
+    def addressable(tensor):
+        return _core.addressable(moved(tensor, 0))
 
     class Problem(_core.Problem):
         def __init__(self, *arguments):
@@ -48,7 +48,7 @@ def launches(monkeypatch):
             launch = self.operands | {"bias": self.bias} | dict(zip(names, arguments, strict=False))
             for name in launch.keys() & {"q", "k", "v", "out", "dout", "dq", "dk", "dv"}:
                 assert addressable(launch[name]), name
-            recorded.append({name: x and x[0] for name, x in launch.items()})
+            recorded.append({name: x if x is None else x.data_ptr() for name, x in launch.items()})
 
     recorded = []
     spy = types.SimpleNamespace(Problem=Problem, addressable=addressable)

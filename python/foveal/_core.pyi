@@ -1,5 +1,5 @@
 import enum
-from typing import TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 class DType(enum.Enum):
     float16 = 0
@@ -10,9 +10,15 @@ class DType(enum.Enum):
     int64 = 5
     float8_e4m3fn = 6
 
+class _Framework(Protocol):
+    """A tensor that is read through DLPack's C exchange API. BufferError says that it cannot be."""
+
+    def __dlpack_device__(self) -> Any: ...
+
 # Address, dtype, device, shape, and strides in elements. Devices are numbered -1 for the CPU,
 # from 0 for CUDA and from FIRST_ROCM_DEVICE for ROCm.
-_Tensor: TypeAlias = tuple[int, DType, int, tuple[int, ...], tuple[int, ...]]
+_Described: TypeAlias = tuple[int, DType, int, tuple[int, ...], tuple[int, ...]]
+_Tensor: TypeAlias = _Framework | _Described
 # Workspace address, workspace bytes, GPU stream, CPU threads.
 _Resources: TypeAlias = tuple[int, int, int, int]
 # The fields of StageRows, in src/api/stage.h.

@@ -6,7 +6,8 @@ execute_process(
 find_package(nanobind CONFIG REQUIRED)
 
 nanobind_add_module(
-  _core NB_DOMAIN foveal NB_SUPPRESS_WARNINGS module.cpp attention.cpp kernels.cpp parallel.cpp)
+  _core NB_DOMAIN foveal NB_SUPPRESS_WARNINGS
+  module.cpp attention.cpp kernels.cpp parallel.cpp tensors.cpp)
 target_include_directories(_core PRIVATE ${PROJECT_SOURCE_DIR}/src)
 target_compile_options(_core PRIVATE -Wall -Wextra)
 target_link_libraries(_core PRIVATE foveal::foveal)

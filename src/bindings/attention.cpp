@@ -1,58 +1,20 @@
 // include/foveal/attention.h for Python.
-//
-// A tensor crosses as None or as a plain tuple (address, dtype, device, shape, strides). That costs
-// far less than DLPack, and also describes a traced tensor, which has no memory.
 #include "foveal/attention.h"
 
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string_view.h>
 
-#include <algorithm>
 #include <stdexcept>
 #include <string>
 
 #include "api/stage.h"
 #include "bindings/module.h"
+#include "bindings/tensors.h"
 
 namespace nb = nanobind;
 
 namespace foveal::bindings {
 namespace {
-
-void* pointer_to(std::uintptr_t address) {
-  return reinterpret_cast<void*>(address);  // NOLINT(performance-no-int-to-ptr)
-}
-
-/// Devices are numbered -1 for the CPU, from 0 for CUDA and from here for ROCm.
-constexpr int kFirstRocmDevice = 1 << 16;
-
-Device device_from(int number) {
-  if (number >= kFirstRocmDevice) return {DeviceKind::rocm, number - kFirstRocmDevice};
-  return number < 0 ? Device{} : Device{DeviceKind::cuda, number};
-}
-
-/// A rank above Tensor::kMaxRank is kept, for validate() to refuse by name.
-Tensor tensor_from(nb::handle description) {
-  if (description.is_none()) return {};
-  const auto fields = nb::cast<nb::tuple>(description);
-  if (fields.size() != 5) {
-    throw nb::type_error("expected a tuple (address, dtype, device, shape, strides)");
-  }
-  const auto device = nb::cast<int>(fields[2]);
-  const auto shape = nb::cast<nb::tuple>(fields[3]);
-  const auto strides = nb::cast<nb::tuple>(fields[4]);
-  if (strides.size() != shape.size()) throw nb::type_error("expected one stride per axis");
-
-  Tensor tensor{.data = pointer_to(nb::cast<std::uintptr_t>(fields[0])),
-                .dtype = nb::cast<DType>(fields[1]),
-                .device = device_from(device),
-                .rank = static_cast<int>(shape.size())};
-  for (int axis = 0; axis < std::min(tensor.rank, Tensor::kMaxRank); ++axis) {
-    tensor.shape[axis] = nb::cast<std::int64_t>(shape[axis]);
-    tensor.strides[axis] = nb::cast<std::int64_t>(strides[axis]);
-  }
-  return tensor;
-}
 
 Align align_from(std::string_view name) {
   if (name == "end") return Align::end;

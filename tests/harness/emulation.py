@@ -10,6 +10,7 @@ import os
 import subprocess
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 from foveal import _core
@@ -59,13 +60,38 @@ def process(folder):
         yield pool
 
 
+def moved(value, device):
+    """Arguments of the C++ library, with each tensor described as if it were on that device."""
+    if isinstance(value, tuple):
+        return tuple(moved(x, device) for x in value)
+    if not hasattr(value, "data_ptr"):
+        return value
+    dtype = _core.DType[str(value.dtype).removeprefix("torch.")]
+    return value.data_ptr(), dtype, device, value.shape, value.stride()
+
+
+def _library_on(device):
+    def moving(function):
+        return lambda *arguments: function(*moved(arguments, device))
+
+    class Problem(_core.Problem):
+        __init__ = moving(_core.Problem.__init__)
+        forward = moving(_core.Problem.forward)
+        backward = moving(_core.Problem.backward)
+
+    return SimpleNamespace(
+        Problem=Problem, DType=_core.DType, addressable=moving(_core.addressable)
+    )
+
+
 def on_card(card, function, *arguments):
     """Within that process: calls a function for which all CPU tensors are on the card."""
     import pytest
 
     from foveal.torch import _launch
 
-    with mock.patch.object(_launch, "_device_number", return_value=CARDS[card]):
+    device = CARDS[card]
+    with mock.patch.multiple(_launch, _core=_library_on(device), _device_number=lambda _: device):
         try:
             function(*arguments)
         except pytest.fail.Exception as failure:  # It cannot be pickled.

@@ -6,7 +6,7 @@ the options. They pass on unopened, since every step here is host time on each c
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import torch
@@ -36,54 +36,41 @@ def statistics_dtype(q: Tensor) -> torch.dtype:
     return torch.float64 if q.dtype is torch.float64 else torch.float32
 
 
-def _number_on_rocm(tensor: Tensor) -> int:
-    return _core.FIRST_ROCM_DEVICE + tensor.get_device() if tensor.is_cuda else _CPU
+def _device_number(tensor: Tensor) -> int:
+    # PyTorch's ROCm builds call their devices "cuda" too.
+    first = _core.FIRST_ROCM_DEVICE if torch.version.hip else 0
+    return first + (tensor.device.index or 0) if tensor.is_cuda else _CPU
 
 
-# PyTorch's ROCm builds call their devices "cuda" too.
-_device_number: Callable[[Tensor], int] = (
-    _number_on_rocm if torch.version.hip else Tensor.get_device
-)
-
-
-def _describe(tensor: Tensor) -> _core._Tensor:
-    dtype = _DTYPES[tensor.dtype]
-    return tensor.data_ptr(), dtype, _device_number(tensor), tensor.shape, tensor.stride()
-
-
-def _describe_traced(tensor: Tensor) -> _core._Tensor:
-    device = (tensor.device.index or 0) if tensor.is_cuda else _CPU
-    if tensor.is_cuda and torch.version.hip:
-        device += _core.FIRST_ROCM_DEVICE
-    return 0, _DTYPES[tensor.dtype], device, tensor.shape, (0,) * tensor.ndim
-
-
-def _problem(
-    inputs: Sequence[Any],
-    describe: Callable[[Tensor], _core._Tensor] = _describe,
-    stage: _core._Stage | None = None,
-) -> _core.Problem:
-    """Validates `inputs`. Only what C++ has no name for is refused here."""
-    arguments: list[Any] = [*inputs, stage]
-    previous = None
-    for index, tensor in enumerate(inputs[:TENSOR_COUNT]):
-        if tensor is None:
+def _described(inputs: Sequence[Any]) -> list[Any]:
+    """`inputs` without their memory. Only what C++ has no name for is refused here."""
+    arguments = list(inputs)
+    for index, (name, x) in enumerate(zip(INPUT_TENSORS, inputs, strict=False)):
+        if x is None:
             continue
-        if tensor is not previous:  # Both sides often share their documents.
-            if not (tensor.is_cuda or tensor.is_cpu or (tensor.is_meta and inputs[0].is_meta)):
-                name = INPUT_TENSORS[index]
-                raise ValueError(f"{name} is on {tensor.device}; expected q's CPU or CUDA device")
-            try:
-                previous, description = tensor, describe(tensor)
-            except KeyError:
-                raise unknown_dtype(INPUT_TENSORS[index], tensor.dtype) from None
-        arguments[index] = description
-    return _core.Problem(*arguments)
+        if not (x.is_cuda or x.is_cpu or (x.is_meta and inputs[0].is_meta)):
+            raise ValueError(f"{name} is on {x.device}; expected q's CPU or CUDA device")
+        if x.dtype not in _DTYPES:
+            raise unknown_dtype(name, x.dtype)
+        if x.layout is not torch.strided:
+            raise ValueError(f"{name} has layout {x.layout}; expected a dense tensor")
+        arguments[index] = 0, _DTYPES[x.dtype], _device_number(x), x.shape, (0,) * x.ndim
+    return arguments
+
+
+def _problem(inputs: Sequence[Any], stage: _core._Stage | None = None) -> _core.Problem:
+    """Validates `inputs`."""
+    try:
+        return _core.Problem(*inputs, stage)  # type: ignore[call-arg]
+    except BufferError as error:
+        unreadable = error
+    _described(inputs)  # It names the tensor.
+    raise unreadable
 
 
 def addressable(tensor: Tensor) -> Tensor:
     """`tensor` if kernels can use it in place, and else a dense copy with zeros after each head."""
-    if _core.addressable(_describe(tensor)):
+    if _core.addressable(tensor):
         return tensor
     size = tensor.shape[-1]
     if size % _GPU_HEAD_MULTIPLE == 0:
@@ -150,12 +137,7 @@ def forward(with_max_logit: bool, *inputs: Any) -> tuple[Tensor, Tensor, Tensor]
     q = inputs[0]
     out, lse, max_logit = _empty_results(q, inputs[2], with_max_logit)
     workspace = q.new_empty(problem.forward_workspace_bytes(), dtype=torch.uint8)
-    problem.forward(
-        _describe(out),
-        _describe(lse),
-        _describe(max_logit) if with_max_logit else None,
-        _resources(workspace),
-    )
+    problem.forward(out, lse, max_logit if with_max_logit else None, _resources(workspace))
     return out, lse, max_logit
 
 
@@ -184,18 +166,8 @@ def backward(
     out, dout = addressable(out), addressable(dout)
     dq, dk, dv, dsink, dbias = _empty_gradients(with_dsink, with_dbias, inputs)
     workspace = q.new_empty(problem.backward_workspace_bytes(), dtype=torch.uint8)
-    problem.backward(
-        _describe(out),
-        _describe(lse),
-        _describe(dout),
-        None if dlse is None else _describe(dlse),
-        _describe(dq),
-        _describe(dk),
-        _describe(dv),
-        _describe(dsink) if with_dsink else None,
-        _describe(dbias) if with_dbias else None,
-        _resources(workspace),
-    )
+    optional = dsink if with_dsink else None, dbias if with_dbias else None
+    problem.backward(out, lse, dout, dlse, dq, dk, dv, *optional, _resources(workspace))
     return dq, dk, dv, dsink, dbias
 
 
@@ -206,7 +178,7 @@ def check(inputs: Sequence[Any]) -> None:
 def check_stage(inputs: Sequence[Any], total: int) -> None:
     """Validates one rank's part of a problem of `total` rows."""
     pieces = 0, _core.DType.int32, _device_number(inputs[0]), (1, 2), (2, 1)
-    _problem(inputs, stage=(pieces, pieces, 1, total, None, None, None))
+    _problem(inputs, (pieces, pieces, 1, total, None, None, None))
 
 
 def forward_stage(inputs: Sequence[Any], stage: Stage, *results: Tensor | None) -> None:
@@ -222,12 +194,10 @@ def backward_stage(inputs: Sequence[Any], stage: Stage, *tensors: Tensor | None)
 def _run_stage(
     direction: str, inputs: Sequence[Any], stage: Stage, tensors: Sequence[Tensor | None]
 ) -> None:
-    fields: Any = tuple(_describe(x) if isinstance(x, Tensor) else x for x in stage)
-    problem = _problem(inputs, stage=fields)
+    problem = _problem(inputs, stage)
     size = getattr(problem, f"{direction}_workspace_bytes")()
     workspace = torch.empty(size, dtype=torch.uint8, device=inputs[0].device)
-    described = (None if x is None else _describe(x) for x in tensors)
-    getattr(problem, direction)(*described, _resources(workspace))
+    getattr(problem, direction)(*tensors, _resources(workspace))
 
 
 def traced_forward(with_max_logit: bool, *inputs: Any) -> tuple[Tensor, Tensor, Tensor]:
@@ -235,7 +205,7 @@ def traced_forward(with_max_logit: bool, *inputs: Any) -> tuple[Tensor, Tensor, 
     tensors = (tensor for tensor in inputs[:TENSOR_COUNT] if tensor is not None)
     sizes = (size for tensor in tensors for size in tensor.shape)
     if not any(isinstance(value, torch.SymInt) for value in (*sizes, *inputs[TENSOR_COUNT:])):
-        _problem(inputs, _describe_traced)
+        _problem(_described(inputs))
     return _empty_results(inputs[0], inputs[2], with_max_logit)
 
 

@@ -150,18 +150,19 @@ _PLAIN_KEYS = (
 ).raw_repr()
 
 
-def _needs_dispatcher(tensors: tuple[Tensor | None, ...]) -> bool:
+def _needs_dispatcher(tensors: tuple[Any, ...]) -> bool:
     """Whether anything but the kernels registered above would see the call."""
     if (
         torch.compiler.is_compiling()
+        or tensors[0].is_meta
         # Dispatch modes, functorch transforms and tracers each add a key to this set.
         or torch._C._dispatch_tls_local_include_set().raw_repr() != _PLAIN_KEYS
         or torch._C._is_torch_function_mode_enabled()
         or torch._C._autograd._profiler_enabled()
     ):
         return True
-    for x in tensors:
-        if x is not None and (type(x) not in _PLAIN_TYPES or x.is_meta or x.is_neg()):
+    for x in tensors:  # noqa: SIM110 (a generator is slower)
+        if x is not None and (type(x) not in _PLAIN_TYPES or x.is_neg()):
             return True
     return False
 
