@@ -23,6 +23,10 @@ from foveal.torch._matmul_links import Link, Wait
 
 Matmul: TypeAlias = Callable[[Tensor, Tensor], Tensor]
 
+_TILE_ROWS, _TILE_COLUMNS = 128, 256  # cuBLAS's, for a large 16-bit product.
+_FEW_WAVES = 2
+_PART_FILLED = 0.8
+
 
 @dataclass(frozen=True)
 class Schedule:
@@ -96,12 +100,17 @@ class Schedule:
             distance: link.shift(x, self._piece(whole, -distance), distance)
             for distance in range(1, link.size)
         }
+        products = [
+            (weight[:, part], out[:, part])
+            for weight, out in zip(weights, outs, strict=True)
+            for part in self._column_parts(x, weight.shape[1])
+        ]
         # On one stream: on two, these pieces are no quicker, and narrow ones are slower.
         for distance in range(link.size):
             if distance:
                 arrivals[distance]()
             rows = self._piece(whole, -distance) if distance else x
-            for weight, out in zip(weights, outs, strict=True):
+            for weight, out in products:
                 self._product(rows, weight, self._piece(out, -distance))
         if keep:
             self._piece(whole, 0).copy_(x)
@@ -131,6 +140,15 @@ class Schedule:
         for arrived in arrivals:
             arrived()
         return self._sum(parts)
+
+    def _column_parts(self, x: Tensor, columns: int) -> list[slice]:
+        """A GPU multiplies in waves of tiles. A piece has few, so a part-filled last one is dear.
+        As a product of its own, that gets narrower tiles."""
+        wave = _columns_per_wave(x) if self.matmul is None else 0
+        rest = columns % wave if wave < columns < _FEW_WAVES * wave else 0
+        if 0 < rest <= _PART_FILLED * wave:
+            return [slice(columns - rest), slice(columns - rest, None)]
+        return [slice(None)]
 
     def _symmetric_group(self, x: Tensor) -> str | None:
         # PyTorch's operations bring their own product.
@@ -181,6 +199,13 @@ class Schedule:
             yield lambda piece: torch.cuda.stream(streams[piece % 2])
         finally:
             streams[0].wait_stream(streams[1])
+
+
+def _columns_per_wave(x: Tensor) -> int:
+    if not x.is_cuda or x.element_size() != 2 or not x.numel():
+        return 0
+    multiprocessors = torch.cuda.get_device_properties(x.device).multi_processor_count
+    return int(multiprocessors // -(-x.shape[0] // _TILE_ROWS) * _TILE_COLUMNS)
 
 
 @functools.cache
