@@ -113,26 +113,28 @@ def dropout_without_a_seed_follows_rank_0():
         assert_close(cp.unshard(attention(*operands(cp), dropout=0.5, cp=cp)), expected)
 
 
-def fp8_rounds_alike_on_every_rank(device="cpu"):
-    """A GPU rounds weights by the order of their tiles, so there each query sees one key."""
+def fp8_rounds_alike_on_every_rank(device="cpu", dtype=torch.float32):
+    """A GPU rounds weights by the order of their tiles, so in bf16 each query sees one key."""
     lengths = [*LENGTHS, 1]
     offsets = torch.tensor([0, *itertools.accumulate(lengths)], device=device)
-    dtype, window = (torch.float32, None) if device == "cpu" else (torch.bfloat16, (0, 0))
+    window = None if dtype is torch.float32 else (0, 0)
     *whole, dout = (x.to(device, dtype) for x in with_a_giant(sum(lengths)))
 
-    def results(q, k, v, dout, **where):
-        leaves = [x.detach().requires_grad_() for x in (q, k, v)]
-        out, stats = attention(*leaves, window=window, fp8=True, return_stats=True, **where)
+    def results(q, k, v, dout, copies=1, **where):
+        q, k, v = leaves = [x.detach().requires_grad_() for x in (q, k, v)]
+        k, v = (x.repeat_interleave(copies, -2) for x in (k, v))
+        out, stats = attention(q, k, v, window=window, fp8=True, return_stats=True, **where)
         seeds = (dout * (window is None), dout[..., 0].float())
         return out, stats.lse, *torch.autograd.grad((out, stats.lse), leaves, seeds)
 
-    expected = results(*whole, dout, cu_seqlens=offsets)
     codes, scales = zip(*(encode(x[:-1], per_head=True) for x in whole), strict=True)
     of_codes = attention(*codes, window=window, fp8=scales)
     for way in on_all_ranks():
         cp = ContextParallel(lengths, **way)
         own = results(*(cp.shard(x, fill=1e30) for x in (*whole, dout)), cp=cp)
-        assert_close([*map(cp.unshard, own)], expected)
+        # a2a repeats two key heads for four ranks, and each copy's gradient is rounded.
+        copies = 2 if way["strategy"] == "a2a" else 1
+        assert_close([*map(cp.unshard, own)], results(*whole, dout, copies, cu_seqlens=offsets))
         cp = ContextParallel([sum(LENGTHS)], **way)
         out = attention(*map(cp.shard, codes), window=window, fp8=scales, cp=cp)
         assert_close(cp.unshard(out), of_codes)
@@ -439,6 +441,7 @@ def test_on_gloo(tmp_path):
         groups_of_one_rank,
         dropout_without_a_seed_follows_rank_0,
         fp8_rounds_alike_on_every_rank,
+        partial(fp8_rounds_alike_on_every_rank, dtype=torch.bfloat16),
         fp8_counts_a_value_beside_an_infinity,
         sink_and_bias_have_gradients_beside_e4m3_input,
         a_nan_logit_reaches_every_rank,
@@ -506,5 +509,5 @@ def disagreement_on_a_gpu():
 @pytest.mark.parametrize("staged_cases", [tables.ON_GPU], ids=[""])
 def test_on_nccl(tmp_path, staged_cases):
     scenarios = [partial(on_a_gpu, staged_cases), determinism_on_a_gpu, disagreement_on_a_gpu]
-    scenarios.append(partial(fp8_rounds_alike_on_every_rank, "cuda"))
+    scenarios.append(partial(fp8_rounds_alike_on_every_rank, "cuda", torch.bfloat16))
     run_ranks(RANKS, "nccl", tmp_path, scenarios)
