@@ -225,10 +225,10 @@ def test_a_part_filled_wave_is_a_product_of_its_own(device, monkeypatch):
     small = partial(torch.randint, -1, 2, device=device, dtype=torch.bfloat16)  # Sums are exact.
     x = small((1024, 64))
     wave = _matmul_schedule._columns_per_wave(x)
-    weights = [small((wave + wave // 2, 64)).T, small((64, wave))]
+    weights = [small((wave * 7 // 4, 64)).T, small((64, wave))]
     with mock.patch.object(torch, "mm", wraps=torch.mm) as mm:
         outs = _matmul_schedule.Schedule(Multiples(0, 3), True).gather_forward([x, *weights], [])
-    assert [call.args[1].shape[1] for call in mm.call_args_list] == [wave, wave // 2, wave] * 3
+    assert [call.args[1].shape[1] for call in mm.call_args_list] == [wave, wave * 3 // 4, wave] * 3
     whole = torch.cat([x, 3 * x, 2 * x]).double()
     assert_close(
         [out.double() for out in outs], [whole @ w.double() for w in weights], rtol=0, atol=0

@@ -24,8 +24,8 @@ from foveal.torch._matmul_links import Link, Wait
 Matmul: TypeAlias = Callable[[Tensor, Tensor], Tensor]
 
 _TILE_ROWS, _TILE_COLUMNS = 128, 256  # cuBLAS's, for a large 16-bit product.
-_FEW_WAVES = 2
-_PART_FILLED = 0.8
+# On an H200, two products save about 5% in this range. Outside it they often cost more.
+_FEWEST_WAVES, _MOST_WAVES = 1.6, 1.8
 
 
 @dataclass(frozen=True)
@@ -145,9 +145,8 @@ class Schedule:
         """A GPU multiplies in waves of tiles. A piece has few, so a part-filled last one is dear.
         As a product of its own, that gets narrower tiles."""
         wave = _columns_per_wave(x) if self.matmul is None else 0
-        rest = columns % wave if wave < columns < _FEW_WAVES * wave else 0
-        if 0 < rest <= _PART_FILLED * wave:
-            return [slice(columns - rest), slice(columns - rest, None)]
+        if _FEWEST_WAVES * wave < columns <= _MOST_WAVES * wave:
+            return [slice(wave), slice(wave, None)]
         return [slice(None)]
 
     def _symmetric_group(self, x: Tensor) -> str | None:
