@@ -108,7 +108,7 @@ def overheads(problem: Problem, rounds: int) -> Record:
         "contenders": contenders,
         "workspace_bytes": {"forward": forward_bytes, "backward": backward_bytes},
         "fp32_qkv_bytes": 4 * problem.workload.qkv_elements,
-        "forward_host_us": _host_microseconds([plain, with_both], rounds),
+        "forward_host_us": _host_microseconds([plain, with_both, _yardstick()], rounds),
     }
 
 
@@ -119,6 +119,12 @@ def _with_scratch_bytes(call: Callable[[], dict[str, Tensor]]) -> tuple[dict[str
     results = call()
     peak = torch.cuda.memory_stats()["requested_bytes.all.peak"]
     return results, peak - before - sum(result.nbytes for result in results.values())
+
+
+def _yardstick() -> Callable[[], object]:
+    """PyTorch's own attention. Hosts differ, and a shared one changes from moment to moment."""
+    q = torch.randn(2, 8, 2048, 128, device="cuda", dtype=torch.bfloat16, requires_grad=True)
+    return partial(torch.nn.functional.scaled_dot_product_attention, q, q, q, is_causal=True)
 
 
 def _host_microseconds(calls: list[Callable[[], object]], rounds: int) -> list[float]:

@@ -77,7 +77,7 @@ def _overhead_cells(row: Record) -> dict[str, str]:
         "`return_stats`": cost("foveal+stats"),
         "Workspace, MB": f"{workspace['forward'] / 1e6:.1f}, {workspace['backward'] / 1e6:.1f}",
         "Of fp32 q, k, v": f"{max(workspace.values()) / row['fp32_qkv_bytes']:.2f}",
-        "Forward host time, µs": ", ".join(f"{us:.0f}" for us in row["forward_host_us"]),
+        "Host µs: plain, both, SDPA": ", ".join(f"{us:.0f}" for us in row["forward_host_us"]),
     }
 
 

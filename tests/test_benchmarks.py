@@ -300,10 +300,10 @@ def test_overheads_table():
         "contenders": variants,
         "workspace_bytes": {"forward": 1e6, "backward": 6e6},
         "fp32_qkv_bytes": 8e6,
-        "forward_host_us": [42.2, 50.8],
+        "forward_host_us": [42.2, 50.8, 30],
     }
     assert table_cells(report.tables({"overheads": suite(row)})) == [
-        ["row", "1.000 + 3.000", "+5.0%", "-2.5%", "1.0, 6.0", "0.75", "42, 51"]
+        ["row", "1.000 + 3.000", "+5.0%", "-2.5%", "1.0, 6.0", "0.75", "42, 51, 30"]
     ]
 
 
