@@ -49,7 +49,6 @@ BAD_VALUES = [
         "v has dtype float16; expected q's dtype, float32",
     ),
     ({"k": PACK["k"].to("meta")}, "k is on meta; expected q's"),
-    ({"k": torch.zeros(6, 2, 8).to_sparse()}, "k has layout torch.sparse_coo; expected a dense"),
     ({"k": zeros(6, 2, 8, dtype=torch.float8_e5m2)}, "k has dtype torch.float8_e5m2; expected"),
     (BATCH | {"cu_seqlens": OFFSETS}, "cu_seqlens is given with batched queries"),
     ({"cu_seqlens": OFFSETS.float()}, "cu_seqlens has dtype float32; expected int32 or int64"),
@@ -313,3 +312,14 @@ def test_bad_boundaries_give_nan_and_one_line_on_a_gpu(name, capfd):
 
     check(Case("after-a-fault", packed([100, 30]), causal=True, sink=1), "cuda")
     assert printed() == []
+
+
+def test_a_sparse_tensor_is_named():
+    with pytest.raises(ValueError, match=r"k has layout torch\.sparse_coo; expected a dense"):
+        attention(PACK["q"], PACK["k"].contiguous().to_sparse(), PACK["v"])
+
+
+def test_a_wrong_rank_is_named_while_tracing_with_dynamic_shapes():
+    q = torch.ones(6, 8)
+    with pytest.raises(RuntimeError, match=r"q has shape \[6, 8\]; expected"):
+        torch.compile(attention, dynamic=True, backend="eager")(q, q, q)

@@ -89,7 +89,17 @@ def test_a_cpu_copies_nothing():
     with torch.autograd.profiler.profile() as profile:
         attention(q, q, q)
     operators = {event.name for event in profile.function_events if "::" in event.name}
-    assert operators == {"foveal::attention", "aten::new_empty", "aten::empty"}
+    assert operators == {"foveal::attention"}
+
+
+@pytest.mark.parametrize("rows", [(5,), (0,), (1,), (2, 5), (2, 0), (0, 5), (1, 1)], ids=str)
+def test_results_have_the_strides_that_tracing_gives(device, rows):
+    def strides(device):
+        q, v = (torch.ones(*rows, 3, n, dtype=torch.bfloat16, device=device) for n in (16, 8))
+        out, stats = attention(q, q, v, return_stats=True)
+        return [(x.shape, x.stride(), x.dtype) for x in (out, *stats)]
+
+    assert strides(device) == strides("meta")
 
 
 def test_strides_of_single_axes_do_not_matter(device, launches):

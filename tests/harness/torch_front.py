@@ -26,7 +26,12 @@ def poisoned(value=math.nan):
 
         return mock.patch.object(owner, name, filled)
 
-    with filling(torch, "empty"), filling(torch.Tensor, "new_empty"):
+    with (
+        filling(torch, "empty"),
+        filling(torch.Tensor, "new_empty"),
+        filling(torch._C._dynamo.guards, "_empty_strided_cpu"),
+        filling(torch._C._dynamo.guards, "_empty_strided_cuda"),
+    ):
         yield
 
 

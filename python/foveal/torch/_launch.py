@@ -6,7 +6,7 @@ the options. They pass on unopened, since every step here is host time on each c
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import torch
@@ -23,8 +23,11 @@ _SCALE = -8  # Its place in `inputs`, which end with `deterministic`.
 _CPU = -1
 _GPU_HEAD_MULTIPLE = 8
 _Gradients: TypeAlias = tuple[Tensor, Tensor, Tensor, Tensor, Tensor]
+# Takes a shape, its dense strides and a dtype.
+_Allocator: TypeAlias = Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], Tensor]
 # The fields of StageRows, in src/api/stage.h.
 Stage: TypeAlias = tuple[Tensor, Tensor, int, int, Tensor, Tensor, Tensor | None]
+_guards: Any = torch._C._dynamo.guards
 _DTYPES = {getattr(torch, name): dtype for name, dtype in _core.DType.__members__.items()}
 
 
@@ -110,11 +113,34 @@ def _resources(workspace: Tensor) -> _core._Resources:
     return workspace.data_ptr(), workspace.numel(), stream, torch.get_num_threads()
 
 
-def _empty_results(q: Tensor, v: Tensor, with_max_logit: bool) -> tuple[Tensor, Tensor, Tensor]:
+def _plain_allocator(q: Tensor) -> _Allocator:
+    return lambda shape, _, dtype: q.new_empty(shape, dtype=dtype)
+
+
+def _quick_allocator(q: Tensor) -> _Allocator:
+    """Those of Inductor's programs skip the dispatcher, but serve only the current card. A tensor
+    without elements has strides by another rule."""
+    device = q.get_device()
+    if not q.numel() or (device != _CPU and device != torch._C._cuda_getDevice()):
+        return _plain_allocator(q)
+    quick: _Allocator = (
+        _guards._empty_strided_cpu if device == _CPU else _guards._empty_strided_cuda
+    )
+    return quick
+
+
+def _empty_results(
+    empty: _Allocator, q: Tensor, v: Tensor, with_max_logit: bool
+) -> tuple[Tensor, Tensor, Tensor]:
     *rows, heads, _ = q.shape
-    lse = q.new_empty(*rows, heads, dtype=statistics_dtype(q))
-    max_logit = lse.new_empty(heads if with_max_logit else 0)
-    return q.new_empty(*rows, heads, v.shape[-1], dtype=output_dtype(q)), lse, max_logit
+    size, wide = v.shape[-1], statistics_dtype(q)
+    row, batch = heads * size, rows[-1] * heads
+    skipped = 2 - len(rows)  # A pack has no batch axis.
+    return (
+        empty((*rows, heads, size), (batch * size, row, size, 1)[skipped:], output_dtype(q)),
+        empty((*rows, heads), (batch, heads, 1)[skipped:], wide),
+        empty((heads if with_max_logit else 0,), (1,), wide),
+    )
 
 
 def _empty_gradients(with_dsink: bool, with_dbias: bool, inputs: Sequence[Any]) -> _Gradients:
@@ -134,9 +160,9 @@ def forward(with_max_logit: bool, *inputs: Any) -> tuple[Tensor, Tensor, Tensor]
         out, lse, max_logit = forward(with_max_logit, *addressable_inputs(held))
         return unpadded(out, inputs[2]), lse, max_logit
 
-    q = inputs[0]
-    out, lse, max_logit = _empty_results(q, inputs[2], with_max_logit)
-    workspace = q.new_empty(problem.forward_workspace_bytes(), dtype=torch.uint8)
+    empty = _quick_allocator(inputs[0])
+    out, lse, max_logit = _empty_results(empty, inputs[0], inputs[2], with_max_logit)
+    workspace = empty((problem.forward_workspace_bytes(),), (1,), torch.uint8)
     problem.forward(out, lse, max_logit if with_max_logit else None, _resources(workspace))
     return out, lse, max_logit
 
@@ -204,9 +230,10 @@ def traced_forward(with_max_logit: bool, *inputs: Any) -> tuple[Tensor, Tensor, 
     # Reading a symbolic integer would pin the compiled graph to it. The real call checks those.
     tensors = (tensor for tensor in inputs[:TENSOR_COUNT] if tensor is not None)
     sizes = (size for tensor in tensors for size in tensor.shape)
-    if not any(isinstance(value, torch.SymInt) for value in (*sizes, *inputs[TENSOR_COUNT:])):
+    symbolic = any(isinstance(value, torch.SymInt) for value in (*sizes, *inputs[TENSOR_COUNT:]))
+    if not symbolic or inputs[0].ndim not in (3, 4):
         _problem(_described(inputs))
-    return _empty_results(inputs[0], inputs[2], with_max_logit)
+    return _empty_results(_plain_allocator(inputs[0]), inputs[0], inputs[2], with_max_logit)
 
 
 def traced_backward(
