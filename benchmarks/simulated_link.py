@@ -1,8 +1,8 @@
 """Times one rank's collective matmuls on one device, over a simulated link.
 
-The link takes as long for all of a rank's traffic as the matmul takes in one piece. On a GPU it is
-a copy engine that reads pinned memory, and on a CPU a thread that sleeps. The schedule is the one
-used over NCCL and gloo. No figure here is a measurement of several GPUs.
+The link takes as long for all of a rank's traffic as the uncut matmul, whole or in pieces. On a
+GPU it is a copy engine that reads pinned memory, and on a CPU a thread that sleeps. The schedule is the
+one used over NCCL and gloo. No figure here is a measurement of several GPUs.
 """
 
 import argparse
@@ -32,10 +32,11 @@ class SimulatedLink(Link):
     def __init__(self, size: int, device: str) -> None:
         super().__init__(0, size)
         self.piece_ms = 0.0
+        self.start_ms = 0.0  # What the simulation itself adds to each piece.
         self._delay = _sleeping_thread() if device == "cpu" else _copy_engine()
 
-    def shift(self, sent: Tensor, received: Tensor, distance: int) -> Wait:
-        return self._delay(self.piece_ms)
+    def shift(self, sent: Tensor, received: Tensor, target: int, source: int) -> Wait:
+        return self._delay(max(0, self.piece_ms - self.start_ms))
 
     def transfer(self, sent: Tensor, received: Tensor) -> Wait:
         return self._delay((self.size - 1) * self.piece_ms)
@@ -100,11 +101,20 @@ def measure(
     def transfer() -> None:
         link.transfer(x, x)()
 
-    link.piece_ms = _milliseconds({"": product}, device, rounds)[0][""] / (link.size - 1)
+    def shifts() -> None:
+        for wait in [link.shift(x, x, 0, 0) for _ in range(1, link.size)]:
+            wait()
+
+    def per_piece(call: Callable[[], object]) -> float:
+        return _milliseconds({"": call}, device, rounds)[0][""] / (link.size - 1)
+
+    link.piece_ms, link.start_ms = per_piece(product), 0.0
+    link.start_ms = per_piece(shifts) - per_piece(transfer)
     free = Link(0, link.size)
     calls: dict[str, Callable[[], object]] = {
         "matmul": product,
         "transfer": transfer,
+        "transfer in pieces": shifts,
         "whole, free link": call(free, False),
         "pieces, free link": call(free, True),
         "whole": call(link, False),
