@@ -13,15 +13,7 @@ from benchmarks import layers, simulated_link
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
-from foveal.torch import (
-    MLP,
-    QKClip,
-    SelfAttention,
-    _matmul_schedule,
-    all_gather_matmul,
-    matmul_reduce_scatter,
-)
-from foveal.torch._matmul_links import Link
+from foveal.torch import MLP, QKClip, SelfAttention, all_gather_matmul, matmul_reduce_scatter
 from layer_cases import (
     FORMS,
     HEADS,
@@ -209,30 +201,6 @@ def test_built_without_storage_and_copied():
     x = normal(5, 8).float()
     assert layer.sink.tolist() == [0, 0]
     assert torch.equal(copy.deepcopy(layer)(x), layer(x))
-
-
-class Multiples(Link):
-    """The rank that is `distance` behind holds `distance + 1` times this one's rows."""
-
-    def shift(self, sent, received, distance):
-        torch.mul(sent, distance + 1, out=received)
-        return lambda: None
-
-
-def test_a_part_filled_wave_is_a_product_of_its_own(device, monkeypatch):
-    if device == "cpu":
-        monkeypatch.setattr(_matmul_schedule, "_columns_per_wave", lambda _: 16)
-    small = partial(torch.randint, -1, 2, device=device, dtype=torch.bfloat16)  # Sums are exact.
-    x = small((1024, 64))
-    wave = _matmul_schedule._columns_per_wave(x)
-    weights = [small((wave * 7 // 4, 64)).T, small((64, wave))]
-    with mock.patch.object(torch, "mm", wraps=torch.mm) as mm:
-        outs = _matmul_schedule.Schedule(Multiples(0, 3), True).gather_forward([x, *weights], [])
-    assert [call.args[1].shape[1] for call in mm.call_args_list] == [wave, wave * 3 // 4, wave] * 3
-    whole = torch.cat([x, 3 * x, 2 * x]).double()
-    assert_close(
-        [out.double() for out in outs], [whole @ w.double() for w in weights], rtol=0, atol=0
-    )
 
 
 def test_the_simulated_link_benchmark_labels_its_figures(device, monkeypatch, capsys):

@@ -392,7 +392,7 @@ def the_benchmark_times_and_checks_each_mode():
     assert agree
     assert [line.split()[1] for line in report.splitlines() if " ms" in line] == list(MODES)
 
-    def stays(self, sent, received, distance):
+    def stays(self, sent, received, target, source):
         return _matmul_links.Loopback().transfer(sent, received)
 
     with mock.patch.object(_matmul_links.GroupLink, "shift", stays):

@@ -24,8 +24,8 @@ class Link:
         self.rank = rank
         self.size = size
 
-    def shift(self, sent: Tensor, received: Tensor, distance: int) -> Wait:
-        """Sends to the rank that is `distance` ahead, and receives from the one as far behind."""
+    def shift(self, sent: Tensor, received: Tensor, target: int, source: int) -> Wait:
+        """Sends to one rank, and receives from one. All ranks call it together."""
         return self.transfer(sent, received)
 
     def all_gather(self, sent: Tensor, received: Tensor) -> Wait:
@@ -58,13 +58,12 @@ class GroupLink(Link):
         super().__init__(group.rank(), group.size())
         self._group = group
 
-    def shift(self, sent: Tensor, received: Tensor, distance: int) -> Wait:
+    def shift(self, sent: Tensor, received: Tensor, target: int, source: int) -> Wait:
         # Unlike send and recv, this works with every back end and device.
         def only(peer: int) -> list[int]:
-            return [len(sent) if rank == peer % self.size else 0 for rank in range(self.size)]
+            return [len(sent) if rank == peer else 0 for rank in range(self.size)]
 
-        sizes = only(self.rank - distance), only(self.rank + distance)
-        return self._start(dist.all_to_all_single, received, sent, *sizes)
+        return self._start(dist.all_to_all_single, received, sent, only(source), only(target))
 
     def all_gather(self, sent: Tensor, received: Tensor) -> Wait:
         return self._start(dist.all_gather_into_tensor, received, sent)

@@ -2,11 +2,11 @@
 
 A piece is one rank's rows. With four ranks, rank 0 runs::
 
-    gather, matmul    link     [from 3][from 2][from 1]
-                      product  [own   ][3     ][2     ][1     ]
+    gather, matmul    link     [from 2][from 3][from 1]
+                      product  [own   ][2     ][3     ][1     ]
 
-    matmul, scatter   product  [for 1 ][for 2 ][for 3 ][own   ] sum
-                      link             [to 1  ][to 2  ][to 3  ]
+    matmul, scatter   product  [for 2 ][for 3 ][for 1 ][own   ] sum
+                      link             [to 2  ][to 3  ][to 1  ]
 """
 
 import contextlib
@@ -19,13 +19,10 @@ import torch
 from torch import Tensor
 
 from foveal._tensor_parallel import check_product
+from foveal.torch import _matmul_pieces as pieces
 from foveal.torch._matmul_links import Link, Wait
 
 Matmul: TypeAlias = Callable[[Tensor, Tensor], Tensor]
-
-_TILE_ROWS, _TILE_COLUMNS = 128, 256  # cuBLAS's, for a large 16-bit product.
-# On an H200, two products save about 5% in this range. Outside it they often cost more.
-_FEWEST_WAVES, _MOST_WAVES = 1.6, 1.8
 
 
 @dataclass(frozen=True)
@@ -96,24 +93,27 @@ class Schedule:
             return whole, [self._product(whole, weight) for weight in weights]
 
         outs = [x.new_empty(whole.shape[0], weight.shape[1]) for weight in weights]
-        arrivals = {
-            distance: link.shift(x, self._piece(whole, -distance), distance)
-            for distance in range(1, link.size)
-        }
-        products = [
-            (weight[:, part], out[:, part])
-            for weight, out in zip(weights, outs, strict=True)
-            for part in self._column_parts(x, weight.shape[1])
+        arrivals = [
+            (source, link.shift(x, self._pieces(whole, source), target, source))
+            for target, source in pieces.peers(link.rank, link.size)
         ]
+
         # On one stream: on two, these pieces are no quicker, and narrow ones are slower.
-        for distance in range(link.size):
-            if distance:
-                arrivals[distance]()
-            rows = self._piece(whole, -distance) if distance else x
-            for weight, out in products:
-                self._product(rows, weight, self._piece(out, -distance))
+        def multiply(rows: Tensor, first: int, count: int) -> None:
+            for weight, out in zip(weights, outs, strict=True):
+                own = self._pieces(out, first, count)
+                for part in pieces.columns(rows, weight) if self.matmul is None else [slice(None)]:
+                    self._product(rows, weight[:, part], own[:, part])
+
+        multiply(x, link.rank, 1)
+        step = 2 if self.matmul is None and pieces.go_in_pairs(link.size, x, weights) else 1
+        for start in range(0, len(arrivals), step):
+            sources, waits = zip(*arrivals[start : start + step], strict=True)
+            for arrived in waits:
+                arrived()
+            multiply(self._pieces(whole, min(sources), len(sources)), min(sources), len(sources))
         if keep:
-            self._piece(whole, 0).copy_(x)
+            self._pieces(whole, link.rank).copy_(x)
         return whole, outs
 
     def _matmul_scatter(self, x: Tensor, weight: Tensor) -> Tensor:
@@ -130,24 +130,16 @@ class Schedule:
 
         arrivals = []
         with self._lanes(x.device) as lane:
-            for distance in range(1, link.size):
-                with lane(distance - 1):
-                    sent = self._piece(partial, distance)
-                    self._product(self._piece(x, distance), weight, sent)
-                    arrivals.append(link.shift(sent, self._piece(parts, -distance), distance))
+            for turn, (target, source) in enumerate(pieces.peers(link.rank, link.size)):
+                with lane(turn):
+                    sent = self._pieces(partial, target)
+                    self._product(self._pieces(x, target), weight, sent)
+                    arrivals.append(link.shift(sent, self._pieces(parts, source), target, source))
             with lane(link.size - 1):
-                self._product(self._piece(x, 0), weight, self._piece(parts, 0))
+                self._product(self._pieces(x, link.rank), weight, self._pieces(parts, link.rank))
         for arrived in arrivals:
             arrived()
         return self._sum(parts)
-
-    def _column_parts(self, x: Tensor, columns: int) -> list[slice]:
-        """A GPU multiplies in waves of tiles. A piece has few, so a part-filled last one is dear.
-        As a product of its own, that gets narrower tiles."""
-        wave = _columns_per_wave(x) if self.matmul is None else 0
-        if _FEWEST_WAVES * wave < columns <= _MOST_WAVES * wave:
-            return [slice(wave), slice(wave, None)]
-        return [slice(None)]
 
     def _symmetric_group(self, x: Tensor) -> str | None:
         # PyTorch's operations bring their own product.
@@ -159,14 +151,14 @@ class Schedule:
         wait()
         return lambda: None
 
-    def _piece(self, whole: Tensor, ahead: int) -> Tensor:
+    def _pieces(self, whole: Tensor, first: int, count: int = 1) -> Tensor:
         rows = whole.shape[0] // self.link.size
-        return whole.narrow(0, (self.link.rank + ahead) % self.link.size * rows, rows)
+        return whole.narrow(0, first * rows, count * rows)
 
     def _sum(self, parts: Tensor) -> Tensor:
         # PyTorch sums 16-bit floats in fp32, and rounds once.
-        pieces = parts.view(self.link.size, parts.shape[0] // self.link.size, parts.shape[1])
-        return pieces.sum(0, dtype=parts.dtype)
+        by_rank = parts.view(self.link.size, parts.shape[0] // self.link.size, parts.shape[1])
+        return by_rank.sum(0, dtype=parts.dtype)
 
     def _product(self, a: Tensor, b: Tensor, out: Tensor | None = None) -> Tensor:
         out = a.new_empty(a.shape[0], b.shape[1]) if out is None else out
@@ -198,13 +190,6 @@ class Schedule:
             yield lambda piece: torch.cuda.stream(streams[piece % 2])
         finally:
             streams[0].wait_stream(streams[1])
-
-
-def _columns_per_wave(x: Tensor) -> int:
-    if not x.is_cuda or x.element_size() != 2 or not x.numel():
-        return 0
-    multiprocessors = torch.cuda.get_device_properties(x.device).multi_processor_count
-    return int(multiprocessors // -(-x.shape[0] // _TILE_ROWS) * _TILE_COLUMNS)
 
 
 @functools.cache
