@@ -1,8 +1,8 @@
 """Times one rank's collective matmuls on one device, over a simulated link.
 
 The link takes as long for all of a rank's traffic as the uncut matmul, whole or in pieces. On a
-GPU it is a copy engine that reads pinned memory, and on a CPU a thread that sleeps. The schedule is the
-one used over NCCL and gloo. No figure here is a measurement of several GPUs.
+GPU it is a copy engine that reads pinned memory, and on a CPU a thread that sleeps. The schedule
+is the one used over NCCL and gloo. No figure here is a measurement of several GPUs.
 """
 
 import argparse

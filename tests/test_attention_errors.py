@@ -1,8 +1,11 @@
 """Bad arguments and bad document boundaries."""
 
+import contextlib
 import ctypes
+import gc
 import math
 import re
+import weakref
 
 import numpy as np
 import pytest
@@ -323,3 +326,16 @@ def test_a_wrong_rank_is_named_while_tracing_with_dynamic_shapes():
     q = torch.ones(6, 8)
     with pytest.raises(RuntimeError, match=r"q has shape \[6, 8\]; expected"):
         torch.compile(attention, dynamic=True, backend="eager")(q, q, q)
+
+
+def test_a_refused_call_keeps_no_tensor_alive():
+    q = torch.ones(6, 2, 8)
+    alive = weakref.ref(q)
+    gc.disable()
+    try:
+        with contextlib.suppress(ValueError):
+            attention(q, q.to(torch.int8), q)
+        del q
+        assert alive() is None
+    finally:
+        gc.enable()

@@ -102,6 +102,11 @@ def test_results_have_the_strides_that_tracing_gives(device, rows):
     assert strides(device) == strides("meta")
 
 
+def test_a_pytorch_without_inductors_allocators_serves(monkeypatch):
+    monkeypatch.setattr(_launch, "_guards", object())
+    check(Case("plain-allocator", RAGGED, sink=1), "cpu")
+
+
 def test_strides_of_single_axes_do_not_matter(device, launches):
     case = Case("single-axes", dense(1, 9), heads=(1, 1))
     inputs = make_inputs(case, device)

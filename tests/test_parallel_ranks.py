@@ -284,8 +284,10 @@ def disagreement_is_an_error_on_every_rank():
                 call(way, **change if odd else {})
         with pytest.raises(ValueError, match="disagree on q"), torch.set_grad_enabled(odd):
             call(way)
-        # A call that agreed before is checked again, and an error leaves the group usable.
         cp = ContextParallel(LENGTHS, **way)
+        with pytest.raises(ValueError, match="q is on meta; with cp, expected a CPU or CUDA"):
+            attention(*(x.to("meta") for x in operands(cp)), cp=cp)
+        # A call that agreed before is checked again, and an error leaves the group usable.
         out = attention(*operands(cp), cp=cp)
         with pytest.raises(ValueError, match="disagree on"):
             cp.unshard(out) if odd else attention(*operands(cp), cp=cp)

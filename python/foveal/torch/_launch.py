@@ -27,7 +27,7 @@ _Gradients: TypeAlias = tuple[Tensor, Tensor, Tensor, Tensor, Tensor]
 _Allocator: TypeAlias = Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], Tensor]
 # The fields of StageRows, in src/api/stage.h.
 Stage: TypeAlias = tuple[Tensor, Tensor, int, int, Tensor, Tensor, Tensor | None]
-_guards: Any = torch._C._dynamo.guards
+_guards = torch._C._dynamo.guards
 _DTYPES = {getattr(torch, name): dtype for name, dtype in _core.DType.__members__.items()}
 
 
@@ -65,10 +65,9 @@ def _problem(inputs: Sequence[Any], stage: _core._Stage | None = None) -> _core.
     """Validates `inputs`."""
     try:
         return _core.Problem(*inputs, stage)  # type: ignore[call-arg]
-    except BufferError as error:
-        unreadable = error
-    _described(inputs)  # It names the tensor.
-    raise unreadable
+    except BufferError:
+        _described(inputs)  # It names the tensor.
+        raise
 
 
 def addressable(tensor: Tensor) -> Tensor:
@@ -121,12 +120,9 @@ def _quick_allocator(q: Tensor) -> _Allocator:
     """Those of Inductor's programs skip the dispatcher, but serve only the current card. A tensor
     without elements has strides by another rule."""
     device = q.get_device()
-    if not q.numel() or (device != _CPU and device != torch._C._cuda_getDevice()):
-        return _plain_allocator(q)
-    quick: _Allocator = (
-        _guards._empty_strided_cpu if device == _CPU else _guards._empty_strided_cuda
-    )
-    return quick
+    suits = q.numel() and (device == _CPU or device == torch._C._cuda_getDevice())
+    name = "_empty_strided_cpu" if device == _CPU else "_empty_strided_cuda"
+    return (suits and getattr(_guards, name, None)) or _plain_allocator(q)
 
 
 def _empty_results(

@@ -27,6 +27,8 @@ def attend_across_ranks(cp: ContextParallel, *arguments: Any) -> Results:
     with_stats, *rest = _operator._autocast(arguments)
     inputs, options = Inputs(*rest[: _launch.TENSOR_COUNT]), Options(*rest[_launch.TENSOR_COUNT :])
     device, groups = inputs.q.device, cp._groups
+    if device.type not in ("cpu", "cuda"):  # The ranks could not even tell each other.
+        raise ValueError(f"q is on {device}; with cp, expected a CPU or CUDA device")
     # On one rank every strategy is a local call.
     trades = "a2a" in cp._strategy or cp._placement.ranks == 1
     pooled = groups[0].size() if trades else 1
