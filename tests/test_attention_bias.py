@@ -16,6 +16,10 @@ pytestmark = pytest.mark.bias
 
 HALVES = [torch.bfloat16, torch.float16]
 SEEDS = range(2000, 2050)
+ON_GPU = [
+    *in_few_kernels([*SMALL, *MEDIUM, *DETERMINISTIC, *(random_case(n, HALVES) for n in SEEDS)]),
+    *bias_tables.SOME_SCORES,
+]
 
 
 def each(cases):
@@ -40,12 +44,7 @@ def test_on_a_cpu(case):
 
 
 @pytest.mark.gpu
-@each(
-    in_few_kernels(
-        [*SMALL, *MEDIUM, *DETERMINISTIC, *(random_case(seed, HALVES) for seed in SEEDS)]
-    )
-    + bias_tables.SOME_SCORES
-)
+@each(ON_GPU)
 def test_on_a_gpu(case):
     check(case, "cuda")
 

@@ -15,6 +15,7 @@ pytestmark = pytest.mark.scores
 
 HALVES = [torch.bfloat16, torch.float16]
 SEEDS = range(1000, 1080)
+ON_GPU = in_few_kernels([*PAIRS, *EDGES, *MEDIUM, *(random_case(seed, HALVES) for seed in SEEDS)])
 
 
 def each(cases):
@@ -37,7 +38,7 @@ def test_on_a_cpu(case):
 
 
 @pytest.mark.gpu
-@each(in_few_kernels([*PAIRS, *EDGES, *MEDIUM, *(random_case(seed, HALVES) for seed in SEEDS)]))
+@each(ON_GPU)
 def test_on_a_gpu(case):
     check(case, "cuda")
 

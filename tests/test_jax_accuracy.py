@@ -4,6 +4,8 @@ import jax
 import pytest
 import torch
 
+import test_attention_bias
+import test_attention_scores
 from foveal.jax import _launch
 from harness import bias_tables, jax_front, score_tables, tables, torch_front
 from harness.accuracy import assert_accurate
@@ -22,10 +24,18 @@ def test_small(case, on):
 
 
 @pytest.mark.parametrize(
-    ("case", "on"), [*once(tables.MEDIUM[::7], "cuda"), *once(tables.GRID_LIMITS, "cuda")]
+    ("case", "on"), list(once([*tables.MEDIUM, *tables.GRID_LIMITS, *RANDOM], "cuda"))
 )
-def test_large(case, on):
-    jax_front.check(case, on)
+def test_large_and_random(case, on):
+    jax_front.check(case.but(layout="contiguous"), on)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "case", [*test_attention_scores.ON_GPU, *test_attention_bias.ON_GPU], ids=lambda case: case.name
+)
+def test_score_options_and_bias(case):
+    jax_front.check(case.but(layout="contiguous"), "cuda")
 
 
 def with_scores(on):

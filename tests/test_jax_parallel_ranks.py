@@ -1,4 +1,4 @@
-"""Context parallelism in JAX on a GPU: two processes share the card, and meet over loopback."""
+"""Context parallelism in JAX on a GPU: processes share the card, and meet over loopback."""
 
 from functools import partial
 
@@ -32,3 +32,13 @@ def one_rank(cases):
 @pytest.mark.parametrize("staged_cases", [[x for x in ON_GPU if x.name in WAYS]], ids=[""])
 def test_on_nccl(staged_cases):
     run_jax_ranks(RANKS, partial(one_rank, staged_cases))
+
+
+def one_of_four_ranks(case):
+    mesh = jax.make_mesh((2, 2), test_jax_parallel.PAIR, (AxisType.Auto,) * 2)
+    test_jax_parallel.check(case, (2, 2), "a2a+p2p", "zigzag", mesh=mesh)
+
+
+def test_heads_and_ring_together_on_nccl():
+    (case,) = (x for x in ON_GPU if x.name == "everything")
+    run_jax_ranks(4, partial(one_of_four_ranks, case))
