@@ -1,8 +1,10 @@
 """The portable back end on a GPU. `pytest --portable` gives it all other GPU tests too."""
 
+import os
 import subprocess
 import sys
 from functools import partial
+from pathlib import Path
 
 import pytest
 
@@ -39,6 +41,27 @@ def test_a_call_uses_the_kernels_of_its_back_end(front, backend, tmp_path, monke
     before = _core.compilations()
     _core.warm("forward-64x64-fp16", kernels.target(portable=backend is not None))
     assert _core.compilations() == before
+
+
+_TRACED = """
+import torch
+from foveal import _core
+from foveal.torch import attention
+
+backends = []
+_core.Problem = lambda *arguments: backends.append(arguments[-3])
+with torch._subclasses.FakeTensorMode():
+    for device in ("cuda", "cpu", "meta"):
+        x = torch.empty(8, 1, 64, dtype=torch.bfloat16, device=device)
+        attention(x, x, x)
+assert backends == ["portable", None, None], backends
+"""
+
+
+def test_the_option_reaches_traced_calls_on_a_gpu_alone():
+    paths = [str(Path(__file__).with_name("portable_site")), *sys.path]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(paths)}
+    subprocess.run([sys.executable, "-c", _TRACED], env=environment, check=True)
 
 
 @pytest.mark.parametrize("target", ["sm_80", "sm_89", "sm_100", "sm_120", "gfx90a", "gfx942"])

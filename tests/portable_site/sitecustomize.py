@@ -10,7 +10,9 @@ def _in_torch(launch):
     place = launch.TENSOR_COUNT + sys.modules["foveal._arguments"].Options._fields.index("backend")
 
     def forced(inputs, *arguments, **options):
-        if inputs[0].is_cuda and inputs[place] is None:
+        q = inputs[0]  # While tracing, a description with the device's number.
+        on_gpu = q[2] >= 0 if isinstance(q, tuple) else q.is_cuda
+        if on_gpu and inputs[place] is None:
             inputs = (*inputs[:place], "portable", *inputs[place + 1 :])
         return problem(inputs, *arguments, **options)
 
