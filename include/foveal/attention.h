@@ -33,6 +33,14 @@ struct Visibility {
   Align align = Align::end;
 };
 
+/// Hides more pairs: by spans of one or both sides, or else by booleans. A span is a half-open
+/// range of the other side's storage rows, int32 or int64. Any values are safe, and any strides do.
+struct Mask {
+  Tensor query_spans{};  ///< [B,Sq,n,2] or packed [Tq,n,2], n 1 or 2: a query sees only these keys.
+  Tensor key_spans{};    ///< [B,Sk,2] or packed [Tk,2]: only these queries see the key.
+  Tensor booleans{};     ///< Broadcasts as the bias does. True is visible.
+};
+
 enum class Backend : std::uint8_t { automatic, cpu, hopper, portable };
 
 /// The inputs of one attention call. "Statistics dtype" below is float64 for float64 input and
@@ -64,6 +72,7 @@ struct Problem {
   Tensor q_scale{}, k_scale{}, v_scale{};
   /// Results::max_logit is the largest visible scale * dot(q, k), before softcap, bias and ALiBi.
   bool raw_max_logit = false;
+  Mask mask{};
 };
 
 /// What forward() writes and backward() reads.

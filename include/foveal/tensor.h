@@ -13,7 +13,8 @@ enum class DType : std::uint8_t {
   float64,
   int32,
   int64,
-  float8_e4m3fn
+  float8_e4m3fn,
+  boolean  ///< One byte each.
 };
 
 enum class DeviceKind : std::uint8_t { cpu, cuda, rocm };

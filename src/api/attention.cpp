@@ -65,13 +65,37 @@ BiasView bias_view_of(const Tensor& bias) {
   return {bias.data, stride(4), stride(3), stride(2), stride(1)};
 }
 
+BiasShape bias_shape_of(const Tensor& bias) {
+  return {bias_length(bias, 4), bias_length(bias, 3), bias_length(bias, 2), bias_length(bias, 1)};
+}
+
 Bias bias_of(const Tensor& bias) {
   if (!bias.given()) return {};
   return {.view = bias_view_of(bias),
-          .shape = {bias_length(bias, 4), bias_length(bias, 3), bias_length(bias, 2),
-                    bias_length(bias, 1)},
+          .shape = bias_shape_of(bias),
           .given = true,
           .float32 = bias.dtype == DType::float32};
+}
+
+/// The queries' have an axis that counts a row's spans, and the keys' have none.
+SpanArray spans_of(const Tensor& spans, bool packed, bool of_queries) {
+  if (!spans.given()) return {};
+  const int rows = packed ? 0 : 1;
+  return {.data = spans.data,
+          .batch_stride = packed ? 0 : spans.strides[0],
+          .row_stride = spans.strides[rows],
+          .span_stride = of_queries ? spans.strides[rows + 1] : 0,
+          .end_stride = spans.strides[spans.rank - 1],
+          .count = of_queries ? static_cast<int>(spans.shape[rows + 1]) : 1,
+          .wide = spans.dtype == DType::int64};
+}
+
+UserMask user_mask_of(const Mask& mask, bool packed) {
+  return {.query = spans_of(mask.query_spans, packed, true),
+          .key = spans_of(mask.key_spans, packed, false),
+          .booleans = bias_view_of(mask.booleans),
+          .shape = bias_shape_of(mask.booleans),
+          .has_booleans = mask.booleans.given()};
 }
 
 const void* data_of(const Tensor& tensor) { return tensor.given() ? tensor.data : nullptr; }
@@ -122,6 +146,7 @@ Call lower(const Problem& problem, const RingStepRows* ring_step) {
       .keys = boundaries_of(problem.key_documents, shape.batch, global(shape.k_rows)),
       .ring_step = ring_step_of(ring_step),
       .mask = api::mask_of(problem.visibility),
+      .user_mask = user_mask_of(problem.mask, packed),
       .scale = problem.scale.value_or(1 / std::sqrt(shape.dim)),
       .scores = {.softcap = problem.softcap.value_or(0),
                  .alibi = data_of(problem.alibi),
@@ -151,6 +176,9 @@ void check_input_memory(const Problem& problem) {
   api::check_operand("k", problem.k, Access::read);
   api::check_operand("v", problem.v, Access::read);
   api::check_memory("bias", problem.bias, Access::read);
+  api::check_memory("mask.query", problem.mask.query_spans, Access::read);
+  api::check_memory("mask.key", problem.mask.key_spans, Access::read);
+  api::check_memory("mask", problem.mask.booleans, Access::read);
   api::check_per_head("alibi", problem.alibi);
   api::check_per_head("sink", problem.sink);
   api::check_memory("device_seed", problem.device_seed, Access::read);

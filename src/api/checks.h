@@ -16,8 +16,8 @@ std::ostream& operator<<(std::ostream& stream, const Device& device);
 namespace foveal::api {
 
 /// In the order of DType.
-inline constexpr std::array kDTypeNames{"float16", "bfloat16", "float32",      "float64",
-                                        "int32",   "int64",    "float8_e4m3fn"};
+inline constexpr std::array kDTypeNames{"float16", "bfloat16", "float32",       "float64",
+                                        "int32",   "int64",    "float8_e4m3fn", "bool"};
 
 // The axes of q, k or v.
 inline bool is_packed(const Tensor& operand) { return operand.rank == 3; }

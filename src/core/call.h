@@ -10,6 +10,7 @@
 #include "core/mask.h"
 #include "core/ring_step.h"
 #include "core/scores.h"
+#include "core/user_mask.h"
 #include "core/view.h"
 #include "foveal/attention.h"
 
@@ -24,6 +25,7 @@ struct Call {
   Boundaries queries, keys;  ///< Both have segment_ids, or else both have the same slot count.
   RingStep ring_step;
   MaskRule mask;
+  UserMask user_mask;
   double scale = 1;
   ScoreRule scores;
   Bias bias;
