@@ -10,14 +10,15 @@ namespace foveal {
 namespace api {
 namespace {
 
-constexpr std::int64_t kMaxHeadSize = 256;
+constexpr std::int64_t kMaxHeadSize = 576;
+constexpr std::int64_t kMaxValueSize = 512;
 
 bool is_integer(DType dtype) { return dtype == DType::int32 || dtype == DType::int64; }
 
-void check_limits(const char* name, const Tensor& operand) {
-  if (head_size_of(operand) < 1 || head_size_of(operand) > kMaxHeadSize) {
+void check_limits(const char* name, const Tensor& operand, std::int64_t widest = kMaxHeadSize) {
+  if (head_size_of(operand) < 1 || head_size_of(operand) > widest) {
     refuse(name, " has head size ", head_size_of(operand), " (shape ", shape_of(operand),
-           "); expected 1 to ", kMaxHeadSize);
+           "); expected 1 to ", widest);
   }
   if (heads_of(operand) < 1 || heads_of(operand) > Shape::kMaxRows) {
     refuse(name, " has ", heads_of(operand), " heads (shape ", shape_of(operand),
@@ -57,13 +58,14 @@ void check_like_queries(const char* name, const Tensor& operand, const Tensor& q
   if (batch_of(operand) != batch_of(q)) {
     refuse(name, " has batch size ", batch_of(operand), "; expected q's, ", batch_of(q));
   }
-  check_limits(name, operand);
 }
 
 void check_operands(const Tensor& q, const Tensor& k, const Tensor& v) {
   check_queries(q);
   check_like_queries("k", k, q);
+  check_limits("k", k);
   check_like_queries("v", v, q);
+  check_limits("v", v, kMaxValueSize);
   if (head_size_of(k) != head_size_of(q)) {
     refuse("k has head size ", head_size_of(k), "; expected q's, ", head_size_of(q));
   }

@@ -35,7 +35,7 @@ std::size_t bytes_on(const Call& call, const Platform& platform) {
 
 std::optional<Platform> platform_if_known(const Call& call) {
   try {
-    return platform_of(call.device, call.backend);
+    return platform_of(call);
   } catch (const std::exception&) {
     return std::nullopt;
   }
@@ -47,7 +47,7 @@ std::size_t workspace_bytes(const Call& call) {
   if (const auto platform = platform_if_known(call)) return bytes_on<Direction>(call, *platform);
   std::size_t most = 0;
   for (const Platform& platform : typical_platforms()) {
-    most = std::max(most, bytes_on<Direction>(call, platform));
+    if (holds(platform, call)) most = std::max(most, bytes_on<Direction>(call, platform));
   }
   return most;
 }
@@ -56,7 +56,7 @@ template <class Direction, class Buffers>
 void run(const Call& given, const Buffers& buffers, const Resources& resources) {
   const std::optional<Call> pack = as_pack(given);
   const Call& call = pack && strides_allow_packing(given, buffers) ? *pack : given;
-  const Platform platform = platform_of(call.device, call.backend);
+  const Platform platform = platform_of(call);
   const Launcher launcher(call, platform.target, resources.stream);
   Workspace workspace(resources.workspace);
   const Quantizer quantizer = quantizer_for<Direction>(call, platform, workspace);

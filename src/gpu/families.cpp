@@ -2,6 +2,7 @@
 
 #include <stdexcept>
 
+#include "core/refuse.h"
 #include "gpu/hopper/family.h"
 #include "gpu/launch/bias_gradient.h"
 #include "gpu/launch/quantizer.h"
@@ -56,6 +57,28 @@ Platform platform_of(Device device, Backend backend) {
   }
   throw std::invalid_argument(place_of(device) + " (" + gpu.name + ", " + gpu.architecture +
                               "); expected " + expected);
+}
+
+bool holds(const Platform& platform, const Call& call) {
+  constexpr int kInEveryFamily = 256;
+  if (greater(call.shape.dim, call.shape.dim_v) <= kInEveryFamily) return true;
+  Call rounded = call;  // As the backward sees it.
+  rounded.fp8 = {.decoded = call.fp8.encoded};
+  return platform.find(Pass::forward, call) != nullptr &&
+         platform.find(call.bias.given ? Pass::dbias : Pass::dq, rounded) != nullptr;
+}
+
+Platform platform_of(const Call& call) {
+  const Platform first = platform_of(call.device, call.backend);
+  if (holds(first, call)) return first;
+  if (call.backend == Backend::automatic) {
+    for (const Platform& other : platforms_on({first.target.vendor, first.target.number})) {
+      if (holds(other, call)) return other;
+    }
+  }
+  refuse("q and v have head sizes ", call.shape.dim, " and ", call.shape.dim_v, ", for which the ",
+         first.family.name, " back end has no kernels with these options on ", first.target.name(),
+         "; expected at most 256");
 }
 
 std::vector<Platform> typical_platforms() {

@@ -13,6 +13,13 @@ std::vector<Platform> platforms_on(const Target& architecture);
 /// Throws std::invalid_argument, naming the GPU, if `backend` cannot run on it.
 Platform platform_of(Device device, Backend backend);
 
+/// The same, but if the call names no back end, the fastest that has kernels for its head sizes.
+/// Throws std::invalid_argument, naming those, if there is none.
+Platform platform_of(const Call& call);
+
+/// Whether it has kernels for the call's head sizes and options.
+bool holds(const Platform& platform, const Call& call);
+
 /// One for each set of tile sizes of every family.
 std::vector<Platform> typical_platforms();
 
