@@ -172,6 +172,7 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--no-clip", action="store_true", help="measure the max logit, but never clip")
     add("--fp8", action="store_true", help="quantise attention's q, k and v to e4m3")
     add("--seed", type=seed, default=0, help="of the weights and the data order (%(default)s)")
+    add("--deterministic", action="store_true", help="use only kernels that repeat bit for bit")
     add("--device", choices=list(SIZES), help="(cuda if there is a suitable GPU)")
     add("--cp", type=count, default=1, help="processes that share the tokens, under torchrun (1)")
     add("--tp", type=count, default=1, help="processes that share the layers, under torchrun (1)")
@@ -205,6 +206,8 @@ def run_and_report(args: argparse.Namespace) -> None:
     for flag, path in outputs.items():
         check_writable(flag, path)
 
+    if args.deterministic:  # Foveal follows this switch too.
+        torch.use_deterministic_algorithms(True)
     with ranks.joined(args.cp, args.tp, args.device) as mesh:
         run = follow(train(args, documents, mesh), args)
     if run and args.plot:

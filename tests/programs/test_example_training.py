@@ -29,7 +29,10 @@ def run(folder, name, *flags):
     data, log = folder / "squares.txt", folder / f"{name}.jsonl"
     data.write_text("".join(f"{n} times {n} is {n * n}.\n" for n in range(1000)))
     outputs = ["--log", str(log), "--plot", str(folder / f"{name}.png")]
-    train.main([*TINY, "--device", "cpu", "--data", str(data), *outputs, *flags])
+    try:
+        train.main([*TINY, "--device", "cpu", "--data", str(data), *outputs, *flags])
+    finally:
+        torch.set_deterministic_debug_mode("default")  # Undoes --deterministic.
     return [json.loads(line) for line in log.read_text().splitlines()]
 
 
@@ -65,6 +68,19 @@ def test_clip_holds_the_max_logit_while_the_model_learns(tmp_path, capsys):
 def test_fp8_changes_the_loss_a_little(tmp_path):
     plain, fp8 = (run(tmp_path, "run", "--steps", "10", *flag)[-1] for flag in ([], ["--fp8"]))
     assert 0 < abs(fp8["loss"] / plain["loss"] - 1) < 0.01
+
+
+def test_a_deterministic_run_repeats(tmp_path, monkeypatch, device):
+    def noting_the_switch(*arguments, loss_of=train.loss_of):
+        switches.append(torch.are_deterministic_algorithms_enabled())
+        return loss_of(*arguments)
+
+    switches, flags = [], ["--steps", "3", "--tokens", "1001", "--device", device]
+    monkeypatch.setattr(train, "loss_of", noting_the_switch)
+    assert run(tmp_path, "a", *flags, "--deterministic") == run(
+        tmp_path, "b", *flags, "--deterministic"
+    )
+    assert switches == [True] * 6
 
 
 def launch(processes, *flags):
@@ -114,9 +130,10 @@ def test_context_parallel_processes_follow_one_process(tmp_path):
 @pytest.mark.parametrize("tp", [1, 2])
 def test_context_parallel_processes_follow_one_process_in_bf16(tmp_path, monkeypatch, tp):
     """At the default rate, training amplifies rounding until it hides a lost gradient. At this one
-    it stays below the tolerance, which losing the keys' gradients from the other rank passes."""
+    it stays below the tolerance, which losing the keys' gradients from the other rank passes.
+    The order of atomic additions alone would move the loss about as much, hence --deterministic."""
     flags = ["--steps", "30", "--tokens", "1001", "--lr", "0.01", "--threshold", "2"]
-    flags += ["--device", "cuda", "--width", str(64 * tp)]
+    flags += ["--device", "cuda", "--width", str(64 * tp), "--deterministic"]
     monkeypatch.setenv("TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES", "1")
     alone, log = run(tmp_path, "alone", *flags), tmp_path / "shared.jsonl"
     files = ["--data", tmp_path / "squares.txt", "--log", log, "--plot", tmp_path / "shared.png"]
