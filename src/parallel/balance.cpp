@@ -7,6 +7,8 @@
 #include <cstdlib>
 #include <numeric>
 
+#include "parallel/spans.h"
+
 namespace foveal::parallel {
 namespace {
 
@@ -34,13 +36,15 @@ struct Swap {
 /// Each rank's rows are cut into chunks of one size. A shorter last one never moves.
 class Deal {
  public:
-  Deal(const Batch& batch, int ranks, int rows, int chunk_rows)
+  /// `by_row` is the work under the batch's spans, if it has any.
+  Deal(const Batch& batch, const std::vector<i64>& by_row, int ranks, int rows, int chunk_rows)
       : rows_(rows),
         chunk_rows_(chunk_rows),
         per_rank_(ceil_div(rows, chunk_rows)),
         shares_(ranks),
         loads_(ranks) {
-    const std::vector<i64> work = causal_work(batch, ranks);
+    const std::vector<i64> work =
+        by_row.empty() ? causal_work(batch, ranks) : by_chunk(by_row, ranks);
     for (int chunk = 0; chunk < std::ssize(work); ++chunk) {
       const int rank = chunk / per_rank_;
       loads_[rank] += work[chunk];
@@ -76,6 +80,16 @@ class Deal {
     return {begin, begin + std::min(chunk_rows_, rows_ - offset)};
   }
 
+  [[nodiscard]] int chunk_of(int row) const {
+    return row / rows_ * per_rank_ + row % rows_ / chunk_rows_;
+  }
+
+  [[nodiscard]] std::vector<i64> by_chunk(const std::vector<i64>& by_row, int ranks) const {
+    std::vector<i64> work(static_cast<std::size_t>(ranks) * per_rank_);
+    for (int row = 0; row < std::ssize(by_row); ++row) work[chunk_of(row)] += by_row[row];
+    return work;
+  }
+
   /// The pairs that each chunk's queries see, over all batch rows.
   [[nodiscard]] std::vector<i64> causal_work(const Batch& batch, int ranks) const {
     const auto triangle = [](i64 rows) { return rows * (rows + 1) / 2; };
@@ -83,7 +97,7 @@ class Deal {
     for (const std::vector<Interval>& documents : batch.documents) {
       for (const auto [begin, end] : documents) {
         for (int row = begin; row < end;) {
-          const int chunk = row / rows_ * per_rank_ + row % rows_ / chunk_rows_;
+          const int chunk = chunk_of(row);
           const int next = std::min(end, rows_of(chunk).end);
           work[chunk] += triangle(next - begin) - triangle(row - begin);
           row = next;
@@ -145,9 +159,10 @@ class Deal {
 
 std::vector<Chunk> balance(const Batch& batch, int ranks, int rows) {
   if (rows == 0) return {};
+  const auto by_row = batch.spans.empty() ? std::vector<i64>{} : count_keys_seen(batch);
   for (int wanted = ceil_div(rows, kChunksPerRank);; wanted /= 2) {
     const int chunk_rows = wanted < kTileRows ? wanted : wanted / kTileRows * kTileRows;
-    const Deal deal(batch, ranks, rows, chunk_rows);
+    const Deal deal(batch, by_row, ranks, rows, chunk_rows);
     if (wanted < 2 * kTileRows || !deal.exceeds(kCoarsePercent)) return deal.chunks();
   }
 }

@@ -1,4 +1,5 @@
-// The balanced layout: equal rows and equal causal work for every rank, with few rows moved.
+// The balanced layout: equal rows and equal work for every rank, with few rows moved. The work is
+// that of the batch's spans if it has any, and else that of a causal mask.
 #pragma once
 
 #include <vector>

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "parallel/spans.h"
+
 namespace foveal::parallel {
 namespace {
 
@@ -80,6 +82,10 @@ struct Survey {
 
 Traffic::Traffic(const Placement& placement, const Batch& batch, const MaskRule& mask)
     : placement_(placement) {
+  if (!batch.spans.empty()) {
+    seen_ = find_keys_seen(placement, batch, mask);
+    return;
+  }
   for (const Runs& runs : placement.held) {
     Survey survey{mask, placement.stride, {}};
     for (const std::vector<Interval>& documents : batch.documents) survey.add(documents, runs);

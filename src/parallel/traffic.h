@@ -1,4 +1,4 @@
-// Which keys each rank needs from each other, under one mask.
+// Which keys each rank needs from each other, under one mask and the batch's spans.
 #pragma once
 
 #include <vector>

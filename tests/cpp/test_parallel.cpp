@@ -4,6 +4,7 @@
 #include <numeric>
 #include <random>
 
+#include "parallel/spans.h"
 #include "parallel/traffic.h"
 #include "reference.h"
 
@@ -71,30 +72,89 @@ void for_many_placements(const Check& check) {
   }
 }
 
-/// Straight from the definition of the mask.
-Rows keys_seen(const Batch& batch, const Visibility& visibility, const Rows& queries, Rows keys) {
-  const auto seen = [&](int key) {
-    for (const auto& documents : batch.documents) {
-      for (const auto [begin, end] : documents) {
-        for (const int query : queries) {
-          const bool inside = begin <= std::min(query, key) && std::max(query, key) < end;
-          if (inside && sees(visibility, query - begin, key - begin, end - begin, end - begin)) {
-            return true;
-          }
-        }
-      }
+/// As a user gives them. Without any, they hide nothing.
+struct GivenSpans {
+  int rows = 1;
+  int ranges = 0;
+  Rows query{};
+  Rows key{};
+
+  [[nodiscard]] bool show(std::size_t row, int total, int i, int j) const {
+    const auto holds = [](const Rows& ends, std::size_t span, int x) {
+      return ends[2 * span] <= x && x < ends[2 * span + 1];
+    };
+    const std::size_t first = row % rows * total;
+    const std::size_t own = (first + i) * ranges;
+    return (query.empty() || holds(query, own, j) || holds(query, own + ranges - 1, j)) &&
+           (key.empty() || holds(key, first + j, i));
+  }
+
+  [[nodiscard]] Batch added_to(const Batch& batch) const {
+    return batch.with_spans(rows, query, key);
+  }
+};
+
+/// Unordered, overlapping, empty, reversed and out of range. None is longer than `longest`.
+GivenSpans random_spans(int total, int longest, std::mt19937& random) {
+  GivenSpans spans{1 + static_cast<int>(random() % 2), static_cast<int>(random() % 3)};
+  const auto draw = [&](Rows& ends, int count) {
+    for (int span = 0; span < spans.rows * total * count; ++span) {
+      ends.push_back(static_cast<int>(random() % (total + 8)) - 6);
+      ends.push_back(ends.back() + static_cast<int>(random() % (longest + 3)) - 2);
     }
-    return false;
   };
-  std::erase_if(keys, [&](int key) { return !seen(key); });
-  return keys;
+  draw(spans.query, spans.ranges);
+  if (spans.ranges == 0 || random() % 2 == 0) draw(spans.key, 1);
+  return spans;
 }
 
-double busiest_over_mean(const Batch& batch, const Placement& placement) {
-  std::vector<double> work(static_cast<std::size_t>(placement.ranks()) * placement.rows);
-  for (const auto [begin, end] : batch.documents[0]) {
-    std::iota(work.begin() + begin, work.begin() + end, 1);
+/// In how many batch rows a query sees a key, straight from the definition of the mask.
+int sightings(const Batch& batch, const Visibility& visibility, const GivenSpans& spans, int query,
+              int key) {
+  int count = 0;
+  for (std::size_t row = 0; row < std::max<std::size_t>(batch.documents.size(), spans.rows);
+       ++row) {
+    for (const auto [begin, end] : batch.documents[row % batch.documents.size()]) {
+      if (begin <= std::min(query, key) && std::max(query, key) < end &&
+          spans.show(row, batch.total, query, key) &&
+          sees(visibility, query - begin, key - begin, end - begin, end - begin)) {
+        ++count;
+      }
+    }
   }
+  return count;
+}
+
+void expect_exact_traffic(const Batch& batch, const Placement& placement,
+                          const Visibility& visibility, const GivenSpans& spans = {}) {
+  const Traffic traffic(placement, batch, mask_rule(visibility));
+  const int ranks = placement.ranks();
+  Rows distances;
+  for (int distance = 1; distance < ranks; ++distance) {
+    bool used = false;
+    for (int owner = 0; owner < ranks; ++owner) {
+      const int receiver = (owner + distance) % ranks;
+      const Rows queries = held_by(placement, receiver);
+      const Rows keys = held_by(placement, owner);
+      Rows seen;
+      std::ranges::copy_if(keys, std::back_inserter(seen), [&](int key) {
+        return std::ranges::any_of(queries, [&](int query) {
+          return sightings(batch, visibility, spans, query, key) > 0;
+        });
+      });
+      const auto runs = traffic.needed(receiver, owner);
+      ASSERT_EQ(global_rows(runs, placement.stride), seen);
+      for (const auto& run : runs) ASSERT_EQ(keys[run.local], run.global);
+      used = used || !runs.empty();
+    }
+    if (used) distances.push_back(distance);
+  }
+  ASSERT_EQ(traffic.distances(), distances);
+}
+
+/// `work` is that of each row.
+double busiest_over_mean(Rows work, const Placement& placement) {
+  work.resize(static_cast<std::size_t>(placement.ranks()) * placement.rows);
   double most = 0;
   for (int rank = 0; rank < placement.ranks(); ++rank) {
     double sum = 0;
@@ -164,34 +224,82 @@ TEST(Placement, BalancedEvensCausalWork) {
   one_long[700] = 60000;
   for (const auto& lengths : {{131072}, {100001, 7, 30000}, one_long}) {
     const Batch batch({lengths}, {});
+    Rows work(batch.total);
+    for (const auto [begin, end] : batch.documents[0]) {
+      std::iota(work.begin() + begin, work.begin() + end, 1);
+    }
     for (const int ranks : {2, 3, 8, 64}) {
-      EXPECT_LE(busiest_over_mean(batch, place(batch, "balanced", ranks)), 1.05)
+      EXPECT_LE(busiest_over_mean(work, place(batch, "balanced", ranks)), 1.05)
           << lengths.size() << " documents, " << ranks << " ranks";
     }
   }
 }
 
+TEST(Placement, BalancedEvensTheWorkOfATree) {
+  // Prompts with 8 replies each, in one document.
+  GivenSpans tree;
+  Rows work;
+  for (const int prompt : {5200, 900, 3100, 2600}) {
+    const auto add = [&](int length, int above, int subtree) {
+      const int end = static_cast<int>(work.size()) + subtree;
+      for (int row = 1; row <= length; ++row) {
+        work.push_back(above + row);
+        tree.key.insert(tree.key.end(), {0, end});
+      }
+    };
+    const Rows replies{310, 1150, 480, 95, 720, 540, 1600, 260};
+    add(prompt, 0, std::accumulate(replies.begin(), replies.end(), prompt));
+    for (const int reply : replies) add(reply, prompt, reply);
+  }
+  const Batch batch({{std::ssize(work)}}, {});
+  EXPECT_GE(busiest_over_mean(work, place(batch, "balanced", 8)), 1.2);
+  for (const int ranks : {2, 3, 8, 32}) {
+    EXPECT_LE(busiest_over_mean(work, place(tree.added_to(batch), "balanced", ranks)), 1.05)
+        << ranks;
+  }
+}
+
+TEST(Spans, CountTheKeysThatEachQuerySees) {
+  std::mt19937 random(2);  // NOLINT(*-random-generator-seed)
+  for (int trial = 0; trial < 300; ++trial) {
+    const Batch batch = random_batch(random);
+    const GivenSpans spans = random_spans(batch.total, batch.total, random);
+    std::vector<i64> expected(batch.total);
+    for (int query = 0; query < batch.total; ++query) {
+      for (int key = 0; key < batch.total; ++key) {
+        expected[query] += sightings(batch, {.causal = !spans.key.empty()}, spans, query, key);
+      }
+    }
+    ASSERT_EQ(count_keys_seen(spans.added_to(batch)), expected) << trial;
+  }
+}
+
+TEST(Spans, MustFitTheBatch) {
+  const Batch batch({{2}, {1, 1}}, {});
+  EXPECT_THROW((void)batch.with_spans(3, {}, Rows(12)), std::invalid_argument);
+  EXPECT_THROW((void)batch.with_spans(2, {}, Rows(4)), std::invalid_argument);
+  EXPECT_THROW((void)batch.with_spans(1, Rows(6), {}), std::invalid_argument);
+}
+
 TEST(Traffic, ListsExactlyTheKeysThatAreSeen) {
   for_many_placements([](const Batch& batch, const Placement& placement, std::mt19937& random) {
-    const Visibility visibility = random_visibility(random);
-    const Traffic traffic(placement, batch, mask_rule(visibility));
-    const int ranks = placement.ranks();
-    Rows distances;
-    for (int distance = 1; distance < ranks; ++distance) {
-      bool used = false;
-      for (int owner = 0; owner < ranks; ++owner) {
-        const int receiver = (owner + distance) % ranks;
-        const Rows keys = held_by(placement, owner);
-        const auto runs = traffic.needed(receiver, owner);
-        ASSERT_EQ(global_rows(runs, placement.stride),
-                  keys_seen(batch, visibility, held_by(placement, receiver), keys));
-        for (const auto& run : runs) ASSERT_EQ(keys[run.local], run.global);
-        used = used || !runs.empty();
-      }
-      if (used) distances.push_back(distance);
-    }
-    ASSERT_EQ(traffic.distances(), distances);
+    expect_exact_traffic(batch, placement, random_visibility(random));
+    const GivenSpans spans = random_spans(batch.total, random() % 2 == 0 ? 5 : 60, random);
+    expect_exact_traffic(spans.added_to(batch), placement, random_visibility(random), spans);
   });
+}
+
+TEST(Traffic, FollowsSpansOverThousandsOfRows) {
+  std::mt19937 random(3);  // NOLINT(*-random-generator-seed)
+  GivenSpans spans{.ranges = 1};
+  constexpr int kTotal = 4500;
+  for (int row = 0; row < kTotal; ++row) {
+    const int first = static_cast<int>(random() % kTotal);
+    spans.query.insert(spans.query.end(), {first, first + static_cast<int>(random() % kTotal)});
+    spans.key.insert(spans.key.end(), {first, first + static_cast<int>(random() % 4)});
+  }
+  const Batch batch = spans.added_to({{{kTotal}}, {}});
+  expect_exact_traffic(batch, place(batch, "balanced", 2), {}, spans);
 }
 
 TEST(Traffic, EnclosingMaskCoversAnyDocuments) {
