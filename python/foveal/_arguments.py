@@ -6,7 +6,7 @@ The rules on values live in C++.
 import math
 import numbers
 from collections.abc import Callable
-from typing import Any, Literal, NamedTuple, TypeAlias, TypedDict
+from typing import Any, Generic, Literal, NamedTuple, TypeAlias, TypedDict, TypeVar
 
 INT64_MAX = 2**63 - 1
 _FLOAT32_MAX = 2.0**128 - 2.0**104
@@ -14,6 +14,7 @@ DOCUMENT_ARRAYS = tuple(
     f"{name}_{side}" for name in ("cu_seqlens", "seqlens", "segment_ids") for side in "qk"
 )
 FP8_SCALES = ("q_scale", "k_scale", "v_scale")
+MASK_ARRAYS = ("mask", "mask_query", "mask_key")
 _FP8_FORMS = "True, False, or (q_scale, k_scale, v_scale) for float8_e4m3fn input"
 NO_ALIBI_GRADIENT = (
     "alibi is differentiated, but its slopes get no gradient and so will not learn. To learn them, "
@@ -23,6 +24,20 @@ NO_ALIBI_GRADIENT = (
 Window: TypeAlias = tuple[int | None, int | None] | None
 Align: TypeAlias = Literal["end", "start"]
 Backend: TypeAlias = Literal["cpu", "hopper", "portable"] | None
+_Array_co = TypeVar("_Array_co", covariant=True)
+
+
+class Spans(NamedTuple, Generic[_Array_co]):
+    """A `mask` of half-open `(begin, end)` ranges of storage rows, int32 or int64.
+
+    Each array has q's batch axis, if q has one. Ranges may be empty, overlap, reach outside the
+    tensor, and come in any order. A side that is None hides nothing.
+    """
+
+    query: _Array_co | None = None
+    """`[..., Sq, n, 2]`, with `n` 1 or 2: a query sees only the keys in one of its ranges."""
+    key: _Array_co | None = None
+    """`[..., Sk, 2]`: a key is seen only by the queries in its range."""
 
 
 class Options(NamedTuple):
@@ -78,6 +93,11 @@ class RingStepRows(NamedTuple):
     segments: Any = None
 
 
+def argument_of(field: str) -> str:
+    """What the caller knows one of the operator's tensors as."""
+    return field.removesuffix("_q").removesuffix("_k").replace("mask_", "mask.")
+
+
 def unknown_dtype(name: str, dtype: object) -> ValueError:
     """The error for a dtype that C++ has no name for."""
     floats = "bfloat16 or float16, or on a CPU also float32 or float64"
@@ -86,6 +106,8 @@ def unknown_dtype(name: str, dtype: object) -> ValueError:
         accepted += "; or float8_e4m3fn with its scales in fp8"
     if name == "bias":
         accepted = "float32 or q's dtype, with -inf for a hidden key"
+    if name == "mask":
+        accepted = "bool, with True visible, or spans. Pass an additive mask as bias"
     return ValueError(f"{name} has dtype {dtype}; expected {accepted}")
 
 
@@ -139,6 +161,16 @@ class Reader:
             wide = None if queries is None else widen(queries)
             ids = wide, None if keys is None else widen(keys) if paired else wide
         return offsets + lengths + ids
+
+    def mask(self, mask: object) -> tuple[Any, Any, Any]:
+        """The tensors of `MASK_ARRAYS`, with None for those not given."""
+        if not isinstance(mask, Spans):
+            self.check_tensor("mask", mask, "Spans, a boolean tensor or None")
+            return mask, None, None
+        for name, spans in (("mask.query", mask.query), ("mask.key", mask.key)):
+            if spans is not None:
+                self.check_tensor(name, spans, "a tensor or None")
+        return None, mask.query, mask.key
 
     def fp8_scales(self, fp8: object) -> tuple[Any, ...]:
         """The tensors or numbers of `FP8_SCALES`, or nothing."""

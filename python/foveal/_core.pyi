@@ -11,6 +11,7 @@ class DType(enum.Enum):
     int32 = 4
     int64 = 5
     float8_e4m3fn = 6
+    bool = 7
 
 class _Framework(Protocol):
     """A tensor that is read through DLPack's C exchange API. BufferError says that it cannot be."""

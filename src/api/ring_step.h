@@ -7,8 +7,9 @@
 
 namespace foveal::api {
 
-/// Beside it, a Problem's documents and its bias's key axis span `total` rows. With fp8, input
-/// that is not e4m3 has scales too: the largest magnitudes of Fp8, as [B,heads] or [heads].
+/// Beside it, a Problem's documents, its key spans, and the key axis of its bias and of its
+/// booleans have `total` rows. With fp8, input that is not e4m3 has scales too: the largest
+/// magnitudes of Fp8, as [B,heads] or [heads].
 struct RingStepRows {
   Tensor query_pieces;  ///< [pieces, 2] int32, contiguous, on q's device. They are trusted.
   Tensor key_pieces;

@@ -36,7 +36,7 @@ void check_queries(const Tensor& q) {
     refuse("q has shape ", shape_of(q), "; expected [batch, tokens, heads, head size], or ",
            "[tokens, heads, head size] for packed input");
   }
-  if (is_integer(q.dtype)) {
+  if (is_integer(q.dtype) || q.dtype == DType::boolean) {
     refuse("q has dtype ", q.dtype, "; expected bfloat16 or float16, or on a CPU also float32 or ",
            "float64");
   }
@@ -183,25 +183,69 @@ void check_softcap(double softcap) {
   }
 }
 
+/// For a bias, or a mask of booleans.
+void check_per_pair(const char* name, const Tensor& values, const Tensor& q, const Tensor& k) {
+  check_device(name, values, q.device);
+  const Axes scores = is_packed(q) ? Axes{3, {heads_of(q), rows_of(q), rows_of(k)}}
+                                   : Axes{4, {batch_of(q), heads_of(q), rows_of(q), rows_of(k)}};
+  bool fits = values.rank <= scores.rank;
+  for (int from_end = 1; fits && from_end <= values.rank; ++from_end) {
+    const std::int64_t size = values.shape[values.rank - from_end];
+    fits = size == 1 || size == scores.values[scores.rank - from_end];
+  }
+  if (!fits) {
+    refuse(name, " has shape ", shape_of(values), "; expected one that broadcasts to ", scores,
+           ": [", is_packed(q) ? "" : "batch, ", "heads, queries, keys]");
+  }
+}
+
 void check_bias(const Tensor& bias, const Tensor& q, const Tensor& k) {
   check_given("bias", bias);
   const DType dtype = output_dtype(q.dtype);
   if (bias.dtype != dtype && bias.dtype != DType::float32) {
     refuse("bias has dtype ", bias.dtype, "; expected float32 or ",
-           dtype == q.dtype ? "q's dtype, " : "", dtype);
+           dtype == q.dtype ? "q's dtype, " : "", dtype,
+           bias.dtype == DType::boolean ? ". Pass booleans as mask" : "");
   }
-  check_device("bias", bias, q.device);
-  const Axes scores = is_packed(q) ? Axes{3, {heads_of(q), rows_of(q), rows_of(k)}}
-                                   : Axes{4, {batch_of(q), heads_of(q), rows_of(q), rows_of(k)}};
-  bool fits = bias.rank <= scores.rank;
-  for (int from_end = 1; fits && from_end <= bias.rank; ++from_end) {
-    const std::int64_t size = bias.shape[bias.rank - from_end];
-    fits = size == 1 || size == scores.values[scores.rank - from_end];
+  check_per_pair("bias", bias, q, k);
+}
+
+void check_query_spans(const Tensor& spans, const Tensor& q) {
+  check_index_array("mask.query", spans, q.device);
+  Axes one = shape_of(q);
+  one.values[q.rank - 2] = 1;
+  one.values[q.rank - 1] = 2;
+  Axes two = one;
+  two.values[q.rank - 2] = 2;
+  if (shape_of(spans) != one && shape_of(spans) != two) {
+    refuse("mask.query has shape ", shape_of(spans), "; expected ", one, " or ", two,
+           ": one or two (begin, end) ranges of keys for each query");
   }
-  if (!fits) {
-    refuse("bias has shape ", shape_of(bias), "; expected one that broadcasts to ", scores, ": [",
-           is_packed(q) ? "" : "batch, ", "heads, queries, keys]");
+}
+
+void check_key_spans(const Tensor& spans, const Tensor& k) {
+  check_index_array("mask.key", spans, k.device);
+  Axes expected = shape_of(k, 1);
+  expected.values[expected.rank - 1] = 2;
+  if (shape_of(spans) != expected) {
+    refuse("mask.key has shape ", shape_of(spans), "; expected ", expected,
+           ": one (begin, end) range of queries for each key");
   }
+}
+
+void check_mask(const Mask& mask, const Tensor& q, const Tensor& k) {
+  if (mask.query_spans.given()) check_query_spans(mask.query_spans, q);
+  if (mask.key_spans.given()) check_key_spans(mask.key_spans, k);
+  if (!mask.booleans.given()) return;
+  if (mask.query_spans.given() || mask.key_spans.given()) {
+    refuse("mask has booleans beside spans; expected only one of the two");
+  }
+  check_given("mask", mask.booleans);
+  if (mask.booleans.dtype != DType::boolean) {
+    refuse("mask has dtype ", mask.booleans.dtype, "; expected bool, with True visible, or spans. ",
+           "Pass an additive mask as bias");
+  }
+  check_per_pair("mask", mask.booleans, q, k);
 }
 
 void check_dropout(const Problem& problem) {
@@ -281,6 +325,7 @@ void validate(const Problem& problem, const RingStepRows* ring_step) {
   const Tensor& all_keys = ring_step ? unsharded(problem.k, *ring_step) : problem.k;
   check_documents(problem, all_queries, all_keys);
   check_visibility(problem.visibility);
+  check_mask(problem.mask, q, all_keys);
   if (problem.scale) check_scale(*problem.scale);
   if (problem.softcap) check_softcap(*problem.softcap);
   if (problem.bias.given()) check_bias(problem.bias, q, all_keys);

@@ -27,6 +27,9 @@ inline constexpr auto kInputs = [](Problem& problem, auto&& field) {
   field("q_scale", problem.q_scale);
   field("k_scale", problem.k_scale);
   field("v_scale", problem.v_scale);
+  field("mask", problem.mask.booleans);
+  field("mask_query", problem.mask.query_spans);
+  field("mask_key", problem.mask.key_spans);
 };
 
 inline constexpr auto kOptions = [](Problem& problem, auto&& field) {

@@ -29,7 +29,8 @@ T value_of(ffi::ErrorOr<T> decoded) {
 
 DType dtype_of(const ffi::AnyBuffer& buffer) {
   using enum ffi::DataType;
-  constexpr std::array kTypes{F16, BF16, F32, F64, S32, S64, F8E4M3FN};  // In the order of DType.
+  // In the order of DType.
+  constexpr std::array kTypes{F16, BF16, F32, F64, S32, S64, F8E4M3FN, PRED};
   const auto index = std::ranges::find(kTypes, buffer.element_type()) - kTypes.begin();
   if (index < std::ssize(kTypes)) return static_cast<DType>(index);
   throw std::invalid_argument("a buffer has a dtype that no argument of attention takes");

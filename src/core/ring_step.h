@@ -106,6 +106,9 @@ struct RowMap {
 ///
 /// out and dq have q's dtype, need no initial value, and are complete after the last step. Until a
 /// row has met all its keys it is carried in `accumulator`, so that it is rounded only once.
+/// With a UserMask the steps may leave out keys that it hides, so a row may never meet them all.
+/// Then each step in which it meets keys stores both the accumulator and the rounded row, and its
+/// first step writes zeros if it meets none.
 ///
 /// The forward merges into lse, which starts as -inf, and raises max_logit. A row's earlier lse
 /// enters the softmax as a sink does, with its earlier out as that sink's value; while it is -inf

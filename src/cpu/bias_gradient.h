@@ -137,7 +137,7 @@ class BiasShare {
   template <class Visitor>
   void for_each_lane(Interval tile, const Visitor& visit) const {
     for (int lane = 0; lane < walk_.block().lanes; ++lane) {
-      const Interval keys = walk_.visible_in(tile, lane);
+      const Interval keys = walk_.visible_in_patch(lane);
       visit(lane, keys, rows_.row(lane) + (keys.begin - tile.begin));
     }
   }

@@ -87,6 +87,9 @@ struct Steps {
   /// [first_key, end_key).
   void (*hide)(Real* scores, int first_key, int end_key, const int* begin, const int* end);
 
+  /// Sets to -inf the scores of the lanes whose bit is clear in their key's element of `seen_by`.
+  void (*hide_lanes)(Real* scores, int keys, const std::uint32_t* seen_by);
+
   /// Raises each lane's `max` to its largest of `dots`, among those whose logit is not -inf.
   void (*raise_to_visible)(const Real* dots, const Real* logits, int keys, Real* max);
 

@@ -2,12 +2,14 @@
 #pragma once
 
 #include <algorithm>
+#include <utility>
 #include <vector>
 
 #include "cpu/plan.h"
 #include "cpu/rows.h"
 #include "cpu/scores.h"
 #include "cpu/threads.h"
+#include "cpu/user_mask.h"
 
 namespace foveal::cpu {
 
@@ -28,8 +30,9 @@ struct Inputs {
         scores(call.scores),
         bias(call.bias),
         dropout(call.dropout),
-        reads_rows(call.reads_rows()),
-        sink(static_cast<const Real*>(call.sink)) {}
+        reads_rows(call.reads_rows() || call.user_mask.given()),
+        sink(static_cast<const Real*>(call.sink)),
+        user_mask(call, plan.most_lanes, tile_keys()) {}
 
   /// Item `n` is block `n / kv_heads` with key head `n % kv_heads`.
   [[nodiscard]] i64 items() const { return static_cast<i64>(plan.blocks.size()) * shape.kv_heads; }
@@ -63,6 +66,7 @@ struct Inputs {
   Dropout dropout;
   bool reads_rows;
   const Real* sink;
+  VisibleLanes user_mask;  ///< Each thread has a copy.
 };
 
 /// Up to kLanes queries of an item.
@@ -91,13 +95,15 @@ class TileWalk {
         places_(in_.plan.most_lanes),
         begin_(in_.plan.most_lanes + kLanes),
         end_(in_.plan.most_lanes + kLanes),
+        patch_keys_(ceil_div(in_.plan.most_lanes, kLanes)),
         queries_(Scratch<Real>::panels(in_.plan.most_lanes, in_.shape.dim)),
         keys_(Scratch<Real>::rows(in_.tile_keys(), in_.shape.dim)),
         values_(Scratch<Real>::rows(in_.tile_keys(), in_.shape.dim_v)),
         scores_(Scratch<Real>::panels(kLanes, in_.tile_keys())),
         dots_(Scratch<Real>::panels(kLanes, keeps_dots ? in_.tile_keys() : 0)),
         options_(in_.steps, in_.scores, in_.bias, in_.plan.most_lanes, in_.tile_keys()),
-        dropout_(in_.steps, in_.dropout, in_.plan.most_lanes, in_.tile_keys()) {}
+        dropout_(in_.steps, in_.dropout, in_.plan.most_lanes, in_.tile_keys()),
+        user_mask_(in_.user_mask) {}
 
   void start(i64 item) {
     block_index_ = item / in_.shape.kv_heads;
@@ -114,6 +120,7 @@ class TileWalk {
     }
     options_.start(block(), places_.data(), in_.ring_step.queries);
     dropout_.start(block(), places_.data(), in_.ring_step.queries);
+    user_mask_.start(block(), places_.data());
   }
 
   [[nodiscard]] i64 block_index() const { return block_index_; }
@@ -123,10 +130,11 @@ class TileWalk {
   [[nodiscard]] const VisibleKeys& visible(int lane) const {
     return in_.plan.keys_of(places_[lane].batch, places_[lane].row);
   }
-  /// The keys of the current tile that a lane sees.
-  [[nodiscard]] Interval visible_in(Interval tile, int lane) const {
-    return {std::clamp(begin_[lane], tile.begin, tile.end),
-            std::clamp(end_[lane], tile.begin, tile.end)};
+  /// The keys of its patch of the current tile that the MaskRule shows a lane.
+  [[nodiscard]] Interval visible_in_patch(int lane) const {
+    const Interval keys = patch_keys_[lane / kLanes];
+    return {std::clamp(begin_[lane], keys.begin, keys.end),
+            std::clamp(end_[lane], keys.begin, keys.end)};
   }
   [[nodiscard]] const Scratch<Real>& keys() const { return keys_; }
   [[nodiscard]] const Scratch<Real>& values() const { return values_; }
@@ -152,7 +160,8 @@ class TileWalk {
     const int lanes = block().lanes;
     // A document's kept keys all lie before its bands, so each part needs one interval per lane.
     for (const auto part : {&VisibleKeys::kept, &VisibleKeys::band}) {
-      const Interval all{(visible(0).*part).begin, (visible(lanes - 1).*part).end};
+      const Interval all =
+          user_mask_.within_spans({(visible(0).*part).begin, (visible(lanes - 1).*part).end});
       if (all.empty()) continue;
       for (int lane = 0; lane < lanes; ++lane) {
         begin_[lane] = (visible(lane).*part).begin;
@@ -161,16 +170,17 @@ class TileWalk {
       for (int first = all.begin; first < all.end;) {
         const Interval tile{first, std::min(in_.tile_limit(first), all.end)};
         first = tile.end;
-        load(tile);
+        user_mask_.load(tile);
+        bool loaded = false;
         for_each_panel([&](Panel panel) {
-          const int begin = std::max(tile.begin, begin_[panel.first]);
-          const int end = std::min(tile.end, end_[panel.end() - 1]);
-          if (begin >= end) return;
-          const Patch patch{panel, {begin, end}, begin - tile.begin};
+          const Interval keys = patch_keys_[panel.first / kLanes] = keys_seen(panel, tile);
+          if (keys.empty()) return;
+          if (!std::exchange(loaded, true)) load(tile);
+          const Patch patch{panel, keys, keys.begin - tile.begin};
           score(patch);
           on_patch(patch, scores_.panel());
         });
-        on_tile(tile);
+        if (loaded) on_tile(tile);
       }
     }
   }
@@ -214,6 +224,12 @@ class TileWalk {
   }
 
  private:
+  Interval keys_seen(Panel panel, Interval tile) {
+    const int begin = std::clamp(begin_[panel.first], tile.begin, tile.end);
+    const Interval keys{begin, std::clamp(end_[panel.end() - 1], begin, tile.end)};
+    return user_mask_.on() ? user_mask_.find(panel.first, panel.lanes, keys) : keys;
+  }
+
   void load(Interval tile) {
     dropout_.load(tile, in_.ring_step.keys);
     for (int row = tile.begin; row < tile.end; ++row) {
@@ -240,6 +256,7 @@ class TileWalk {
       in_.steps.hide(scores_.row(0) + static_cast<i64>(edge.begin - keys.begin) * kLanes,
                      edge.begin, edge.end, &begin_[panel.first], &end_[panel.first]);
     }
+    user_mask_.hide(in_.steps, keys, scores_.row(0));
   }
 
   const Inputs<Real>& in_;
@@ -248,9 +265,11 @@ class TileWalk {
   int kv_head_ = 0;
   std::vector<Place> places_;
   std::vector<int> begin_, end_;
+  std::vector<Interval> patch_keys_;  ///< Of each panel, in the current tile.
   Scratch<Real> queries_, keys_, values_, scores_, dots_;
   ScoreOptions<Real> options_;
   DropoutMask<Real> dropout_;
+  VisibleLanes user_mask_;
 };
 
 }  // namespace foveal::cpu

@@ -95,7 +95,7 @@ BAD_VALUES = [
     ({"bias": zeros(0)}, "bias has shape [0]; expected one that broadcasts"),
     ({"bias": zeros(1, 1, 1, 1, 1)}, "bias has 5 axes; expected at most 4"),
     ({"bias": zeros(6, dtype=torch.float16)}, "bias has dtype float16; expected float32 or q's"),
-    ({"bias": IDS > 0}, "bias has dtype torch.bool; expected float32 or q's dtype, with -inf"),
+    ({"bias": IDS > 0}, "bias has dtype bool; expected float32 or q's dtype, float32. Pass boo"),
     ({"alibi": zeros(2, 4)}, "alibi has shape [2, 4]; expected [4]"),
     ({"alibi": ints(0, 0, 0, 0)}, "alibi has dtype torch.int64; expected a floating-point dtype"),
     *[

@@ -1,6 +1,7 @@
 """Foveal for JAX."""
 
 from foveal import _moved
+from foveal._arguments import Spans
 from foveal.jax._attention import Stats, attention
 from foveal.jax._context_parallel.context import ContextParallel
 from foveal.jax._dot_product import dot_product_attention
@@ -14,6 +15,7 @@ __all__ = [
     "OUT_NAME",
     "ClipLayer",
     "ContextParallel",
+    "Spans",
     "Stats",
     "all_gather_matmul",
     "attention",

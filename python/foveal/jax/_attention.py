@@ -22,11 +22,13 @@ from jax import Array
 from foveal._arguments import (
     DOCUMENT_ARRAYS,
     FP8_SCALES,
+    MASK_ARRAYS,
     NO_ALIBI_GRADIENT,
     Align,
     Backend,
     Keywords,
     Reader,
+    Spans,
     Window,
     not_floating,
 )
@@ -76,6 +78,7 @@ class _Options(Keywords, total=False):
     cu_seqlens: _Sides
     seqlens: _Lengths
     segment_ids: _Sides
+    mask: Spans[_Array] | _Array | None
     bias: _Array | None
     alibi: _Array | None
     sink: _Array | None
@@ -111,6 +114,7 @@ def attention(
     chunk: int | None = None,
     keep_first: int = 0,
     align: Align = "end",
+    mask: Spans[_Array] | _Array | None = None,
     scale: float | None = None,
     softcap: float | None = None,
     bias: _Array | None = None,
@@ -130,9 +134,9 @@ def attention(
     """Exact softmax attention within documents, in memory linear in the tokens.
 
     The arguments and results are those of `foveal.torch.attention`, as docs/attention.md defines
-    them. Arrays, document boundaries among them, may be traced, and so may `seed` and the two
-    offsets; the other arguments are static. Dropout needs a `seed`: an integer or a PRNG key.
-    An `nnx.Param` or other variable serves wherever an array does.
+    them. Arrays, document boundaries and masks among them, may be traced, and so may `seed` and
+    the two offsets; the other arguments are static. Dropout needs a `seed`: an integer or a PRNG
+    key. An `nnx.Param` or other variable serves wherever an array does.
 
     Start `cu_seqlens` at 0, and count `segment_ids` from 1. Rows before the first offset are
     padding, and so are rows of id 0, so either slip silently loses the first document.
@@ -176,6 +180,11 @@ def attention(
     arrays = read.documents(cu_seqlens, seqlens, segment_ids, _widened)
     documents = zip(DOCUMENT_ARRAYS, arrays, strict=True)
     given = {"q": q, "k": k, "v": v, "bias": bias, **dict(documents)}
+    if mask is not None:
+        if cp is not None:
+            raise NotImplementedError("mask is given with cp; expected only one of the two")
+        booleans, *spans = read.mask(mask)
+        given |= zip(MASK_ARRAYS, (booleans, *map(_saturated, spans)), strict=True)
     operands = {name: jnp.asarray(x) for name, x in given.items() if x is not None}
     if sink is not None:
         operands["sink"] = _per_head("sink", sink, operands["q"])
@@ -215,8 +224,11 @@ def attention(
 
 def _run(call: Call, operands: Arrays) -> Arrays:
     if "bias" in operands:
-        bias, broadcast = _with_every_axis(call, operands)
+        bias, broadcast = _with_every_axis("bias", call, operands)
         call, operands = call._replace(broadcast=broadcast), operands | {"bias": bias}
+    if "mask" in operands:
+        mask, broadcast = _with_every_axis("mask", call, operands)
+        call, operands = call._replace(mask_broadcast=broadcast), operands | {"mask": mask}
     results: Arrays = foveal_attention(call, operands)
     return results
 
@@ -234,11 +246,17 @@ def _read_counters(*given: object) -> tuple[dict[str, Any], Arrays]:
     return static, traced
 
 
-def _with_every_axis(call: Call, operands: Arrays) -> tuple[Array, tuple[str, ...]]:
-    """The bias with an axis for each of the scores', and the axes along which it is broadcast."""
-    axes, sizes = call.axes("bias"), call.sizes({name: operands[name] for name in "qk"})
-    bias = jnp.expand_dims(operands["bias"], tuple(range(len(axes) - operands["bias"].ndim)))
-    return bias, tuple(x for x, size in zip(axes, bias.shape, strict=True) if size != sizes[x])
+def _with_every_axis(name: str, call: Call, operands: Arrays) -> tuple[Array, tuple[str, ...]]:
+    """The bias or the mask with all the scores' axes, and those along which it is broadcast."""
+    axes, sizes = call.axes(name), call.sizes({x: operands[x] for x in "qk"})
+    full = jnp.expand_dims(operands[name], tuple(range(len(axes) - operands[name].ndim)))
+    return full, tuple(x for x, size in zip(axes, full.shape, strict=True) if size != sizes[x])
+
+
+def _saturated(spans: Any) -> Any:
+    """Without `jax_enable_x64`, NumPy's int64 would wrap around."""
+    wide = isinstance(spans, np.ndarray) and spans.dtype == np.int64
+    return spans.clip(0, np.iinfo(np.int32).max) if wide else spans
 
 
 def _per_head(name: str, values: _Array, q: Array) -> Array:

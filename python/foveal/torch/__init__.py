@@ -1,6 +1,7 @@
 """Foveal for PyTorch."""
 
 from foveal import _moved
+from foveal._arguments import Spans
 from foveal.torch._attention import Stats, attention
 from foveal.torch._context_parallel.context import ContextParallel
 from foveal.torch._functional import scaled_dot_product_attention, varlen_attn
@@ -14,6 +15,7 @@ __all__ = [
     "ContextParallel",
     "QKClip",
     "SelfAttention",
+    "Spans",
     "Stats",
     "all_gather_matmul",
     "attention",

@@ -14,6 +14,7 @@ from foveal._arguments import (
     Keywords,
     Options,
     Reader,
+    Spans,
     Window,
     not_floating,
 )
@@ -30,7 +31,7 @@ _Sides: TypeAlias = Tensor | tuple[Tensor, Tensor] | None
 _Lengths: TypeAlias = Tensor | tuple[Tensor | None, Tensor | None] | None
 _Fp8: TypeAlias = bool | tuple[Tensor | float, Tensor | float, Tensor | float]
 
-_NO_SCALES = (None, None, None)
+_NO_MASK = _NO_SCALES = (None, None, None)
 _OTHER_IDS = dict.fromkeys(
     (torch.bool, torch.int8, torch.uint8, torch.int16, torch.uint16, torch.uint32), torch.int32
 ) | {torch.uint64: torch.int64}
@@ -53,6 +54,7 @@ class _Options(Keywords, total=False):
     cu_seqlens: _Sides
     seqlens: _Lengths
     segment_ids: _Sides
+    mask: Spans[Tensor] | Tensor | None
     bias: Tensor | None
     alibi: Tensor | None
     sink: Tensor | None
@@ -88,6 +90,7 @@ def attention(
     chunk: int | None = None,
     keep_first: int = 0,
     align: Align = "end",
+    mask: Spans[Tensor] | Tensor | None = None,
     scale: float | None = None,
     softcap: float | None = None,
     bias: Tensor | None = None,
@@ -138,6 +141,8 @@ def attention(
         chunk: Show only the keys in a query's own block of this many tokens.
         keep_first: This many first keys of each document escape `window` and `chunk`.
         align: Whether a document's last or first query and key line up.
+        mask: Hides more keys, and skips their work. Either `Spans` of storage rows, or booleans
+            that broadcast as `bias` does, with True visible.
         scale: Positive and finite; `D ** -0.5` by default.
         softcap: Bounds the scores smoothly to this size, from 1e-6 to 1e6.
         bias: Broadcasts to `[B, H, Sq, Sk]`, or packed `[H, Tq, Tk]`; q's dtype or float32, with
@@ -207,6 +212,7 @@ def attention(
         None if alibi is None else _per_head("alibi", alibi, q),
         drawn,
         *(_fp8_scales(fp8, (q, k, v), cp) if options.fp8 else _NO_SCALES),
+        *(_NO_MASK if mask is None else _read.mask(mask)),
     )
     out: Tensor
     out, lse, max_logit = run(_read.flag("return_stats", return_stats), inputs, options)
@@ -218,6 +224,8 @@ def _with_cp(cp: ContextParallel, with_stats: bool, inputs: Inputs, options: Opt
         raise _read.wrong_type("cp", cp, "a foveal.torch.ContextParallel or None")
     if inputs.q.device.type not in ("cpu", "cuda"):  # The ranks could not even tell each other.
         raise ValueError(f"q is on {inputs.q.device}; with cp, expected a CPU or CUDA device")
+    if any(x is not None for x in (inputs.mask, inputs.mask_query, inputs.mask_key)):
+        raise NotImplementedError("mask is given with cp; expected only one of the two")
     if any(x.is_nested for x in inputs[:3]):
         raise ValueError("q, k or v is nested; with cp, expected this rank's rows of a pack")
     if transforms():

@@ -34,6 +34,18 @@ void hide(Real* __restrict scores, int first_key, int end_key, const int* begin,
 }
 
 template <class Real>
+void hide_lanes(Real* __restrict scores, int keys, const std::uint32_t* seen_by) {
+  std::uint32_t bits[kLanes];
+  for (int lane = 0; lane < kLanes; ++lane) bits[lane] = 1U << lane;
+  for (int key = 0; key < keys; ++key, scores += kLanes) {
+    for (int lane = 0; lane < kLanes; ++lane) {
+      const Real score = scores[lane];
+      scores[lane] = (seen_by[key] & bits[lane]) != 0 ? score : -kInfinity<Real>;
+    }
+  }
+}
+
+template <class Real>
 void raise_to_visible(const Real* dots, const Real* logits, int keys, Real* max) {
   for (int lane = 0; lane < kLanes; lane += kWidth<Real>) {
     Vector<Real> top = load(max + lane);

@@ -20,6 +20,9 @@ AXES = {
     "v": ("batch", "keys", "kv_heads", "dim_v"),
     "sink": ("heads",),
     "bias": ("batch", "heads", "queries", "keys"),
+    "mask": ("batch", "heads", "queries", "keys"),
+    "mask_query": ("batch", "queries", "spans", "ends"),
+    "mask_key": ("batch", "keys", "ends"),
     "alibi": ("heads",),
     "q_scale": ("heads",),
     "k_scale": ("kv_heads",),
@@ -78,6 +81,7 @@ class Call(NamedTuple):
     ring: Callable[["Call", Arrays], Arrays] | None = None  # Runs the pass in ring steps.
     ring_step: tuple[int, int] | None = None  # Of one of those: its stride, and the global rows.
     alias: str | None = None  # A second checkpoint name for out and lse.
+    mask_broadcast: tuple[str, ...] = ()  # As `broadcast`, for a mask of booleans.
 
     def mapped_axes(self) -> tuple[str, ...]:
         return tuple(f"mapped{level}" for level in range(self.mapped))
@@ -88,6 +92,8 @@ class Call(NamedTuple):
             own = own[1:] or ("documents",)
         if name in ("bias", "dbias"):
             own = tuple(f"all_{axis}" if axis in self.broadcast else axis for axis in own)
+        if name == "mask":
+            own = tuple(f"any_{axis}" if axis in self.mask_broadcast else axis for axis in own)
         return *self.mapped_axes(), *own
 
     def sizes(self, operands: Mapping[str, Any]) -> dict[str, int]:

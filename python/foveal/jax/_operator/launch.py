@@ -18,7 +18,7 @@ from jax.interpreters import mlir
 from jax.sharding import PartitionSpec
 
 from foveal import _core
-from foveal._arguments import Options, RingStepRows, unknown_dtype
+from foveal._arguments import Options, RingStepRows, argument_of, unknown_dtype
 from foveal.jax._operator.call import AXES, Arrays, Call, so_far
 
 _Inputs = namedtuple("_Inputs", _core.INPUT_NAMES)  # type: ignore[misc]
@@ -37,7 +37,7 @@ def problem(
         array = operands[name]
         dtype = _core.DType.__members__.get(array.dtype.name)
         if dtype is None:
-            raise unknown_dtype(name.removesuffix("_q").removesuffix("_k"), array.dtype)
+            raise unknown_dtype(argument_of(name), array.dtype)
         if any(map(jax.export.is_symbolic_dim, array.shape)):
             raise ValueError(
                 f"{name} has the symbolic shape {list(array.shape)}; expected fixed sizes, which "

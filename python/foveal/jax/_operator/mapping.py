@@ -38,7 +38,7 @@ def launch_mapped(call: Call, operands: Arrays) -> Arrays:
     if not call.mapped:
         return launch(call, operands)
     shared = (AXES[name][:1] != ("batch",) for name in (*operands, *call.results))
-    if any(shared) or "batch" in call.broadcast:
+    if any(shared) or "batch" in (*call.broadcast, *call.mask_broadcast):
         inner = call._replace(mapped=call.mapped - 1)
         looped: Arrays = jax.lax.map(lambda element: launch_mapped(inner, element), operands)
         return looped

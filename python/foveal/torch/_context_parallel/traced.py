@@ -19,7 +19,7 @@ from foveal.torch._context_parallel.handles import CONTEXT, TracedAllToAll, cont
 from foveal.torch._context_parallel.ulysses import Ulysses
 from foveal.torch._operator import dispatch, launch
 from foveal.torch._operator.dispatch import INPUTS, by_name
-from foveal.torch._operator.inputs import Inputs, Results
+from foveal.torch._operator.inputs import Inputs, Results, flatten
 
 
 def attend_traced(
@@ -38,13 +38,12 @@ def attend_traced(
         shared,
         with_stats,
         [wants_gradient(x) for x in inputs[:5]],
-        *[None if x is None else x.detach() for x in inputs],
-        *options,
+        *flatten([None if x is None else x.detach() for x in inputs], options),
     )
     inputs = inputs._replace(**dict(zip(shared, values, strict=True)))
 
     def run(inputs: Inputs, options: Options) -> Any:
-        return _forward(*context, order, with_stats, *inputs, *options)
+        return _forward(*context, order, with_stats, *flatten(inputs, options))
 
     if ulysses:
         start = partial(TracedAllToAll, order, cp._groups[0])
@@ -112,7 +111,7 @@ _largest_logits = handles.define(
 
 def _differentiable(handle: Tensor, way: list[str], after: Tensor, *call: Any) -> Any:
     def forward(with_max_logit: bool, inputs: Inputs, options: Options) -> Any:
-        arguments = handle, way, after, with_max_logit, *inputs, *options
+        arguments = handle, way, after, with_max_logit, *flatten(inputs, options)
         return dispatch.below_autograd(_forward, *arguments)
 
     backward = partial(dispatch.below_autograd, _backward, handle, way)

@@ -7,7 +7,6 @@ schema in Python on every call, which alone would take much of the host time tha
 import warnings
 from collections.abc import Callable
 from functools import partial, reduce
-from itertools import starmap
 from operator import or_
 from typing import Any, TypeAlias, get_args
 
@@ -19,12 +18,11 @@ from foveal._arguments import NO_ALIBI_GRADIENT, Options
 from foveal.torch import _private
 from foveal.torch._groups import is_distributed
 from foveal.torch._operator import distributed, jagged, launch, transforms
-from foveal.torch._operator.inputs import Inputs
+from foveal.torch._operator.inputs import FIRST_TENSORS, FLAT_NAMES, Inputs, flatten, unflatten
 
 # Two kernels. One has the signature of `launch.forward`, and one that of the backward operator.
 Passes: TypeAlias = tuple[Callable[..., Any], Callable[..., Any]]
 
-_TENSOR_COUNT = len(Inputs._fields)
 _SYMBOLIC = ("seed", "batch_offset", "head_offset")  # A new value does not compile anew.
 _HALVES = (torch.bfloat16, torch.float16)
 _CAST = (torch.float32, *_HALVES)
@@ -37,22 +35,22 @@ _AUTOCAST_KEYS, _AUTOGRAD_KEYS = (
 )
 
 
-def _declaration(name: str, annotation: Any) -> str:
-    """An argument in an operator's schema. Options have defaults, so that there can be more."""
+def _declaration(name: str) -> str:
+    """An argument in an operator's schema. Later ones have defaults, so that there can be more."""
+    owner = Inputs if name in Inputs._fields else Options
+    annotation = owner.__annotations__[name]
     kind, *optional = get_args(annotation) or [annotation]
     declared = f"{'SymInt' if name in _SYMBOLIC else kind.__name__}{'?' * len(optional)} {name}"
-    return declared if kind is Tensor else f"{declared}={Options._field_defaults[name]!r}"
+    required = name in FLAT_NAMES[:FIRST_TENSORS]
+    return declared if required else f"{declared}={owner._field_defaults[name]!r}"
 
 
 def by_name(kernel: Callable[..., Any], leading: int) -> Callable[..., Any]:
     """An operator has flat arguments. A kernel takes `leading` ones, `Inputs` and `Options`."""
-    end = leading + _TENSOR_COUNT
-    return lambda *flat: kernel(*flat[:leading], Inputs(*flat[leading:end]), Options(*flat[end:]))
+    return lambda *flat: kernel(*flat[:leading], *unflatten(flat[leading:]))
 
 
-INPUTS = ", ".join(
-    starmap(_declaration, (Inputs.__annotations__ | Options.__annotations__).items())
-)
+INPUTS = ", ".join(map(_declaration, FLAT_NAMES))
 BACKWARD_SCHEMA = (
     "bool with_dsink, bool with_dbias, Tensor out, Tensor lse, Tensor dout, Tensor? dlse, "
     f"{INPUTS}) -> (Tensor, Tensor, Tensor, Tensor, Tensor)"
@@ -96,7 +94,7 @@ class FovealAttention(torch.autograd.Function):
         if dout is None:
             dout = torch.zeros_like(out)
         dq, dk, dv, dsink, dbias = kernel(
-            with_dsink, with_dbias, out, lse, dout, dlse, *tensors, *options
+            with_dsink, with_dbias, out, lse, dout, dlse, *flatten(tensors, options)
         )
         dsink, dbias = dsink if with_dsink else None, dbias if with_dbias else None
         return None, None, None, None, dq, dk, dv, dsink, dbias
@@ -125,7 +123,7 @@ def differentiable(
 
 
 def _redispatch(with_max_logit: bool, inputs: Inputs, options: Options) -> Any:
-    return below_autograd(_attention, with_max_logit, *inputs, *options)
+    return below_autograd(_attention, with_max_logit, *flatten(inputs, options))
 
 
 def _autograd_backward(*arguments: Any) -> Any:
@@ -159,7 +157,7 @@ def autocast(inputs: Inputs) -> Inputs:
 def _autocast_forward(with_max_logit: bool, inputs: Inputs, options: Options) -> Any:
     inputs = autocast(inputs)
     with _private.without_keys(_AUTOCAST_KEYS):
-        return _attention(with_max_logit, *inputs, *options)
+        return _attention(with_max_logit, *flatten(inputs, options))
 
 
 _KERNELS: dict[str, Callable[..., Any]] = {
@@ -206,7 +204,7 @@ def _dispatched(with_max_logit: bool, inputs: Inputs, options: Options) -> Any:
     if any(name in ("Grad", "Jvp") for name in _private.transforms()):
         inputs = with_fixed_slopes(autocast(inputs))
         return transforms.FovealTransformed.apply(with_max_logit, options, *inputs)
-    return _attention(with_max_logit, *inputs, *options)
+    return _attention(with_max_logit, *flatten(inputs, options))
 
 
 def attention(with_max_logit: bool, inputs: Inputs, options: Options) -> Any:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from foveal._arguments import Options
+from foveal._arguments import Options, argument_of
 from foveal.torch._groups import is_distributed
 from foveal.torch._operator.inputs import Attend, Inputs, Results
 
@@ -17,7 +17,9 @@ _AXES: dict[str, tuple[int | None, int | None]] = {
     **dict.fromkeys(("sink", "alibi", "q_scale", "k_scale", "v_scale"), (None, -1)),
     **dict.fromkeys(("seqlens_q", "seqlens_k"), (-1, None)),
     **dict.fromkeys(("segment_ids_q", "segment_ids_k"), (-2, None)),
-    "bias": (-4, -3),
+    **dict.fromkeys(("bias", "mask"), (-4, -3)),
+    "mask_query": (-4, None),
+    "mask_key": (-3, None),
 }
 _PER_KEY_HEAD = ("k", "v", "k_scale", "v_scale")
 
@@ -46,7 +48,9 @@ def _beside_local(name: str, x: Any, q: Tensor) -> Any:
     from torch.distributed.tensor import Shard
 
     if name not in ("sink", "alibi"):
-        raise TypeError(f"{name} is a DTensor beside a plain q; expected its to_local(), or q too")
+        raise TypeError(
+            f"{argument_of(name)} is a DTensor beside a plain q; expected its to_local(), or q too"
+        )
     mesh, heads = x.device_mesh, q.shape[-2:-1]
     if any(placement.is_partial() for placement in x.placements):
         raise ValueError(f"{name} has placements {x.placements}; expected Shard(0) or Replicate()")
@@ -103,7 +107,9 @@ class _Shards:
         if not is_distributed(x):
             x = DTensor.from_local(x, self.mesh, [Replicate()] * self.mesh.ndim)
         elif x.device_mesh != self.mesh:
-            raise ValueError(f"{name} is on {x.device_mesh}; expected q's mesh, {self.mesh}")
+            raise ValueError(
+                f"{argument_of(name)} is on {x.device_mesh}; expected q's mesh, {self.mesh}"
+            )
 
         axes = [self._axis(name, x, cut) for cut in (_BATCH, _HEADS)]
         # Ranks that share a key head get all, and pick theirs.
@@ -124,12 +130,12 @@ class _Shards:
         axis = _AXES.get(name, (None, None))[cut]
         if axis is None or -axis > x.ndim or cut not in self.cuts:
             return None
-        if name == "bias" and x.shape[axis] == 1:
+        if name in ("bias", "mask") and x.shape[axis] == 1:
             return None
         whole = self.key_heads if cut == _HEADS and name in _PER_KEY_HEAD else self.sizes[cut]
         if x.shape[axis] != whole:
             raise ValueError(
-                f"{name} has shape {list(x.shape)}; beside a DTensor q, expected the "
+                f"{argument_of(name)} has shape {list(x.shape)}; beside a DTensor q, expected the "
                 f"{('batch rows', 'heads')[cut]} of all ranks, {whole}, on axis {axis}"
             )
         return x.ndim + axis

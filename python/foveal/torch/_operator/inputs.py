@@ -1,7 +1,7 @@
 """The operator's tensors by name."""
 
-from collections.abc import Callable
-from typing import NamedTuple, TypeAlias
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 from torch import Tensor
 
@@ -27,11 +27,41 @@ class Inputs(NamedTuple):
     q_scale: Tensor | None = None
     k_scale: Tensor | None = None
     v_scale: Tensor | None = None
+    mask: Tensor | None = None
+    mask_query: Tensor | None = None
+    mask_key: Tensor | None = None
 
     @property
     def token_axis(self) -> int:
         return self.q.ndim - 3
 
 
+# Exported programs list the operator's arguments by position. So the tensors and the options that
+# were released first stay in front, and those that came later follow.
+FIRST_TENSORS = Inputs._fields.index("mask")
+_FIRST_OPTIONS = Options._fields.index("raw_max_logit") + 1
+_LATER = FIRST_TENSORS + _FIRST_OPTIONS
+_LATER_OPTIONS = len(Inputs._fields) + _FIRST_OPTIONS
+
+
+def flatten(inputs: Sequence[Any], options: Sequence[Any]) -> tuple[Any, ...]:
+    """In the order of the operator's arguments."""
+    return (
+        *inputs[:FIRST_TENSORS],
+        *options[:_FIRST_OPTIONS],
+        *inputs[FIRST_TENSORS:],
+        *options[_FIRST_OPTIONS:],
+    )
+
+
+def unflatten(flat: Sequence[Any]) -> tuple[Inputs, Options]:
+    """The dispatcher leaves out the last arguments if they have their defaults."""
+    return (
+        Inputs(*flat[:FIRST_TENSORS], *flat[_LATER:_LATER_OPTIONS]),
+        Options(*flat[FIRST_TENSORS:_LATER], *flat[_LATER_OPTIONS:]),
+    )
+
+
+FLAT_NAMES = flatten(Inputs._fields, Options._fields)
 Results: TypeAlias = tuple[Tensor, Tensor, Tensor]  # out, lse and max_logit.
 Attend: TypeAlias = Callable[[Inputs, Options], Results]

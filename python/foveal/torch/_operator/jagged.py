@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from foveal._arguments import DOCUMENT_ARRAYS, Options
+from foveal._arguments import DOCUMENT_ARRAYS, Options, argument_of
 from foveal.torch import _private
 from foveal.torch._operator.inputs import Attend, Inputs, Results
 
@@ -14,7 +14,7 @@ def attention(attend: Attend, inputs: Inputs, options: Options) -> Results:
     for name, x in zip(Inputs._fields[3:], inputs[3:], strict=True):
         if x is not None and (x.is_nested or name in DOCUMENT_ARRAYS):
             raise ValueError(
-                f"{name.removesuffix('_q').removesuffix('_k')} is nested, or describes documents "
+                f"{argument_of(name)} is nested, or describes documents "
                 "beside nested input; expected only q, k and v to be nested, with their own lengths"
             )
     q, k, v = (_checked(name, x) for name, x in zip("qkv", inputs[:3], strict=True))

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from foveal import _core
-from foveal._arguments import Options, RingStepRows, unknown_dtype
+from foveal._arguments import Options, RingStepRows, argument_of, unknown_dtype
 from foveal.torch import _private
 from foveal.torch._operator.inputs import Inputs, Results
 
@@ -42,7 +42,7 @@ def _described(inputs: Inputs) -> Inputs:
     for field, x in inputs._asdict().items():
         if x is None:
             continue
-        name = field.removesuffix("_q").removesuffix("_k")
+        name = argument_of(field)
         if not (x.is_cuda or x.is_cpu or (x.is_meta and inputs.q.is_meta)):
             raise ValueError(f"{name} is on {x.device}; expected q's CPU or CUDA device")
         if x.dtype not in _DTYPES:

@@ -8,10 +8,19 @@ import torch
 from torch import Tensor
 
 from foveal._arguments import Options
-from foveal.torch._operator.inputs import Inputs
+from foveal.torch._operator.inputs import FLAT_NAMES, Inputs, flatten, unflatten
 
 # The tensors that have a batch axis, beside out, lse and their gradients.
-_PER_ROW = ("q", "k", "v", "seqlens_q", "seqlens_k", "segment_ids_q", "segment_ids_k")
+_PER_ROW: tuple[str, ...] = (
+    "q",
+    "k",
+    "v",
+    "seqlens_q",
+    "seqlens_k",
+    "segment_ids_q",
+    "segment_ids_k",
+)
+_PER_ROW += ("mask_query", "mask_key")
 
 
 def refuse_forward_mode(ctx: Any, *_: Any) -> NoReturn:
@@ -35,7 +44,7 @@ class FovealTransformed(torch.autograd.Function):
 
     @staticmethod
     def forward(with_max_logit: bool, options: Options, *tensors: Any) -> Any:
-        return torch.ops.foveal.attention.default(with_max_logit, *tensors, *options)
+        return torch.ops.foveal.attention.default(with_max_logit, *flatten(tensors, options))
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
@@ -48,7 +57,7 @@ class FovealTransformed(torch.autograd.Function):
         out, lse, *tensors = ctx.saved_tensors
         wanted = Inputs(*ctx.needs_input_grad[-len(tensors) :])
         dq, dk, dv, dsink, dbias = FovealAttentionBackward.apply(
-            wanted.sink, wanted.bias, out, lse, dout, dlse, *tensors, *ctx.options
+            wanted.sink, wanted.bias, out, lse, dout, dlse, *flatten(tensors, ctx.options)
         )
         gradients = Inputs(
             dq, dk, dv, dsink if wanted.sink else None, dbias if wanted.bias else None
@@ -76,17 +85,20 @@ def mapped(operator: Any, leading: int, info: Any, dims: Sequence[int | None], *
     """The vmap rule of an operator that has `leading` arguments before `Inputs` and `Options`.
 
     The samples make one batch, in one call. They take turns if that would mix their results
-    (max_logit, dsink), move their dropout masks, copy a bias, or need an axis that is not there.
+    (max_logit, dsink), move their dropout masks, copy a bias or a boolean mask, or need an axis
+    that is not there.
     """
-    samples, end = info.batch_size, leading + len(Inputs._fields)
-    inputs, input_dims = Inputs(*flat[leading:end]), Inputs(*dims[leading:end])  # type: ignore[arg-type]
+    samples, q_dim = info.batch_size, dims[leading]
+    inputs, options = unflatten(flat[leading:])
+    named = zip(FLAT_NAMES, flat[leading:], strict=False)
     per_row = [isinstance(x, Tensor) for x in flat[:leading]]
-    per_row += [name in _PER_ROW and x is not None for name, x in inputs._asdict().items()]
-    packed = inputs.q.ndim - (input_dims.q is not None) == 3
+    per_row += [name in _PER_ROW and x is not None for name, x in named]
+    packed = inputs.q.ndim - (q_dim is not None) == 3
     if (
         any(x is True for x in flat[:leading])
-        or Options(*flat[end:]).dropout
+        or options.dropout
         or inputs.bias is not None
+        or inputs.mask is not None
         or (packed and (inputs.cu_seqlens_q is not None or inputs.seqlens_q is not None))
         or any(dim is not None and not rows for dim, rows in zip(dims, per_row, strict=False))
     ):
@@ -102,9 +114,9 @@ def mapped(operator: Any, leading: int, info: Any, dims: Sequence[int | None], *
         return x if packed else x.flatten(0, 1)
 
     batch = [joined(x, d) if rows else x for x, d, rows in zip(flat, dims, per_row, strict=False)]
-    results = operator(*batch, *flat[end:])
+    results = operator(*batch)
     result_dims = tuple(0 if x.ndim > 1 else None for x in results)  # The rest are empty.
     if not packed:
-        rows = inputs.q.shape[int(input_dims.q == 0)]
+        rows = inputs.q.shape[int(q_dim == 0)]
         results = tuple(x.unflatten(0, (samples, rows)) if x.ndim > 1 else x for x in results)
     return results, result_dims
