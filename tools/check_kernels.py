@@ -14,6 +14,7 @@ from foveal import _core
 
 _OPTIONS = ("softcap", "alibi", "dropout", "bias", "bias32")
 _EXTREMES = ("", "softcap-alibi-dropout", "softcap-alibi-dropout-bias32")
+_MAIN_MASKS = re.compile(r"\w+-(64x64|128x128)-bf16-mask|(forward|dq)-256x256-bf16-mask")
 _TROUBLE = re.compile(r"\b[1-9]\d* bytes spill|Potential Performance Loss|warning")
 
 
@@ -28,8 +29,11 @@ def is_main(variant: str) -> bool:
     """In bf16, every tiling, with no score options or with all. At head size 128, also the most
     common options, fp16 and ring steps. With fp8, each plain tiling and one with everything, and
     the backward for e4m3 input at head size 128. Raw max logits with a softcap, and with all. Of
-    the derived head sizes, each without options, and 96 with all and in a ring step."""
+    the derived head sizes, each without options, and 96 with all and in a ring step. With a mask,
+    the usual head sizes."""
     options = "-".join(word for word in variant.split("-") if word in _OPTIONS)
+    if variant.endswith("-mask") and "x" in variant:
+        return bool(_MAIN_MASKS.fullmatch(variant))
     if re.search(r"-(?!64x|128x|192x128|256x)\d+x", variant):
         return variant.endswith(("-bf16", f"-96x96-bf16-{_EXTREMES[-1]}", "-96x96-bf16-ring"))
     if variant.startswith("plan"):

@@ -7,6 +7,7 @@
 #include "gpu/launch/bias_gradient.h"
 #include "gpu/launch/quantizer.h"
 #include "gpu/launch/rowwise.h"
+#include "gpu/mask/planner.h"
 #include "gpu/plan/planner.h"
 #include "gpu/portable/family.h"
 
@@ -18,8 +19,8 @@ std::array<const Family*, 2> families() { return {&hopper::family(), &portable::
 
 void add_programs(const Platform& platform, DType dtype, std::map<std::string, Program>& programs) {
   const auto add = [&](const Program& program) { programs.emplace(program.name, program); };
-  for (const Helper* helper :
-       {&kPlan, &kRingPlan, &kRowwise, &kBiasRows, &kQuantize, platform.family.encoder}) {
+  for (const Helper* helper : {&kPlan, &kRingPlan, &kMaskPlan, &kRowwise, &kBiasRows, &kQuantize,
+                               platform.family.encoder}) {
     if (helper != nullptr) add(helper->program(platform.target, dtype));
   }
   for (u32 bits = 0; bits < 1U << kOptionFields.size(); ++bits) {

@@ -32,6 +32,7 @@ struct Options {
   bool fp8 = false;      ///< Q and K are e4m3. Only in Hopper's forward.
   bool decoded = false;  ///< See Fp8::decoded. In all other kernels, for input that is e4m3.
   bool raw = false;      ///< max_logit is of the dot products, and those differ from the logits.
+  bool mask = false;     ///< The call has a UserMask, so items have tile lists.
 
   /// The size of one bias element; 0 without a bias.
   [[nodiscard]] FOVEAL_SHARED constexpr int bias_bytes() const { return bias32 ? 4 : bias ? 2 : 0; }
@@ -44,9 +45,9 @@ struct Options {
     return softcap || reads_rows() || decoded;
   }
   /// Whether V is e4m3 too. P V and Q K^T then alternate between two accumulators of equal size,
-  /// which leaves no registers for score options.
+  /// which leaves no registers for score options or a tile list.
   [[nodiscard]] FOVEAL_SHARED constexpr bool fp8_values(const auto& tiling) const {
-    return fp8 && !any() && tiling.tile_rows == tiling.dim_v;
+    return fp8 && !any() && !mask && tiling.tile_rows == tiling.dim_v;
   }
   /// Whether the options read the global rows of a ring step.
   [[nodiscard]] FOVEAL_SHARED constexpr bool maps_rows() const { return ring && reads_rows(); }
@@ -104,6 +105,8 @@ struct PassParams {  // NOLINT(clang-analyzer-optin.performance.Padding): groupe
   BiasPlan bias_plan;
   BiasView dbias;
   const int* diagonals;
+
+  MaskPlan user_mask;
 };
 
 }  // namespace foveal::gpu

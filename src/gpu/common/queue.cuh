@@ -2,7 +2,7 @@
 #pragma once
 
 #include "gpu/common/pass.h"
-#include "gpu/device/device.cuh"
+#include "gpu/mask/read.cuh"
 
 namespace foveal::gpu {
 
@@ -29,8 +29,9 @@ FOVEAL_DEVICE Drawn find_item(const WorkList& list, u32 number) {
 struct Work : Item {
   int head;  ///< The first query head.
   int kv_head;
-  int key_accumulator;  ///< The head of dk and dv that it adds to, where those are fp32.
-  bool in_tail;         ///< Among the items that are drawn heaviest first.
+  int key_accumulator;         ///< The head of dk and dv that it adds to, where those are fp32.
+  bool in_tail;                ///< Among the items that are drawn heaviest first.
+  unsigned char granule_log2;  ///< Of its tile list, if it has one.
 
   FOVEAL_DEVICE void assign_heads(const PassParams& params, Drawn drawn) {
     head = static_cast<int>(drawn.heads) * params.heads_per_item;
@@ -39,7 +40,18 @@ struct Work : Item {
     in_tail = drawn.in_tail;
   }
 
-  /// The first row of a streamed tile of `rows` rows.
+  /// With a UserMask, after assign_heads().
+  FOVEAL_DEVICE void assign_list(const PassParams& params) {
+    const u32* words = tile_list(params).words;
+    tiles = static_cast<int>(__ldg(words + TileLists::kTiles));
+    granule_log2 = __ldg(words + TileLists::kGranuleLog2);
+  }
+
+  [[nodiscard]] FOVEAL_DEVICE TileList tile_list(const PassParams& params) const {
+    return {list_of(params.work, params.shape, *this, head), granule_log2};
+  }
+
+  /// Without a tile list: the first row of a streamed tile of `rows` rows.
   [[nodiscard]] FOVEAL_DEVICE int tile_begin(int tile, int rows) const {
     return tile < kept_tiles ? kept_begin + tile * rows : band_begin + (tile - kept_tiles) * rows;
   }

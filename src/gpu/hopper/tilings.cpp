@@ -107,7 +107,7 @@ std::span<const Tiling> table_for(Options options) {
   static const std::vector<Tiling> roomy = unfused(kTilings, kRoomyTilings);
   static const std::vector<Tiling> lean = unfused(kBiasTilings, kLeanBiasTilings);
   static const std::vector<Tiling> fp8 = unfused(kTilings, kFp8Tilings);
-  if (options.fp8 && !options.any()) return fp8;
+  if (options.fp8 && !options.any() && !options.mask) return fp8;
   const bool others = options.softcap || options.alibi || options.dropout || options.decoded;
   if (options.bias && !others) return lean;
   if (options.bias_bytes() > 0) return kBiasTilings;

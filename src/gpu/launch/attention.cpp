@@ -32,6 +32,7 @@ void launch_attention(const Launcher& launcher, const Call& call, const PlanPara
   params.deterministic = call.deterministic;
   set_scores(params, call);
   params.ring_step = plan.ring_step;
+  params.user_mask = plan.user_mask;
   params.visible_keys = plan.visible_keys;
   params.visible_queries = plan.visible_queries;
   launch.variant->launch(launcher, call, params, out, dout);

@@ -96,7 +96,7 @@ void Backward::launch(const Launcher& launcher, const BackwardBuffers& buffers) 
   plan_.queries.fills[0] = {buffers.dq, shape.heads, shape.dim};
   plan_.keys.fills[0] = key_fill(call_, buffers.dk, shape.dim);
   plan_.keys.fills[1] = key_fill(call_, buffers.dv, shape.dim_v);
-  launch_plan(launcher, plan_);
+  launch_plan(launcher, call_, plan_);
   const WorkList* lists = std::begin(plan_.lists);
   for (const Schedule& schedule : schedules_) {
     launch_schedule(launcher, schedule, lists, buffers);

@@ -82,7 +82,8 @@ Options options_of(const Call& call) {
                   .bias32 = call.bias.given && call.bias.float32,
                   .ring = call.ring_step.given(),
                   .fp8 = call.fp8.on,
-                  .decoded = call.fp8.decoded};
+                  .decoded = call.fp8.decoded,
+                  .mask = call.user_mask.given()};
   options.raw = call.scores.raw_max_logit && options.changes_logits();
   return options;
 }

@@ -92,7 +92,7 @@ struct Platform {
 };
 
 /// Options' fields in order, by the names that they have in code and in a variant's name.
-inline constexpr std::array<std::pair<const char*, bool Options::*>, 9> kOptionFields{
+inline constexpr std::array<std::pair<const char*, bool Options::*>, 10> kOptionFields{
     {{"softcap", &Options::softcap},
      {"alibi", &Options::alibi},
      {"dropout", &Options::dropout},
@@ -101,7 +101,8 @@ inline constexpr std::array<std::pair<const char*, bool Options::*>, 9> kOptionF
      {"ring", &Options::ring},
      {"fp8", &Options::fp8},
      {"decoded", &Options::decoded},
-     {"raw", &Options::raw}}};
+     {"raw", &Options::raw},
+     {"mask", &Options::mask}}};
 
 Options options_of(const Call& call);
 

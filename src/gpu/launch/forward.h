@@ -30,7 +30,7 @@ class Forward {
     plan_.queries.fills[0] = {buffers.out, call_.shape.heads, call_.shape.dim_v};
     plan_.lse = buffers.lse;
     plan_.max_logit = static_cast<float*>(buffers.max_logit);
-    launch_plan(launcher, plan_);
+    launch_plan(launcher, call_, plan_);
 
     PassParams params{};
     params.work = plan_.lists[0];

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <bit>
 
+#include "gpu/mask/planner.h"
+
 namespace foveal::gpu {
 namespace {
 
@@ -35,15 +37,15 @@ Fusion fusion(const Call& call, const Variant* fused) {
   if (fused == nullptr || call.deterministic || call.fp8.decoded) return Fusion::no;
   // That copy spans all of a ring step's queries, however few keys it has.
   if (call.ring_step.given() && shape.k_rows < shape.q_rows / 4) return Fusion::no;
-  if (!call.keys.segment_ids.given) {
+  const i64 elements = i64{shape.batch} * shape.q_rows * shape.heads * shape.dim;
+  const bool can_plan = !call.ring_step.given() && elements >= kFewestElements;
+  if (!call.keys.segment_ids.given && !(call.user_mask.given() && can_plan)) {
     const i64 reach = typical_reach(call, call.keys, shape.k_rows);
     return reach > fused->fusion_break_even(call) ? Fusion::yes : Fusion::no;
   }
   const bool may_be_long =
-      !call.ring_step.given() &&
       std::min<i64>(shape.k_rows, call.mask.reach()) > planned_break_even(call, *fused);
-  const i64 elements = i64{shape.batch} * shape.q_rows * shape.heads * shape.dim;
-  return may_be_long && elements >= kFewestElements ? Fusion::planner_decides : Fusion::no;
+  return may_be_long && can_plan ? Fusion::planner_decides : Fusion::no;
 }
 
 /// An item that covers a whole GQA group needs no atomics for dk and dv. Groups are split where
@@ -57,6 +59,7 @@ Launch key_launch(const Call& call, const Variant* variant) {
       is_fused(variant->pass) ? typical_reach(call, call.queries, shape.q_rows) * shape.dim * 8 : 0;
   // A ring step adds to the caller's dk and dv, so it has no place for parts in a fixed order.
   const bool may_split = !(call.deterministic && call.ring_step.given());
+  if (differs_between_heads(call.user_mask)) return {variant, may_split ? 1 : shape.group(), 0};
   int heads = shape.group();
   while (may_split && heads > 1 &&
          (shape.group() % heads != 0 || blocks * (shape.heads / heads) < kFewestItems ||
@@ -79,12 +82,13 @@ WorkList Launch::work_list(const Shape& shape) const {
 }
 
 Launch query_launch(Pass pass, const Call& call, const Platform& platform) {
-  const int fold = call.bias.given ? 0 : fold_log2(call.shape.group());
+  const int fold =
+      call.bias.given || differs_between_heads(call.user_mask) ? 0 : fold_log2(call.shape.group());
   return {platform.find(pass, call), 1 << fold, fold};
 }
 
 int planned_break_even(const Call& call, const Variant& fused) {
-  return 3 * fused.fusion_break_even(call);
+  return (call.user_mask.given() ? 1 : 3) * fused.fusion_break_even(call);
 }
 
 int key_splits(const Call& call, const Launch& forward) {

@@ -19,7 +19,8 @@ struct Launch {
 Launch query_launch(Pass pass, const Call& call, const Platform& platform);
 
 /// The planner weighs each document by its tokens, and the host by its count. So the planner's mean
-/// is the larger, and must pass this to make the fused pass pay.
+/// is the larger, and must pass this to make the fused pass pay. Under a UserMask it counts
+/// visible keys instead.
 int planned_break_even(const Call& call, const Variant& fused);
 
 /// Into how many parts the forward splits each item's keys. See KeySplits.

@@ -154,6 +154,10 @@ FOVEAL_DEVICE Item make_item(const PlanParams& params, const WorkList& work, con
     seen.clear = {};
   }
   seen = {other.map.local(seen.kept), other.map.local(seen.band), other.map.local(seen.clear)};
+  if (params.has_user_mask && !seen.kept.empty()) {  // Its tile list will skip the gap.
+    seen.band = {seen.kept.begin, seen.band.empty() ? seen.kept.end : seen.band.end};
+    seen.kept.end = seen.kept.begin;
+  }
   item.diagonal = of_queries ? params.mask.diagonal(run.rows, partner)
                              : params.mask.diagonal(partner, run.rows);
   item.kept_begin = seen.kept.begin & -params.key_group;
@@ -174,9 +178,9 @@ FOVEAL_DEVICE Item make_item(const PlanParams& params, const WorkList& work, con
   } else {
     item.resident_padding = padding_from(own, last, item.row + work.block_rows);
   }
-  item.streamed_padding =
-      padding_from(other, last_run.partner,
-                   band_tiles > 0 ? item.band_begin + band_tiles * work.tile_rows : kept_reach);
+  int reach = band_tiles > 0 ? item.band_begin + band_tiles * work.tile_rows : kept_reach;
+  if (params.has_user_mask) reach = seen.band.end + work.tile_rows;  // Its tiles start anywhere.
+  item.streamed_padding = padding_from(other, last_run.partner, reach);
   return item;
 }
 
@@ -200,11 +204,8 @@ FOVEAL_DEVICE int cost_class(int tiles) {
   return kPlanThreads - 1 - (octaves_and_sixteenths - 127 * 16);
 }
 
-FOVEAL_DEVICE void plan_items(const PlanParams& params, const WorkList& work) {
-  const Blocks blocks(params, work);
-  const int splits = params.splits.count;
-  const int runs = *params.faulty != 0 || !work.choice.taken() ? 0 : *blocks.own.run_count;
-
+/// Stores make(0) to make(items - 1) in both of the list's orders, and starts its queue.
+FOVEAL_DEVICE void order_items(const WorkList& work, int items, auto make) {
   __shared__ int class_cursor[kPlanThreads];
   __shared__ int heaviest;
   __shared__ float total_weight;
@@ -213,23 +214,12 @@ FOVEAL_DEVICE void plan_items(const PlanParams& params, const WorkList& work) {
     heaviest = 0;
     total_weight = 0;
   }
-
-  int items = 0;
-  for (int first = 0; first < runs; first += kPlanThreads) {
-    const int run = first + thread_index();
-    const int count = run < runs ? blocks.count(run) * splits : 0;
-    const int before = block_scan(count, items);
-    if (run < runs) work.first_item[run] = before;
-  }
   __syncthreads();
 
   int most = 0;
   float weight = 0;
   for (int i = thread_index(); i < items; i += kPlanThreads) {
-    const int run = last_reached(runs, [&](int r) { return work.first_item[r] <= i; });
-    const int number = i - work.first_item[run];
-    Item item = make_item(params, work, blocks, run, number / splits);
-    if (splits > 1) item = split_item(item, number % splits, splits, work.tile_rows);
+    const Item item = make(i);
     work.in_storage_order[i] = item;
     atomicAdd(&class_cursor[cost_class(item.tiles)], 1);
     most = greater(most, item.tiles + 1);
@@ -260,6 +250,25 @@ FOVEAL_DEVICE void plan_items(const PlanParams& params, const WorkList& work) {
     const u32 tail_heads = clamped(static_cast<int>(wanted) + 1, 1, work.heads);
     *work.queue = {0, static_cast<u32>(items), tail_heads, 0};
   }
+}
+
+FOVEAL_DEVICE void plan_items(const PlanParams& params, const WorkList& work) {
+  const Blocks blocks(params, work);
+  const int splits = params.splits.count;
+  const int runs = *params.faulty != 0 || !work.choice.taken() ? 0 : *blocks.own.run_count;
+  int items = 0;
+  for (int first = 0; first < runs; first += kPlanThreads) {
+    const int run = first + thread_index();
+    const int count = run < runs ? blocks.count(run) * splits : 0;
+    const int before = block_scan(count, items);
+    if (run < runs) work.first_item[run] = before;
+  }
+  order_items(work, items, [&](int index) {
+    const int run = last_reached(runs, [&](int r) { return work.first_item[r] <= index; });
+    const int number = index - work.first_item[run];
+    const Item item = make_item(params, work, blocks, run, number / splits);
+    return splits > 1 ? split_item(item, number % splits, splits, work.tile_rows) : item;
+  });
 }
 
 }  // namespace foveal::gpu

@@ -7,6 +7,7 @@
 #include "core/mask.h"
 #include "core/ring_step.h"
 #include "core/view.h"
+#include "gpu/mask/plan.h"
 
 namespace foveal::gpu {
 
@@ -79,6 +80,7 @@ struct WorkList {
   int blocks;       ///< How many blocks draw.
   bool of_queries;  ///< Which side is resident.
   Choice choice;
+  TileLists tile_lists;  ///< With a UserMask. They replace the items' own ranges of tiles.
 };
 
 /// What the backward needs of a query row besides its tensors.
@@ -100,9 +102,11 @@ struct FoldedRows {
 
 /// What a ring step does with a query's row of out or dq.
 struct alignas(4) RowCarry {
-  bool loads;     ///< It merges with the accumulator that earlier steps left.
-  bool stores;    ///< It stores the accumulator, since the query has more keys to meet,
-  bool finishes;  ///< or else the rounded result. Neither, if the query sees no key here.
+  bool loads;   ///< It merges with the accumulator that earlier steps left.
+  bool stores;  ///< It stores the accumulator, since the query has more keys to meet,
+  /// or else the rounded result. Neither, if the query sees no key here. Under a UserMask, keys
+  /// that it hides may never come, so every step stores the rounded result.
+  bool finishes;
 };
 
 /// The part of the plan that is specific to a ring step. All null in other calls.
@@ -137,6 +141,8 @@ struct Side {
 struct PlanParams {
   Shape shape;
   MaskRule mask;
+  bool has_user_mask;
+  MaskPlan user_mask;
   bool aligns_keys;  ///< Start tiles of keys at multiples of 8, where a bias is quickest to read.
   int key_group =
       1;  ///< Tiles of keys must start at multiples of this, even before their document.

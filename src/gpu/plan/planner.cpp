@@ -6,6 +6,8 @@
 #include <string>
 #include <tuple>
 
+#include "gpu/mask/planner.h"
+
 namespace foveal::gpu {
 namespace {
 
@@ -77,6 +79,8 @@ PlanParams reserve_plan(const Call& call, Workspace& workspace) {
   plan.queries.rows = shape.q_rows;
   plan.keys.rows = shape.k_rows;
   if (call.ring_step.given()) reserve_ring_step(call, plan, workspace);
+  plan.has_user_mask = call.user_mask.given();
+  if (plan.has_user_mask) plan.user_mask = reserve_mask(call, workspace);
   plan.faulty = workspace.take<int>(1);
   plan.visible_keys = workspace.take<VisibleKeys>(i64{shape.batch} * shape.q_rows);
   return plan;
@@ -93,18 +97,21 @@ void reserve_work(PlanParams& plan, WorkList work, Workspace& workspace) {
   work.in_storage_order = workspace.take<Item>(items);
   work.heaviest_first = workspace.take<Item>(items);
   work.first_item = workspace.take<int>(runs);
+  if (plan.has_user_mask) work.tile_lists = reserve_tile_lists(plan, work, workspace);
   plan.lists[plan.list_count++] = work;
 }
 
-void launch_plan(const Launcher& launcher, PlanParams& plan) {
+void launch_plan(const Launcher& launcher, const Call& call, PlanParams& plan) {
   const int sms = launcher.usable_sms();
   for (WorkList& work : plan.lists) work.blocks *= sms;
   const Helper& helper = plan.ring_step.given() ? kRingPlan : kPlan;
   const bool prints = launcher.gpu().can_print;
   launcher.launch(helper, prints ? "foveal_plan_documents" : "foveal_plan_documents_silently",
                   {1, kPlanThreads}, &plan);
+  if (plan.has_user_mask && plan.fuses != nullptr) launch_mask_choice(launcher, call, plan);
   launcher.launch(helper, "foveal_plan_work", {std::max(sms, kMaxWorkLists + 1), kPlanThreads},
                   &plan);
+  if (plan.has_user_mask) launch_mask_plan(launcher, call, plan);
 }
 
 }  // namespace foveal::gpu

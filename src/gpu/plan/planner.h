@@ -16,6 +16,6 @@ PlanParams reserve_plan(const Call& call, Workspace& workspace);
 /// Gives a list its memory and adds it. Its `blocks` are those on one SM.
 void reserve_work(PlanParams& plan, WorkList work, Workspace& workspace);
 
-void launch_plan(const Launcher& launcher, PlanParams& plan);
+void launch_plan(const Launcher& launcher, const Call& call, PlanParams& plan);
 
 }  // namespace foveal::gpu

@@ -54,15 +54,15 @@ struct Gaps {
   bool statistics;
 };
 
-/// Adds the keys that a query meets in this ring step to its count. A query that sees no key at all
-/// has its rows filled in its first step.
+/// Adds the keys that a query meets in this ring step to its count. A query that may meet no key at
+/// all has its rows filled in its first step.
 FOVEAL_DEVICE bool meet_keys(const PlanParams& params, int flat_row, int here, int all) {
   const int earlier = params.keys_met[flat_row];
-  params.keys_met[flat_row] = all == 0 ? -1 : earlier + here;
-  if (here > 0) {
-    params.ring_step.carries[flat_row] = {earlier > 0, earlier + here < all, earlier + here == all};
-  }
-  return all == 0 && earlier == 0;
+  const int met = greater(earlier, 0) + here;
+  const bool may_be_last = met == all || params.has_user_mask;
+  params.keys_met[flat_row] = met == 0 && may_be_last ? -1 : met;
+  if (here > 0) params.ring_step.carries[flat_row] = {earlier > 0, met < all, may_be_last};
+  return met == 0 && may_be_last && earlier == 0;
 }
 
 /// Writes one row's intervals.

@@ -119,7 +119,7 @@ class Math {
   FOVEAL_DEVICE void open_item() {
     const Work& work = shared_.queue[item_];
     options_.open(work);
-    options_.fetch_bias(work.tile_begin(0, kTileRows));
+    options_.fetch_bias(options_.upcoming(work, 0));
     q_.open(item_);
   }
 
@@ -148,7 +148,7 @@ class Math {
     await<kLaterGemms>(scores);
     shared_.k.release(step_);
     q_.used(item_, tile == tiles_ - 1);
-    const int next = work.tile_begin(tile + 1, kTileRows);
+    const int next = options_.upcoming(work, tile + 1);
     if constexpr (kOptions.raw) {
       if constexpr (kFirst) top_dots_[0] = top_dots_[1] = -infinity();
       options_.raise_to_dots(scores, top_dots_);

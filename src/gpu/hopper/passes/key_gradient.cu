@@ -68,7 +68,7 @@ class Math {
     if constexpr (kPending && !kMakesDk) finish_dv<1>();
 
     TileStatistics queries(shared_.statistics(step_));
-    options_.select(work, walk.tile(), step_, walk.head());
+    options_.select(work, walk.tile(), step_, walk.head(), walk.listed());
     await<kMakesDk ? 1 : 0>(scores);
     if constexpr (!kMakesDq) k_.used(item, walk.left() == 1);
     differentiate(queries, scores, dp, item, walk);

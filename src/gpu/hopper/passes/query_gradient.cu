@@ -100,7 +100,7 @@ class Math {
     const Work& work = shared_.queue[item_];
     const QueryRow queries[2] = {{params_, work, 0}, {params_, work, 1}};
     options_.open(work);
-    options_.fetch_bias(work.tile_begin(0, kTileRows));
+    options_.fetch_bias(options_.upcoming(work, 0));
     if constexpr (kWritesStatistics) {
       float lse[2];
       float dlse[2];
@@ -169,7 +169,7 @@ class Math {
     }
 
     options_.select(work, tile, step_);
-    const auto fetch_next_bias = [&, next = work.tile_begin(tile + 1, kTileRows)] {
+    const auto fetch_next_bias = [&, next = options_.upcoming(work, tile + 1)] {
       if (tile + 1 < tiles_) options_.fetch_bias(next);
     };
     await<1>(scores);

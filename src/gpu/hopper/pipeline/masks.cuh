@@ -30,6 +30,27 @@ struct TileMask {
   }
 };
 
+/// Rows past the item's end are never stored. Unless their scores are summed with other rows',
+/// they borrow the last row's intervals and cost nothing extra.
+constexpr bool kHidesSpareRows = kPass == Pass::dq_dk_dv || kPass == Pass::dbias;
+
+/// Converts streamed rows to a range of this thread's columns, counted from streamed row `first`.
+FOVEAL_DEVICE Interval own_columns(const Params& params, Interval rows, int first) {
+  const auto before = [&](int row) {
+    const u32 column = static_cast<u32>(greater(row - first, 0))
+                       << (kTiling.queries_resident() ? 0 : params.fold_log2);
+    const int rest = static_cast<int>(column % 8) - thread_column();
+    return static_cast<int>(column / 8 * 2) + clamped(rest, 0, 2);
+  };
+  return {before(rows.begin), before(rows.end)};
+}
+
+/// Bit i is set if the range holds first + i.
+FOVEAL_DEVICE u32 column_bits(Interval columns, int first) {
+  const auto from = [&](int i) { return __funnelshift_lc(0, ~0U, greater(i - first, 0)); };
+  return from(columns.begin) & ~from(columns.end);
+}
+
 /// The intervals of the thread's two resident rows. While wgmma runs a load takes hundreds of
 /// cycles, so unmasked tiles load nothing, and the intervals stay in registers if there is room.
 class ItemMask {
@@ -59,7 +80,7 @@ class ItemMask {
     if (kInRegisters && !has_kept_) {
       FOVEAL_UNROLL
       for (int half = 0; half < 2; ++half) {
-        mask.visible[half] = bits(rows_[half], tile * Accumulator<kTileRows>::kPerRow);
+        mask.visible[half] = column_bits(rows_[half], tile * Accumulator<kTileRows>::kPerRow);
       }
       return mask;
     }
@@ -70,7 +91,7 @@ class ItemMask {
       load(params, work, rows, kept);
       FOVEAL_UNROLL
       for (int half = 0; half < 2; ++half) {
-        const u32 more = bits(own_columns(params, rows[half], first), 0);
+        const u32 more = column_bits(own_columns(params, rows[half], first), 0);
         mask.visible[half] = kept ? mask.visible[half] | more : more;
       }
     };
@@ -82,9 +103,6 @@ class ItemMask {
  private:
   static constexpr bool kByQueries = kTiling.queries_resident();
   static constexpr bool kInRegisters = (kPass != Pass::dq_dk_dv && !kFp8Values) || kDim <= 64;
-  /// Rows past the item's end are never stored. Unless their scores are summed with other rows',
-  /// they borrow the last row's intervals and cost nothing extra.
-  static constexpr bool kHidesSpareRows = kPass == Pass::dq_dk_dv || kPass == Pass::dbias;
 
   FOVEAL_DEVICE static void load(const Params& params, const Work& work, Interval (&rows)[2],
                                  bool kept = false) {
@@ -102,22 +120,6 @@ class ItemMask {
       if (!kHidesSpareRows || row < work.rows) ends = __ldg(reinterpret_cast<const int2*>(source));
       rows[half] = {ends.x, ends.y};
     }
-  }
-
-  /// Converts streamed rows to a range of this thread's columns, counted from streamed row `first`.
-  FOVEAL_DEVICE static Interval own_columns(const Params& params, Interval rows, int first) {
-    const auto before = [&](int row) {
-      const u32 column = static_cast<u32>(greater(row - first, 0))
-                         << (kByQueries ? 0 : params.fold_log2);
-      const int rest = static_cast<int>(column % 8) - thread_column();
-      return static_cast<int>(column / 8 * 2) + clamped(rest, 0, 2);
-    };
-    return {before(rows.begin), before(rows.end)};
-  }
-
-  FOVEAL_DEVICE static u32 bits(Interval columns, int first) {
-    const auto from = [&](int i) { return __funnelshift_lc(0, ~0U, greater(i - first, 0)); };
-    return from(columns.begin) & ~from(columns.end);
   }
 
   Interval rows_[2];

@@ -112,13 +112,20 @@ class QueryWalk {
         direction_(uniform(work.in_tail && !params.deterministic ? 1 : -1)),
         left_(tiles_ * (params.heads_per_item >> params.fold_log2)),
         tile_(direction_ > 0 ? 0 : tiles_ - 1),
-        head_(uniform(work.head)) {}
+        head_(uniform(work.head)) {
+    list_.open(params, work, tile_);
+  }
 
   [[nodiscard]] FOVEAL_DEVICE int left() const { return left_; }
   [[nodiscard]] FOVEAL_DEVICE int tile() const { return tile_; }
   [[nodiscard]] FOVEAL_DEVICE int head() const { return head_; }
+  [[nodiscard]] FOVEAL_DEVICE ListedTile listed() const {
+    return kListsTiles ? list_.loaded(tile_, tokens()) : ListedTile{};
+  }
   [[nodiscard]] FOVEAL_DEVICE int row(int ahead = 0) const {
-    return begin_ + (tile_ + ahead * direction_) * (kTileRows >> params_.fold_log2);
+    const int tile = tile_ + ahead * direction_;
+    if constexpr (!kListsTiles) return begin_ + tile * tokens();
+    return (ahead == 0 ? listed() : list_.list().at(clamped(tile, 0, tiles_ - 1), tokens())).row();
   }
 
   [[nodiscard]] FOVEAL_DEVICE QueryTile place() const {
@@ -133,10 +140,14 @@ class QueryWalk {
       tile_ -= direction_ * tiles_;
       head_ += 1 << params_.fold_log2;
     }
+    list_.load(tile_);
   }
 
  private:
+  [[nodiscard]] FOVEAL_DEVICE int tokens() const { return kTileRows >> params_.fold_log2; }
+
   const Params& params_;
+  ListReader list_;
   int tiles_;
   int begin_;
   int batch_begin_;

@@ -89,10 +89,14 @@ FOVEAL_DEVICE void stream_keys(const Params& params, const Pipeline& pipe, const
   constexpr Layout shared{};
   u32 step = 0;
   each_item(shared.queue, [&](u32, const Work& work) {
+    ListReader list;
+    list.open(params, work);
 #pragma unroll 1
     for (int tile = 0; tile < work.tiles; ++tile, ++step) {
       if constexpr (kLeads) shared.queue.report_progress(work.tiles - tile, work.tiles);
-      const int row = work.tile_begin(tile, kTileRows);
+      const int row =
+          kListsTiles ? list.loaded(tile, kTileRows).row() : work.tile_begin(tile, kTileRows);
+      list.load(tile + 1);
       const Origin origin{work.batch, row, work.kv_head};
       const int real_rows = work.streamed_padding - row;
       if constexpr (kLeads) shared.options.fill(params, work, step, row);

@@ -15,6 +15,7 @@ constexpr int kMathWarps = 4 * kWarpgroups;
 constexpr int kTileRows = kTiling.tile_rows;
 constexpr int kThreads = kTiling.threads();
 constexpr bool kFp8Values = kOptions.fp8_values(kTiling);
+constexpr bool kListsTiles = kOptions.mask && kPass != Pass::dbias;
 constexpr int kKeyColumns = kOptions.fp8 ? kDim / 2 : kDim;  ///< Of 16 bits, in a row of Q or K.
 
 // A block's warpgroups share 512 registers per thread index. setmaxnreg gives most to the math.

@@ -5,7 +5,7 @@
 #include "gpu/common/scores.cuh"
 #include "gpu/hopper/pipeline/bias_tile.cuh"
 #include "gpu/hopper/pipeline/columns.cuh"
-#include "gpu/hopper/pipeline/masks.cuh"
+#include "gpu/hopper/pipeline/listed_masks.cuh"
 
 namespace foveal::gpu::hopper {
 
@@ -57,13 +57,14 @@ class TileScores {
         bias_(params, buffers.bias) {}
 
   FOVEAL_DEVICE void open(const Work& work) {
-    item_mask_.open(params_, work);
+    if constexpr (!kOptions.mask) item_mask_.open(params_, work);
+    if constexpr (kByQueries) list_.open(params_, work);
     if constexpr (kHasBias) bias_.open(work);
   }
 
   /// After the item's first GEMM has started.
   FOVEAL_DEVICE void started(const Work& work) {
-    item_mask_.started(params_, work);
+    if constexpr (!kOptions.mask) item_mask_.started(params_, work);
     if constexpr (kOptions.fp8) {
       const float scale = params_.fp8.q.at(work.batch, own_head(work)) *
                           params_.fp8.k.at(work.batch, work.kv_head) * first_factor();
@@ -89,10 +90,29 @@ class TileScores {
     if constexpr (kHasBias) bias_.fetch(first, head);
   }
 
-  /// Moves to a tile. `head` counts only where keys are resident; with ALiBi or decoded operands it
-  /// is the tile's only one.
-  FOVEAL_DEVICE void select(const Work& work, int tile, u32 step, int head = 0) {
-    mask_ = item_mask_.of_tile(params_, work, tile);
+  /// For fetch_bias(), where queries are resident: the first key of the tile that select() will get
+  /// next.
+  [[nodiscard]] FOVEAL_DEVICE int upcoming(const Work& work, int tile) const {
+    if constexpr (!kHasBias) return 0;
+    return kListsTiles ? list_.loaded(tile, kTileRows).row() : work.tile_begin(tile, kTileRows);
+  }
+
+  /// Moves to the item's next tile, where queries are resident.
+  FOVEAL_DEVICE void select(const Work& work, int tile, u32 step) {
+    const ListedTile listed =
+        kListsTiles ? list_.loaded(tile, kTileRows) : ListedTile::with_edges(work.band_begin);
+    list_.load(tile + 1);
+    select(work, tile, step, 0, listed);
+  }
+
+  /// Moves to any tile. `head` counts only where keys are resident; with ALiBi or decoded operands
+  /// it is the tile's only one. `listed` counts only with a UserMask.
+  FOVEAL_DEVICE void select(const Work& work, int tile, u32 step, int head, ListedTile listed) {
+    if constexpr (kOptions.mask) {
+      mask_ = EdgeMask::of(params_, work, listed, head);
+    } else {
+      mask_ = item_mask_.of_tile(params_, work, tile);
+    }
     words_ = word_stages_[step];
     places_ = place_stages_[step];
     if constexpr (kOptions.decoded) {
@@ -102,7 +122,8 @@ class TileScores {
     if constexpr (kOptions.alibi)
       slope_ = __ldg(params_.alibi + (kByQueries ? own_head(work) : head));
     if constexpr (kOptions.alibi && !kListsPlaces) {
-      const int first = work.tile_begin(tile, kTileRows) + thread_column();
+      const int first =
+          (kOptions.mask ? listed.row() : work.tile_begin(tile, kTileRows)) + thread_column();
       FOVEAL_UNROLL
       for (int half = 0; half < 2; ++half) {
         distance_[half] = static_cast<float>(first - static_cast<int>(aligned_row(work, half)));
@@ -265,6 +286,7 @@ class TileScores {
   const WordPipeline word_stages_;
   const WordPipeline place_stages_;
   ItemMask item_mask_;
+  ListReader list_;
   BiasTile bias_;
   u32 row_words_[2] = {};
   u32 own_places_[2] = {};

@@ -84,6 +84,10 @@ class WorkQueue {
     }
     if (lane_index() == 0) work.assign_heads(params, drawn);
     __syncwarp();
+    if constexpr (kListsTiles) {
+      if (lane_index() == 0) work.assign_list(params);
+      __syncwarp();
+    }
     const int tiles = work.tiles;
     __syncwarp();
     return tiles;
@@ -99,11 +103,21 @@ class WorkQueue {
         interval = params.visible_queries + (work.batch * params.shape.k_rows + work.row + row);
       }
       asm volatile("prefetch.global.L1 [%0];" ::"l"(interval));
+      if constexpr (kOptions.mask) warm_spans(params, work, row);
       if constexpr (kOptions.ring && kTiling.queries_resident()) {
         asm volatile("prefetch.global.L1 [%0];" ::"l"(
             params.ring_step.carries + (work.batch * params.shape.q_rows + work.row + row)));
       }
     }
+  }
+
+  FOVEAL_DEVICE static void warm_spans(const Params& params, const Work& work, int row) {
+    constexpr bool kByQueries = kTiling.queries_resident();
+    const Spans& spans = kByQueries ? params.user_mask.queries : params.user_mask.keys;
+    const u32 first = work.batch * (kByQueries ? params.shape.q_rows : params.shape.k_rows);
+    if (spans.count == 0) return;
+    asm volatile(
+        "prefetch.global.L1 [%0];" ::"l"(spans.rows + u64{first + work.row + row} * spans.count));
   }
 
   u32 slots_;

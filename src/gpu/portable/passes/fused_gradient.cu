@@ -32,7 +32,7 @@ FOVEAL_DEVICE void add_to_dq(const Params& params, const Work& work, Cursor curs
   Patch<kTileRows, 32, kTiling.waves> dq;
   gemm_add<kBlockRows>(dq.acc, ds().transposed().from(dq.row()),
                        Tile<kDim>{kLayout.resident_scores}.transposed().from(dq.column()));
-  const int first = work.tile_begin(cursor.tile, kTileRows) + dq.row() + lane_row();
+  const int first = cursor.first(work) + dq.row() + lane_row();
   const int real_rows = stream_end(params, work) - first;
   const u32 index =
       params.statistics_rows.index(work.batch * params.shape.q_rows + first, cursor.head);

@@ -37,6 +37,7 @@ FOVEAL_DEVICE void each_item(const Params& params, Action act) {
       work.tiles = 0;
       if (drawn.item != nullptr) static_cast<Item&>(work) = *drawn.item;
       work.assign_heads(params, drawn);
+      if (kListsTiles && drawn.item != nullptr) work.assign_list(params);
     }
     __syncthreads();
     if (work.tiles == 0) return;
@@ -155,6 +156,17 @@ using ValueResident = Resident<kDimV, kTiling.value_operand_in_registers, kLayou
 struct Cursor {
   int tile;
   int head;  ///< The query head, where keys are resident.
+  u32 word;  ///< Of the tile list, if there is one.
+
+  [[nodiscard]] FOVEAL_DEVICE ListedTile listed(const Work& work) const {
+    if constexpr (!kListsTiles) return ListedTile::with_edges(work.band_begin);
+    return TileList{nullptr, work.granule_log2}.at(tile, kTileRows, word);
+  }
+
+  /// The tile's first streamed row.
+  [[nodiscard]] FOVEAL_DEVICE int first(const Work& work) const {
+    return kListsTiles ? listed(work).row() : work.tile_begin(tile, kTileRows);
+  }
 };
 
 /// A tile's buffers, from one of its rows on.
@@ -240,7 +252,7 @@ FOVEAL_DEVICE void describe_residents(const Params& params, const Work& work) {
 /// Starts copying a streamed tile. The whole block calls this.
 FOVEAL_DEVICE void start_streaming(const Params& params, const Work& work, Cursor cursor,
                                    Streamed target) {
-  const int first = work.tile_begin(cursor.tile, kTileRows);
+  const int first = cursor.first(work);
   const int real_rows = stream_end(params, work) - first;
   const u32 batch = work.batch;
   const u32 head = kByQueries ? work.kv_head : cursor.head;
@@ -279,12 +291,14 @@ FOVEAL_DEVICE void start_streaming(const Params& params, const Work& work, Curso
 template <class Action>
 FOVEAL_DEVICE void each_tile(const Params& params, const Work& work, Action act) {
   const int tiles = work.tiles;
-  const auto after = [&](Cursor cursor) -> Cursor {
-    if constexpr (kByQueries) return {cursor.tile + 1, cursor.head};
-    return cursor.tile > 0 ? Cursor{cursor.tile - 1, cursor.head}
-                           : Cursor{tiles - 1, cursor.head + 1};
+  const auto at = [&](int tile, int head) {
+    return Cursor{tile, head, kListsTiles ? work.tile_list(params).word(tile) : 0};
   };
-  Cursor cursor{kByQueries ? 0 : tiles - 1, work.head};
+  const auto after = [&](Cursor cursor) {
+    if constexpr (kByQueries) return at(cursor.tile + 1, cursor.head);
+    return cursor.tile > 0 ? at(cursor.tile - 1, cursor.head) : at(tiles - 1, cursor.head + 1);
+  };
+  Cursor cursor = at(kByQueries ? 0 : tiles - 1, work.head);
   int stage_offset = 0;
   describe_residents(params, work);
   start_streaming(params, work, cursor, {0});

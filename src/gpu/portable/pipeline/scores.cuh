@@ -3,66 +3,15 @@
 #pragma once
 
 #include "gpu/common/scores.cuh"
-#include "gpu/portable/pipeline/rows.cuh"
+#include "gpu/portable/pipeline/masks.cuh"
 
 namespace foveal::gpu::portable {
-
-using Scores = Accumulator<kWaveRows, kStepRows>;
-
-/// One bit for each score that the thread holds.
-class Mask {
- public:
-  FOVEAL_DEVICE Mask(const Work& work, int tile, int first_row)
-      : needed_(tile < work.clear_tiles.begin || tile >= work.clear_tiles.end) {
-    FOVEAL_UNROLL
-    for (u32& row : visible_) row = ~0U;
-    if (!needed_) return;
-    const int first = work.tile_begin(tile, kTileRows) + first_row;
-    u32 any = 0;
-    FOVEAL_UNROLL
-    for (int r = 0; r < kOwnRows; ++r) {
-      if constexpr (kByQueries) {
-        const VisibleKeys& keys = shared_at<VisibleKeys>(kLayout.intervals)[block_row(r)];
-        visible_[r] = bits(keys.band, first) | (work.kept_tiles > 0 ? bits(keys.kept, first) : 0);
-      } else {
-        visible_[r] = bits(shared_at<Interval>(kLayout.intervals)[block_row(r)], first);
-      }
-      any |= visible_[r];
-    }
-    hides_all_ = !any_lane(any != 0);
-  }
-
-  /// Of the whole wave's scores.
-  [[nodiscard]] FOVEAL_DEVICE bool hides_all() const { return hides_all_; }
-
-  [[nodiscard]] FOVEAL_DEVICE bool shows(int r, int i) const {
-    return (visible_[r] & (1U << i)) != 0;
-  }
-
-  FOVEAL_DEVICE void fill_hidden(Scores& scores, float value) const {
-    if (needed_) scores.each([&](float& x, int r, int i) { x = shows(r, i) ? x : value; });
-  }
-
- private:
-  static_assert(Scores::kPerRow < 32);
-
-  FOVEAL_DEVICE static u32 bits(Interval rows, int first) {
-    const auto below = [&](int row) {
-      return 1U << columns_below(clamped(row - first, 0, kStepRows));
-    };
-    return below(rows.end) - below(rows.begin);
-  }
-
-  bool needed_;
-  bool hides_all_ = false;
-  u32 visible_[kOwnRows];
-};
 
 /// A thread's view of the scores of kStepRows streamed rows.
 class Step {
  public:
   FOVEAL_DEVICE Step(const Params& params, const Work& work, Cursor cursor, Streamed streamed)
-      : mask(work, cursor.tile, streamed.row),
+      : mask(params, work, cursor, streamed.row),
         params_(params),
         columns_(streamed.terms() + lane_column()) {
     // A fold has at most 8 heads, so a thread's rows share theirs.

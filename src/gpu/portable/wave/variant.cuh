@@ -11,6 +11,7 @@ constexpr Options kOptions{FOVEAL_OPTIONS};
 constexpr Layout kLayout(kTiling, kOptions);
 constexpr Pass kPass = kTiling.pass;
 constexpr bool kByQueries = queries_resident(kPass);
+constexpr bool kListsTiles = kOptions.mask && kPass != Pass::dbias;
 constexpr int kDim = kTiling.dim;
 constexpr int kDimV = kTiling.dim_v;
 constexpr int kWaveRows = kTiling.wave_rows;
