@@ -19,10 +19,11 @@ from foveal import _core
 _TARGETS = ("sm_80", "sm_89", "sm_100", "sm_120", "gfx90a", "gfx942", "gfx950")
 _WITH_HELPERS = ("sm_80", "gfx942")
 _EVERY_OPTION = "-fp16-softcap-alibi-dropout-bias32"
-_WITH_OPTIONS = (
+_OTHERS = (
     "dbias-64x64-fp16-bias",
     f"dk_dv-192x128{_EVERY_OPTION}",
     f"forward-256x256{_EVERY_OPTION}-raw",
+    "dk_dv-576x512-bf16",
 )
 _SOURCES = Path(__file__).parents[1] / "src"
 _CLANG_FLAGS = ("-x", "hip", "--cuda-device-only", "-nogpuinc", "-nogpulib", "-S", "-o-")
@@ -34,7 +35,7 @@ def is_chosen(target: str, variant: str, everything: bool) -> bool:
         return "fp16" not in variant and (everything or target in _WITH_HELPERS)
     if everything:
         return variant.endswith(("-bf16", _EVERY_OPTION))
-    return variant.endswith("-128x128-bf16") or variant in _WITH_OPTIONS
+    return variant.endswith("-128x128-bf16") or variant in _OTHERS
 
 
 def nvidia_complaints(target: str, variant: str) -> list[str]:

@@ -111,6 +111,19 @@ def test_the_tilings_of_each_gpu(on_gpu, gpu, dims):
         on_gpu(gpu, check, each.but(dims=dims), "cpu")
 
 
+WIDE = SHORT.but(queries=packed([70, 1, 20], gap=3), dims=(512, 512))
+
+
+def test_waves_share_the_columns_of_wide_heads(on_gpu):
+    on_gpu("sm_80", check, WIDE, "cpu")
+    on_gpu("gfx942", check, WIDE.but(dims=(520, 264), bias=Bias("1hqk"), **EVERY_SCORE), "cpu")
+
+
+def test_wide_heads_in_a_ring(on_gpu):
+    in_ring_steps = partial(test_ring_steps.check, strategy="p2p", layout="zigzag")
+    on_gpu("sm_80", in_ring_steps, WIDE.but(queries=dense(48)), "cpu", 2)
+
+
 def launched(folder, act):
     before = (folder / "stderr").read_text()
     act()

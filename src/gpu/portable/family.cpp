@@ -16,7 +16,7 @@ class PortableVariant final : public Variant {
     describe(t, target, dtype, "gpu/portable/passes/",
              {static_cast<int>(t.pass), t.dim, t.dim_v, t.waves, t.parts, t.wave_rows, t.tile_rows,
               t.step_rows, t.stages, int{t.score_operand_in_registers},
-              int{t.value_operand_in_registers}, t.blocks});
+              int{t.value_operand_in_registers}, t.blocks, t.slices});
     if (is_fused(pass)) program.file = "gpu/portable/passes/fused_gradient.cu";
     blocks_per_sm = t.blocks;
     dq_layout.columns = dim;

@@ -19,8 +19,11 @@ struct Tiling {
   bool score_operand_in_registers;  ///< The resident one of Q and K,
   bool value_operand_in_registers;  ///< and the resident one of V and dO.
   int blocks;                       ///< How many an SM's registers must hold.
+  int slices = 1;                   ///< This many waves share resident rows, and split the columns.
 
-  [[nodiscard]] FOVEAL_SHARED constexpr int block_rows() const { return waves / parts * wave_rows; }
+  [[nodiscard]] FOVEAL_SHARED constexpr int block_rows() const {
+    return waves / (parts * slices) * wave_rows;
+  }
 };
 
 /// What the score options need of one row, resident or streamed.
@@ -53,6 +56,7 @@ struct Layout {
   int resident_values = 0;  ///< dO or V.
   int ds = 0;               ///< A tile's dS^T in the fused pass,
   int weights = 0;          ///< and its P^T.
+  int partial_sums = 0;     ///< Each wave's share of a step's dot products, with several slices.
   int streamed_scores = 0;
   int streamed_values = 0;
   int streamed_terms = 0;
@@ -73,6 +77,9 @@ struct Layout {
     resident_values = take(stores_values ? rows * pitch_bytes(tiling.dim_v) : 0);
     ds = take(is_fused(pass) ? rows * pitch_bytes(tiling.tile_rows) : 0);
     weights = take(is_fused(pass) ? rows * pitch_bytes(tiling.tile_rows) : 0);
+    const int products = tiling.slices == 1 ? 0 : needs_dp(pass) ? 2 : 1;
+    partial_sums =
+        take(sizeof(float) * products * tiling.waves * tiling.wave_rows * tiling.step_rows);
     streamed_scores = take(tiling.tile_rows * pitch_bytes(tiling.dim));
     streamed_values = take(tiling.tile_rows * pitch_bytes(tiling.dim_v));
     streamed_terms = take(tiling.tile_rows * terms_bytes);

@@ -13,7 +13,7 @@ constexpr bool kRegs = true;
 // Smallest head sizes first. Of a pass's rows for one head size, a target takes the first whose
 // blocks fit its shared memory. docs/portable.md has the reasons.
 // Columns: pass, D, Dv; waves, parts, rows of a wave; rows of a tile and of a step; stages; where
-// the resident operands of scores and of values stay; blocks.
+// the resident operands of scores and of values stay; blocks; slices, if several.
 // clang-format off
 constexpr std::array kNvidiaTilings{
     Tiling{Pass::forward,  64,  64,  4, 1, 32, 64, 64, 2, kShared, kShared, 3},
@@ -56,6 +56,18 @@ constexpr std::array kNvidiaTilings{
     Tiling{Pass::dq_dk_dv, 256, 256, 8, 2, 16, 64, 32, 1, kShared, kShared, 1},
     Tiling{Pass::dbias,    256, 256, 8, 1, 16, 32, 32, 1, kShared, kShared, 1},
     Tiling{Pass::dbias,    256, 256, 8, 1, 16, 16, 16, 1, kShared, kRegs,   1},
+
+    Tiling{Pass::forward,  512, 512, 8, 1, 16, 16, 16, 2, kRegs,   kRegs,   1, 2},
+    Tiling{Pass::dq,       512, 512, 8, 1, 16, 32, 32, 2, kRegs,   kRegs,   1, 4},
+    Tiling{Pass::dq,       512, 512, 8, 1, 16, 16, 16, 2, kRegs,   kRegs,   1, 4},
+    Tiling{Pass::dk_dv,    512, 512, 8, 1, 16, 16, 16, 2, kRegs,   kRegs,   1, 4},
+    Tiling{Pass::dbias,    512, 512, 8, 1, 16, 32, 32, 1, kRegs,   kRegs,   1},
+
+    Tiling{Pass::forward,  576, 512, 8, 1, 16, 16, 16, 2, kRegs,   kRegs,   1, 2},
+    Tiling{Pass::dq,       576, 512, 8, 1, 16, 32, 32, 2, kRegs,   kRegs,   1, 4},
+    Tiling{Pass::dq,       576, 512, 8, 1, 16, 16, 16, 2, kRegs,   kRegs,   1, 4},
+    Tiling{Pass::dk_dv,    576, 512, 8, 1, 16, 16, 16, 2, kRegs,   kRegs,   1, 4},
+    Tiling{Pass::dbias,    576, 512, 8, 1, 16, 32, 32, 1, kRegs,   kRegs,   1},
 };
 
 // AMD's waves have twice the registers or more, but little shared memory and no asynchronous copies.
@@ -79,6 +91,16 @@ constexpr std::array kAmdTilings{
     Tiling{Pass::dq,       256, 256, 4, 1, 16, 32, 32, 1, kRegs,   kRegs,   1},
     Tiling{Pass::dk_dv,    256, 256, 4, 1, 16, 32, 32, 1, kRegs,   kRegs,   1},
     Tiling{Pass::dbias,    256, 256, 8, 1, 16, 32, 32, 1, kRegs,   kRegs,   1},
+
+    Tiling{Pass::forward,  512, 512, 8, 1, 16, 16, 16, 1, kRegs,   kRegs,   1, 2},
+    Tiling{Pass::dq,       512, 512, 8, 1, 16, 16, 16, 1, kRegs,   kRegs,   1, 4},
+    Tiling{Pass::dk_dv,    512, 512, 8, 1, 16, 16, 16, 1, kRegs,   kRegs,   1, 4},
+    Tiling{Pass::dbias,    512, 512, 8, 1, 16, 16, 16, 1, kRegs,   kRegs,   1},
+
+    Tiling{Pass::forward,  576, 512, 8, 1, 16, 16, 16, 1, kRegs,   kRegs,   1, 2},
+    Tiling{Pass::dq,       576, 512, 8, 1, 16, 16, 16, 1, kRegs,   kRegs,   1, 4},
+    Tiling{Pass::dk_dv,    576, 512, 8, 1, 16, 16, 16, 1, kRegs,   kRegs,   1, 4},
+    Tiling{Pass::dbias,    576, 512, 8, 1, 16, 16, 16, 1, kRegs,   kRegs,   1},
 };
 // clang-format on
 
@@ -92,6 +114,7 @@ Tiling with_room_for(Options options, Tiling tiling) {
   if (options.any()) tiling.blocks = std::min(tiling.blocks, 2);
   if ((options.adds() || options.softcap) && tiling.pass != Pass::dbias) {
     tiling.step_rows = std::max(tiling.step_rows / 2, 16);
+    if (tiling.slices > 1) tiling.tile_rows = tiling.step_rows;
   }
   return tiling;
 }

@@ -23,9 +23,44 @@ FOVEAL_DEVICE const Work& post(const Params& params, BiasTerm term, Cover cover)
   return current_work();
 }
 
+/// A left operand that stays in global memory. A term reads each of its elements only once.
+class GlobalRows {
+ public:
+  FOVEAL_DEVICE GlobalRows(const Params& params, const Work& work, const View& view, int columns)
+      : columns_(columns - lane_column()) {
+    FOVEAL_UNROLL
+    for (int r = 0; r < kOwnRows; ++r) {
+      rows_[r] = Place(params, work, block_row(r)).in<Element>(view) + lane_column();
+    }
+  }
+
+  [[nodiscard]] FOVEAL_DEVICE Fragment left(int row, int column) const {
+    Rounded<16> block;
+    block.each_pair([&](u32& pair, int r, int i) {
+      const int step = column + column_step(i);
+      pair = step < columns_ ? __ldg(reinterpret_cast<const u32*>(rows_[r] + step)) : 0;
+    });
+    return block.left(row, 0);
+  }
+
+ private:
+  const Element* rows_[kOwnRows];
+  int columns_;
+};
+
+/// Neither registers nor shared memory hold a block's rows of a wide head.
+template <class Usual>
+FOVEAL_DEVICE auto resident(const Params& params, const Work& work, const View& view, int columns) {
+  if constexpr (kDim > 256) {
+    return GlobalRows(params, work, view, columns);
+  } else {
+    return Usual(params, work, view, columns);
+  }
+}
+
 FOVEAL_DEVICE void add_term(const Params& params, const Work& work, Scores& sum) {
-  const ScoreResident q(params, work, params.q, params.shape.dim);
-  const ValueResident dout(params, work, params.dout, params.shape.dim_v);
+  const auto q = resident<ScoreResident>(params, work, params.q, params.shape.dim);
+  const auto dout = resident<ValueResident>(params, work, params.dout, params.shape.dim_v);
   const ResidentStatistics statistics(params, work);
   each_tile(params, work, [&](Cursor cursor, Streamed keys) {
     const Step step(params, work, cursor, keys);

@@ -4,7 +4,7 @@
 namespace foveal::gpu::portable {
 namespace {
 
-using Output = Accumulator<kWaveRows, kDimV>;
+using Output = Accumulator<kWaveRows, kOwnDimV>;
 
 /// Online softmax with lazy rescaling. Weights are exp2(scale2 * (score - reference)). The
 /// reference is an earlier maximum of the row, updated only when a weight would exceed 2^8.
@@ -98,6 +98,7 @@ FOVEAL_DEVICE void store_results(const Params& params, const Work& work, const S
     query.batch = work.result_batch;
     auto* lse = query.in<float>(params.lse);
     const float earlier = carry_of(params, query).loads ? *lse : -infinity();
+    if constexpr (kSlices > 1) __syncthreads();  // All have read it before any writes it.
     const bool merges = earlier != -infinity();
     const RowTotals totals = softmax.finish(r, merges ? earlier : sink);
     const float factor = kOptions.dropout ? totals.factor * params.gain : totals.factor;
@@ -127,8 +128,7 @@ extern "C" __global__ __launch_bounds__(kThreads, kTiling.blocks) void foveal_fo
     float top_dots[kOwnRows];  // For Options::raw.
     for (float& top : top_dots) top = -infinity();
     each_visible_step(params, work, [&](const Step& step, Streamed keys) {
-      Scores scores;
-      gemm_add<kDim>(scores, q, keys.scores());
+      Scores scores = dots(q, keys);
       if constexpr (kOptions.raw) step.raise_to_dots(scores, top_dots);
       step.to_logits(scores);
       softmax.extend(scores, out);

@@ -6,17 +6,16 @@ namespace foveal::gpu::portable {
 namespace {
 
 FOVEAL_DEVICE void store_dv(const Params& params, const Work& work,
-                            Accumulator<kWaveRows, kDimV>& dv) {
+                            Accumulator<kWaveRows, kOwnDimV>& dv) {
   const float gain = kOptions.dropout ? params.gain : 1.0F;
   store_key_gradient(params, work, dv, gain, params.dv, params.shape.dim_v, wave_origin());
 }
 
 FOVEAL_DEVICE void make_dv(const Params& params, const Work& work) {
   const ScoreResident k(params, work, params.k, params.shape.dim);
-  Accumulator<kWaveRows, kDimV> dv;
+  Accumulator<kWaveRows, kOwnDimV> dv;
   each_visible_step(params, work, [&](const Step& step, Streamed queries) {
-    Scores weights;
-    gemm_add<kDim>(weights, k, queries.scores());
+    Scores weights = dots(k, queries);
     step.weigh(weights, StreamedStatistics{queries});
     step.drop(weights);
     gemm_add<kStepRows>(dv, rounded(weights), queries.values().transposed());
@@ -28,8 +27,8 @@ FOVEAL_DEVICE void make_dv(const Params& params, const Work& work) {
 FOVEAL_DEVICE void make_dk(const Params& params, const Work& work) {
   const ScoreResident k(params, work, params.k, params.shape.dim);
   const ValueResident v(params, work, params.v, params.shape.dim_v);
-  Accumulator<kWaveRows, kDim> dk;
-  Accumulator<kWaveRows, kDimV> dv;
+  Accumulator<kWaveRows, kOwnDim> dk;
+  Accumulator<kWaveRows, kOwnDimV> dv;
   each_visible_step(params, work, [&](const Step& step, Streamed queries) {
     Gradients gradients(step, k, v, queries, StreamedStatistics{queries});
     if constexpr (kPass == Pass::dk_dv) {

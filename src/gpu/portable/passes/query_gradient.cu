@@ -9,7 +9,7 @@ extern "C" __global__ __launch_bounds__(kThreads, kTiling.blocks) void foveal_qu
     const ScoreResident q(params, work, params.q, params.shape.dim);
     const ValueResident dout(params, work, params.dout, params.shape.dim_v);
     const ResidentStatistics statistics(params, work);
-    Accumulator<kWaveRows, kDim> dq;
+    Accumulator<kWaveRows, kOwnDim> dq;
     each_visible_step(params, work, [&](const Step& step, Streamed keys) {
       Gradients gradients(step, q, dout, keys, statistics);
       gemm_add<kStepRows>(dq, rounded(gradients.ds), keys.scores().transposed());

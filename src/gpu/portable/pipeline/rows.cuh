@@ -131,8 +131,9 @@ class Resident {
     } else {
       registers_.each_pair([&](u32& pair, int r, int i) {
         const Place place(params, work, block_row(r));
-        const Element* source = place.in<Element>(view) + lane_column() + column_step(i);
-        const bool real = place.real && column_step(i) < columns - lane_column();
+        const int step = head_column(column_step(i));
+        const Element* source = place.in<Element>(view) + lane_column() + step;
+        const bool real = place.real && step < columns - lane_column();
         pair = real ? __ldg(reinterpret_cast<const u32*>(source)) : 0;
       });
     }
@@ -144,7 +145,7 @@ class Resident {
   }
 
  private:
-  Rounded<kColumns> registers_;
+  Rounded<kColumns / kSlices> registers_;
 };
 
 /// Q or K.

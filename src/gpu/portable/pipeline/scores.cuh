@@ -144,11 +144,12 @@ FOVEAL_DEVICE void each_step(const Params& params, const Work& work, Cursor curs
 }
 
 /// The same over all of an item's tiles, but only for the steps of which the wave sees something.
+/// Slices meet at a barrier in each step, so they skip none.
 template <class Action>
 FOVEAL_DEVICE void each_visible_step(const Params& params, const Work& work, Action act) {
   each_tile(params, work, [&](Cursor cursor, Streamed tile) {
     each_step(params, work, cursor, tile, [&](const Step& step, Streamed part) {
-      if (!step.mask.hides_all()) act(step, part);
+      if (kSlices > 1 || !step.mask.hides_all()) act(step, part);
     });
   });
 }
@@ -184,16 +185,28 @@ struct StreamedStatistics {
   }
 };
 
+/// The dot products of a step.
+FOVEAL_DEVICE Scores dots(const ScoreResident& resident, Streamed streamed) {
+  Scores scores;
+  gemm_add<kOwnDim>(scores, resident, streamed.scores());
+  if constexpr (kSlices > 1) sum_slices(scores);
+  return scores;
+}
+
 /// Both halves of a backward step: the kept weights, and dS.
 struct Gradients {
   Scores weights;
   Scores ds;
 
-  FOVEAL_DEVICE Gradients(const Step& step, const ScoreResident& scores,
-                          const ValueResident& values, Streamed streamed, const auto& statistics) {
-    gemm_add<kDim>(weights, scores, streamed.scores());
-    step.prepare(weights, statistics);
-    gemm_add<kDimV>(ds, values, streamed.values());
+  FOVEAL_DEVICE Gradients(const Step& step, const auto& scores, const auto& values,
+                          Streamed streamed, const auto& statistics) {
+    gemm_add<kOwnDim>(weights, scores, streamed.scores());
+    if constexpr (kSlices == 1) step.prepare(weights, statistics);
+    gemm_add<kOwnDimV>(ds, values, streamed.values());
+    if constexpr (kSlices > 1) {
+      sum_slices(weights, ds);
+      step.prepare(weights, statistics);
+    }
     step.differentiate(weights, ds, statistics);
   }
 };

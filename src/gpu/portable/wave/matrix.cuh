@@ -11,6 +11,8 @@
 namespace foveal::gpu::portable {
 
 constexpr int kThreads = kTiling.waves * kLanes;
+static_assert(kSlices == 1 ||
+              ((kSlices == 2 || kSlices == 4) && kTiling.parts == 1 && kStepRows == kTileRows));
 /// The resident rows of which a thread holds columns.
 constexpr int kOwnRows = kWaveRows / 16 * kLaneRows;
 
@@ -18,7 +20,13 @@ FOVEAL_DEVICE int wave_index() { return thread_index() / kLanes; }
 /// The first of the wave's resident rows.
 FOVEAL_DEVICE int wave_origin() {
   constexpr int kAcross = kTiling.waves / kTiling.parts;
-  return (kTiling.parts > 1 ? wave_index() % kAcross : wave_index()) * kWaveRows;
+  return (kTiling.parts > 1 ? wave_index() % kAcross : wave_index() / kSlices) * kWaveRows;
+}
+/// Where a column of the wave's slice lies in the head. Slices take turns by 16 columns, so that a
+/// wave has the same place in every swizzled line.
+FOVEAL_DEVICE int head_column(int own) {
+  if constexpr (kSlices == 1) return own;
+  return own / 16 * 16 * kSlices + own % 16 + (wave_index() & (kSlices - 1)) * 16;
 }
 /// From the lane's first row of a matrix to its r-th.
 FOVEAL_DEVICE constexpr int row_step(int r) { return r * (16 / kLaneRows); }
@@ -100,7 +108,7 @@ struct RowSource {
   bool real;
 };
 
-/// 16-bit rows in shared memory, or their transpose.
+/// 16-bit rows in shared memory, or their transpose. As an operand, it is the wave's slice.
 template <int kColumns, bool kTransposed = false>
 struct Tile {
   Corner<kColumns> corner;
@@ -112,12 +120,17 @@ struct Tile {
     return {kTransposed ? corner.from(column, row) : corner.from(row, column)};
   }
 
+  [[nodiscard]] FOVEAL_DEVICE Corner<kColumns> block(int row, int column) const {
+    return kTransposed ? corner.from(column, head_column(row))
+                       : corner.from(row, head_column(column));
+  }
+
   [[nodiscard]] FOVEAL_DEVICE Fragment left(int row, int column) const {
-    return load_fragment<Operand::left, kTransposed>(from(row, column).corner);
+    return load_fragment<Operand::left, kTransposed>(block(row, column));
   }
 
   [[nodiscard]] FOVEAL_DEVICE Fragment right(int row, int column) const {
-    return load_fragment<Operand::right, kTransposed>(from(row, column).corner);
+    return load_fragment<Operand::right, kTransposed>(block(row, column));
   }
 
   /// By one wave.
@@ -167,6 +180,38 @@ FOVEAL_DEVICE void gemm_add(Accumulator<kRows, kColumns>& acc, const Left& left,
   }
 }
 
+/// Adds up the slices' shares of some products. Every slice gets the same bits. The whole block
+/// calls this, at most once for a tile.
+template <class... Products>
+FOVEAL_DEVICE void sum_slices(Products&... products) {
+  const auto each_quad = [&](auto act) {
+    float4* place = shared_at<float4>(kLayout.partial_sums);
+    const auto of = [&](auto& acc) {
+      acc.each([&](float& x, int, int i) {
+        if (i % 4 != 0) return;
+        act(&x, place);
+        place += kThreads;
+      });
+    };
+    (of(products), ...);
+  };
+  each_quad([](float* x, float4* shares) { shares[thread_index()] = {x[0], x[1], x[2], x[3]}; });
+  __syncthreads();
+  // As a tree, whose additions differ between slices only in the order of their two terms.
+  each_quad([](float* x, const float4* shares) {
+    const auto other = [&](int bits) { return shares[thread_index() ^ bits * kLanes]; };
+    const auto plus = [](float4 a, float4 b) {
+      return float4{a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w};
+    };
+    float4 sum = plus({x[0], x[1], x[2], x[3]}, other(1));
+    if constexpr (kSlices == 4) sum = plus(sum, plus(other(2), other(3)));
+    x[0] = sum.x;
+    x[1] = sum.y;
+    x[2] = sum.z;
+    x[3] = sum.w;
+  });
+}
+
 /// Writes the first `columns` of the thread's r-th row, times `factor`. The whole wave calls this.
 template <int kRows, int kColumns>
 FOVEAL_DEVICE void store_row(Accumulator<kRows, kColumns>& acc, int r, float factor, Element* row,
@@ -175,7 +220,7 @@ FOVEAL_DEVICE void store_row(Accumulator<kRows, kColumns>& acc, int r, float fac
   for (int i = 0; i < kColumns / 4; i += 4) {
     uint2 pairs{pack(acc.at(r, i) * factor, acc.at(r, i + 1) * factor),
                 pack(acc.at(r, i + 2) * factor, acc.at(r, i + 3) * factor)};
-    const int column = 4 * i + make_adjacent(pairs);
+    const int column = head_column(4 * i) + make_adjacent(pairs);
     if (column < columns) *reinterpret_cast<uint2*>(row + column) = pairs;
   }
 }
@@ -185,8 +230,9 @@ template <int kRows, int kColumns, class Action>
 FOVEAL_DEVICE void each_pair_of(Accumulator<kRows, kColumns>& acc, int r, int columns, Action act) {
   FOVEAL_UNROLL
   for (int i = 0; i < kColumns / 4; i += 2) {
-    if (column_step(i) >= columns - lane_column()) return;
-    act(acc.at(r, i), acc.at(r, i + 1), column_step(i));
+    const int step = head_column(column_step(i));
+    if (step >= columns - lane_column()) return;
+    act(acc.at(r, i), acc.at(r, i + 1), step);
   }
 }
 

@@ -14,6 +14,9 @@ constexpr bool kByQueries = queries_resident(kPass);
 constexpr bool kListsTiles = kOptions.mask && kPass != Pass::dbias;
 constexpr int kDim = kTiling.dim;
 constexpr int kDimV = kTiling.dim_v;
+constexpr int kSlices = kTiling.slices;
+constexpr int kOwnDim = kDim / kSlices;  ///< The columns of a wave's slice.
+constexpr int kOwnDimV = kDimV / kSlices;
 constexpr int kWaveRows = kTiling.wave_rows;
 constexpr int kBlockRows = kTiling.block_rows();
 constexpr int kTileRows = kTiling.tile_rows;
