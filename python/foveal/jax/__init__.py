@@ -2,6 +2,7 @@
 
 from foveal import _moved
 from foveal._arguments import Spans
+from foveal.jax import masks
 from foveal.jax._attention import Stats, attention
 from foveal.jax._context_parallel.context import ContextParallel
 from foveal.jax._dot_product import dot_product_attention
@@ -21,6 +22,7 @@ __all__ = [
     "attention",
     "clip_factors",
     "dot_product_attention",
+    "masks",
     "matmul_reduce_scatter",
     "qk_clip",
 ]

@@ -2,6 +2,7 @@
 
 from foveal import _moved
 from foveal._arguments import Spans
+from foveal.torch import masks
 from foveal.torch._attention import Stats, attention
 from foveal.torch._context_parallel.context import ContextParallel
 from foveal.torch._functional import scaled_dot_product_attention, varlen_attn
@@ -20,6 +21,7 @@ __all__ = [
     "all_gather_matmul",
     "attention",
     "clip_factors",
+    "masks",
     "matmul_reduce_scatter",
     "route_attention",
     "scaled_dot_product_attention",
