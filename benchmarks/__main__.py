@@ -4,6 +4,7 @@ Suites:
   models     the attention layers of well-known models (the default with a GPU)
   breadth    other ordinary shapes: odd head sizes and groups, softcap, cross-attention
   small      short sequences and decoding, against scaled_dot_product_attention
+  masks      trees, image spans, block diffusion and boolean masks
   random     realistic shapes from a seeded generator
   sweep      other lengths, head groups, windows and packs
   overheads  the cost of `sink` and `return_stats`, workspace and host time

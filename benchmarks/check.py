@@ -78,6 +78,9 @@ def _reference(problem: Problem, kv_head: int, start: int, sink: bool) -> dict[s
             scores, slope = workload.softcap * tanh, 1 - tanh.square()
         # Within the batch row.
         query, key = torch.arange(top, top + len(hidden), device=q.device) % length, index % length
+        if problem.mask:
+            heads = torch.arange(group, device=q.device) + kv_head * group
+            hidden = hidden | ~problem.mask.visible(heads, query, key)
         if bias is not None:
             scores += bias[:, query[:, None], key]
         scores.masked_fill_(hidden, -torch.inf)
@@ -131,7 +134,7 @@ class Checker:
         self._tolerance = tolerance or _TOLERANCE[problem.q.dtype]
         self._kv_heads = sorted({0, workload.kv_heads - 1})
         self._start = 0
-        if workload.causal:
+        if workload.causal and not workload.mask:  # A tree's last rows miss most of its keys.
             first, end = key_intervals(workload)
             scores_from_row = (end - first).flip(0).cumsum(0) * workload.heads // workload.kv_heads
             self._start = int((scores_from_row > _MAX_SCORES).sum())

@@ -14,12 +14,14 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 from .flex import flex
+from .masks import Masked, listed
 from .problem import DROPOUT_SEED, Attention, Problem, RefusedError, key_intervals
 
 Contender = Callable[[Problem], Attention]
 
 _FA3_MODULE = "flash_attn_interface"
 _NOT_REPEATABLE = "PyTorch's call has no deterministic option"
+_NO_MASK = "is not run with a general mask"
 
 
 def foveal_with(problem: Problem, *, sink: bool, stats: bool, **more: Any) -> Attention:
@@ -37,6 +39,8 @@ def foveal_with(problem: Problem, *, sink: bool, stats: bool, **more: Any) -> At
         "deterministic": workload.deterministic,
         **more,
     }
+    if problem.mask:
+        options["mask"] = problem.mask.argument
     if workload.dropout:
         options |= {"dropout": workload.dropout, "seed": DROPOUT_SEED}
 
@@ -59,6 +63,8 @@ def _sdpa_with(
     problem: Problem, backend: SDPBackend | None, mask: Tensor | None = None
 ) -> Attention:
     workload = problem.workload
+    if workload.mask:
+        raise RefusedError(_NO_MASK)
     if workload.bias:
         raise RefusedError("is not run with a bias")
     if workload.softcap:
@@ -106,6 +112,8 @@ def sdpa(problem: Problem) -> Attention:
 
 def fa2(problem: Problem) -> Attention:
     workload = problem.workload
+    if workload.mask:
+        raise RefusedError(_NO_MASK)
     if workload.bias:
         raise RefusedError("has no bias")
     if workload.softcap:
@@ -151,6 +159,8 @@ def _flash_attention(problem: Problem, module_name: str, **options: Any) -> Call
         options["window_size"] = (workload.window, 0)
     if workload.softcap:
         options["softcap"] = workload.softcap
+    if workload.packed and workload.mask:  # The mask holds the documents.
+        return lambda: function(problem.q[None], problem.k[None], problem.v[None], **options)
     if workload.packed:
         function = module.flash_attn_varlen_func
         options["cu_seqlens_q"] = options["cu_seqlens_k"] = problem.cu_seqlens
@@ -159,8 +169,35 @@ def _flash_attention(problem: Problem, module_name: str, **options: Any) -> Call
 
 
 def fa3(problem: Problem) -> Attention:
+    if problem.mask:
+        raise RefusedError(_NO_MASK)
     call = _flash_attention(problem, _FA3_MODULE)
     return Attention(problem, lambda: {"out": call()})
+
+
+def _fa4_mask(mask: Masked, dim: int) -> dict[str, Any]:
+    """FA4's `mask_mod`, with lists of the tiles that its Hopper kernels use."""
+    cutlass, cute, utils, sparsity = map(
+        importlib.import_module,
+        ("cutlass", "cutlass.cute", "flash_attn.cute.utils", "flash_attn.cute.block_sparsity"),
+    )
+    rule = mask.rule
+
+    def mask_mod(batch: Any, head: Any, query: Any, key: Any, lengths: Any, tables: Any) -> Any:
+        return utils.scalar_to_ssa(rule(tables, head[0], query[0], key[0]), cutlass.Boolean)
+
+    def lists(width: int, by_key: bool) -> Any:
+        partly, whole = (x.mT if by_key else x for x in mask.tiles(128, width))
+        return sparsity.BlockSparseTensorsTorch(
+            *listed(partly), *listed(whole), block_size=(128, width)
+        )
+
+    return {
+        "mask_mod": cute.jit(mask_mod),
+        "aux_tensors": mask.tables,
+        "block_sparse_tensors": lists(128 if dim <= 128 else 80, by_key=False),
+        "block_sparse_tensors_bwd": lists(128 if dim <= 128 else 64, by_key=True),
+    }
 
 
 def fa4(problem: Problem) -> Attention:
@@ -173,7 +210,10 @@ def fa4(problem: Problem) -> Attention:
     # FA4 reads this on import. Its disk cache is how the workers' kernels reach the timed run.
     os.environ.setdefault("FLASH_ATTENTION_CUTE_DSL_CACHE_ENABLED", "1")
     sink = problem.sink if workload.sink else None
-    call = _flash_attention(problem, "flash_attn.cute", learnable_sink=sink)
+    mask = _fa4_mask(problem.mask, workload.dim) if problem.mask else {}
+    call = _flash_attention(problem, "flash_attn.cute", learnable_sink=sink, **mask)
+    if mask and workload.packed:
+        return Attention(problem, lambda: {"out": call()[0].squeeze(0)}, workload.sink)
     return Attention(problem, lambda: {"out": call()[0]}, workload.sink)
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .masks import Masked, listed
 from .problem import Attention, Problem, RefusedError, key_intervals
 from .workloads import Workload
 
@@ -31,8 +32,6 @@ def _mask_function(workload: Workload, first: Tensor, end: Tensor) -> Callable[.
 
 def block_mask(workload: Workload, device: str) -> Any:
     """What `create_block_mask` gives, without its quadratic memory or a compilation of its own."""
-    from torch.nn.attention.flex_attention import BlockMask
-
     length = workload.token_shape[-1]
     first, end = (x[:length].to(device, torch.int32) for x in key_intervals(workload))
     # Interval ends never decrease, so a block's first and last rows speak for all of it.
@@ -41,16 +40,25 @@ def block_mask(workload: Workload, device: str) -> Any:
     touched = (bottom >= first[top, None]) & (top < end[bottom, None])
     full = (top >= first[bottom, None]) & (top + _BLOCK <= end[top, None])
     full &= (top + _BLOCK <= length)[:, None]
+    function = _mask_function(workload, first, end)
+    return _from_tiles((touched & ~full)[None, None], full[None, None], function, length)
 
-    def listed(blocks: Tensor) -> tuple[Tensor, Tensor]:
-        flags = blocks.int()[None, None]
-        return flags.sum(-1).int(), flags.argsort(dim=-1, descending=True, stable=True).int()
+
+def general_block_mask(mask: Masked, length: int) -> Any:
+    rule, tables = mask.rule, mask.tables
+    return _from_tiles(
+        *mask.tiles(_BLOCK, _BLOCK), lambda b, h, query, key: rule(tables, h, query, key), length
+    )
+
+
+def _from_tiles(partly: Tensor, whole: Tensor, function: Callable[..., Tensor], length: int) -> Any:
+    from torch.nn.attention.flex_attention import BlockMask
 
     return BlockMask.from_kv_blocks(
-        *listed(touched & ~full),
-        *listed(full),
+        *listed(partly),
+        *listed(whole),
         BLOCK_SIZE=_BLOCK,
-        mask_mod=_mask_function(workload, first, end),
+        mask_mod=function,
         seq_lengths=(length, length),
     )
 
@@ -111,7 +119,11 @@ def flex(problem: Problem) -> Attention:
     workload = problem.workload
     if workload.dropout:
         raise RefusedError("has no dropout")
-    mask = block_mask(workload, problem.device) if workload.causal or workload.packed else None
+    mask = None
+    if problem.mask:
+        mask = general_block_mask(problem.mask, workload.token_shape[-1])
+    elif workload.causal or workload.packed:
+        mask = block_mask(workload, problem.device)
     sink = problem.sink if workload.sink else None
     tensors = (problem.q, problem.k, problem.v, mask, problem.bias, sink)
     call = functools.partial(_compiled(), *tensors, workload.max_logit, workload.softcap)

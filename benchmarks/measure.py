@@ -98,7 +98,7 @@ def comparison(
     problem: Problem, contenders: dict[str, Contender], rounds: int, unbroken: bool = False
 ) -> Record:
     return {
-        "floor_ms": None if problem.device == "cpu" else problem.workload.floor_ms(),
+        "floor_ms": None if problem.device == "cpu" else problem.floor_ms(),
         "contenders": compare(problem, contenders, rounds, unbroken),
     }
 

@@ -8,6 +8,7 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
+from .masks import Masked
 from .workloads import Workload
 
 DROPOUT_SEED = 1  # Foveal's. It is fixed so that the results can be checked.
@@ -42,6 +43,11 @@ class Problem:
         offsets = [0, *accumulate(workload.lengths)]
         self.cu_seqlens = torch.tensor(offsets, dtype=torch.int32, device=device)
         self.real_rows: Tensor | None = None  # Which rows of a padded batch hold tokens.
+        self.mask = Masked(workload, device) if workload.mask else None
+
+    def floor_ms(self) -> float:
+        batch = 1 if self.workload.packed else len(self.workload.lengths)
+        return self.workload.floor_ms(None if self.mask is None else batch * self.mask.pairs())
 
     def in_foveals_form(self) -> tuple["Problem", dict[str, Tensor]]:
         """The problem as Foveal gets it, and the argument that describes its documents."""

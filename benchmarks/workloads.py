@@ -52,6 +52,7 @@ class Workload:
     segment_ids: bool = False
     # As a padded batch with rows this long. Without `segment_ids`, each holds one document.
     row_length: int | None = None
+    mask: str = ""  # One of `masks.MASKS`.
 
     def __post_init__(self) -> None:
         if self.key_length and (self.packed or self.causal or self.bias or self.dropout):
@@ -60,6 +61,8 @@ class Workload:
             raise ValueError("segment_ids and row_length need a pack")
         if self.row_length and (self.bias or self.dropout):
             raise ValueError("row_length takes no bias or dropout")
+        if self.mask and (self.window is not None or self.key_length or self.row_length):
+            raise ValueError("mask takes no window, key_length or row_length")
 
     @property
     def tokens(self) -> int:
@@ -85,7 +88,7 @@ class Workload:
         return self.tokens * self.heads * self.dim + keys * self.kv_heads * (self.dim + self.dim_v)
 
     def visible_pairs(self) -> int:
-        """How many (query, key) pairs one head scores."""
+        """How many (query, key) pairs one head scores, without `mask`."""
         if not self.causal:
             return sum(length * (self.key_length or length) for length in self.lengths)
         pairs = 0
@@ -94,11 +97,14 @@ class Workload:
             pairs += length * reach - reach * (reach - 1) // 2
         return pairs
 
-    def floor_ms(self) -> float:
-        """The least time of the timed passes in bf16: the larger of arithmetic and traffic."""
+    def floor_ms(self, pairs: float | None = None) -> float:
+        """The least time of the timed passes in bf16: the larger of arithmetic and traffic.
+
+        Under a mask, `pairs` replaces `visible_pairs()`.
+        """
         # Two GEMMs in the forward and five in the backward, four of the seven over `dim`.
         depth = self.dim + self.dim_v if self.forward_only else 4 * self.dim + 3 * self.dim_v
-        flop = 2 * self.visible_pairs() * self.heads * depth
+        flop = 2 * (self.visible_pairs() if pairs is None else pairs) * self.heads * depth
         # Each pass touches q, k, v and out once, and the backward their gradients too.
         touches = 1 if self.forward_only else 3
         traffic = touches * 2 * (self.qkv_elements + self.tokens * self.heads * self.dim_v)
@@ -131,6 +137,7 @@ def _listed(key: str) -> list[Workload]:
             key_length=row.get("kv_seqlen"),
             forward_only=row.get("forward_only", False),
             segment_ids=row.get("segment_ids", False),
+            mask=row.get("mask", ""),
         )
         for row in _DEFINITIONS[key]
     ]
@@ -275,6 +282,7 @@ SUITES: dict[str, Callable[[], list[Workload]]] = {
     "models": model_workloads,
     "breadth": partial(_listed, "breadth"),
     "small": partial(_listed, "small"),
+    "masks": partial(_listed, "masks"),
     "random": random_workloads,
     "sweep": sweep_workloads,
     "overheads": model_workloads,
