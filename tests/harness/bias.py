@@ -5,7 +5,8 @@ import math
 
 import torch
 
-from harness.masks import visible
+from harness.masks import score_shape, visible
+from harness.user_mask import shown
 
 LAYOUTS = ("contiguous", "transposed", "heads_last", "sliced", "every_other_key", "expanded")
 
@@ -22,36 +23,31 @@ class Bias:
     lowest_keys: int = 0  # This many first keys hold the dtype's minimum.
 
 
-def score_shape(case):
-    """[batch, heads, queries, keys], with a pack as a batch of one."""
-    batch, q_rows = (1, *case.queries.shape)[-2:]
-    return batch, case.heads[0], q_rows, case.key_side.shape[-1]
-
-
-def with_four_axes(bias):
-    return bias[(None,) * (4 - bias.ndim)]
-
-
-def _used(case, shape, device):
+def _used(case, mask, shape, device):
     """The elements of a four-axis bias that some visible pair reads."""
-    used = torch.zeros(shape[0], 1, *shape[2:], dtype=torch.bool, device=device)
+    used = torch.zeros(shape, dtype=torch.bool, device=device)
     _, _, q_rows, k_rows = score_shape(case)
     keys = case.key_side.documents()
     for name, (q_start, q_length) in case.queries.documents().items():
         k_start, k_length = keys.get(name, (0, 0))
         if q_length and k_length:
-            seen = visible(case, q_length, k_length, device)
-            part = used[q_start // q_rows % shape[0], 0]
-            for axis, start in enumerate((q_start % q_rows, k_start % k_rows)):
+            seen = visible(case, q_length, k_length, device)[None]
+            batch, starts = q_start // q_rows, (0, q_start % q_rows, k_start % k_rows)
+            if mask is not None:
+                sizes = zip(starts, (case.heads[0], q_length, k_length), strict=True)
+                axes = [torch.arange(x, x + n, device=device) for x, n in sizes]
+                seen = seen & shown(mask, batch, *torch.meshgrid(*axes, indexing="ij"))
+            part = used[batch % shape[0]]
+            for axis, start in enumerate(starts):
                 if part.shape[axis] == 1:
                     seen = seen.any(axis, keepdim=True)
-                else:
+                elif axis:
                     part = part.narrow(axis, start, seen.shape[axis])
             part |= seen
     return used
 
 
-def make_bias(case, generator, device):
+def make_bias(case, mask, generator, device):
     """Normal values, with NaN wherever no visible pair reads them."""
     spec, source = case.bias, generator.device
     dtype = torch.float32 if spec.float32 else case.dtype
@@ -65,9 +61,8 @@ def make_bias(case, generator, device):
         for head in range(shape[1]):
             bias[:, head, head % 3 :: 3] = -math.inf
     bias[..., : spec.lowest_keys] = torch.finfo(dtype).min
-    bias = _arranged(
-        spec.layout, bias.masked_fill_(~_used(case, shape, source), math.nan).to(device)
-    )
+    unused = ~_used(case, mask, shape, device)
+    bias = _arranged(spec.layout, bias.to(device).masked_fill_(unused, math.nan))
     most = 2 + len(case.queries.shape)
     if spec.layout == "expanded":
         return bias.expand(whole)[(0,) * (4 - most)]

@@ -9,6 +9,7 @@ import torch
 
 from harness.bias import Bias, make_bias
 from harness.fp8 import encode
+from harness.user_mask import Mask, make_mask
 
 INDEX_ARRAYS = ("cu_seqlens", "seqlens", "segment_ids")
 
@@ -83,6 +84,7 @@ class Case:
     chunk: int | None = None
     keep_first: int = 0
     align: str = "end"
+    mask: Mask | None = None
     scale: float | None = None
     softcap: float | None = None
     bias: Bias | None = None
@@ -144,6 +146,7 @@ class Inputs:
     alibi: torch.Tensor | None = None
     bias: torch.Tensor | None = None
     fp8: tuple | None = None  # The scales of e4m3 input.
+    mask: tuple | torch.Tensor | None = None  # Spans, or booleans.
 
 
 def statistics_dtype(dtype):
@@ -181,8 +184,10 @@ def make_inputs(case, device):
         inputs.alibi = (case.alibi * torch.logspace(0, -4, heads, 2, dtype=statistics)).to(device)
     if case.dlse:
         inputs.dlse = per_row(q_padding, heads, dtype=statistics)
+    if case.mask is not None:
+        inputs.mask = make_mask(case, device)
     if case.bias is not None:
-        inputs.bias = make_bias(case, generator, device)
+        inputs.bias = make_bias(case, inputs.mask, generator, device)
     if isinstance(case.fp8, str):
         encoded = [encode(x, per_head=case.fp8 == "head") for x in (inputs.q, inputs.k, inputs.v)]
         (inputs.q, inputs.k, inputs.v), inputs.fp8 = zip(*encoded, strict=True)

@@ -42,6 +42,7 @@ def _family(case, fp8=False):
 
 
 def _families(cases, ring_cases):
+    """Without the word "mask"."""
     families = {*map(_family, [*cases, *ring_cases])}
     families |= {f"{_family(case)}-ring" for case in ring_cases}
     # With fp8, the forward has variants of its own, and on e4m3 input so has the backward.
@@ -55,14 +56,20 @@ def _families(cases, ring_cases):
 
 def needed(cases, ring_cases=()):
     """Their variants, and those that serve every head size."""
-    usual = _families(cases, ring_cases)
-    raw = _families(*([x for x in some if x.raw_max_logit] for some in (cases, ring_cases)))
+
+    @cache
+    def families(raw, masked):
+        def fitting(some):
+            return [x for x in some if x.raw_max_logit >= raw and bool(x.mask) == masked]
+
+        return _families(fitting(cases), fitting(ring_cases))
+
     return [
         name
         for name in _core.variants(target())
         if not re.search(r"\dx\d", name)
-        or name.replace("-raw", "").removesuffix("-narrow").partition("-")[2]
-        in (raw if "-raw" in name else usual)
+        or re.sub("-raw|-mask|-narrow", "", name).partition("-")[2]
+        in families("-raw" in name, "-mask" in name)
     ]
 
 

@@ -3,6 +3,16 @@
 import torch
 
 
+def score_shape(case):
+    """[batch, heads, queries, keys], with a pack as a batch of one."""
+    batch, q_rows = (1, *case.queries.shape)[-2:]
+    return batch, case.heads[0], q_rows, case.key_side.shape[-1]
+
+
+def with_four_axes(x):
+    return x[(None,) * (4 - x.ndim)]
+
+
 def positions(case, q_length, k_length, device):
     """Those of a document's queries, as a column, and of its keys."""
     p = torch.arange(q_length, device=device)[:, None]

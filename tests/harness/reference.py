@@ -12,9 +12,9 @@ import math
 import torch
 
 from harness import dropout
-from harness.bias import score_shape, with_four_axes
 from harness.case import statistics_dtype
-from harness.masks import positions, visible
+from harness.masks import positions, score_shape, visible, with_four_axes
+from harness.user_mask import shown
 
 _SCORES_AT_ONCE = {"cpu": 2**18, "cuda": 2**24}
 
@@ -223,6 +223,8 @@ def solve(case, inputs):
             "keep": None,
         }
         at_bias = None
+        if inputs.mask is not None:
+            seen = seen & shown(inputs.mask, *_bias_index(case, q_rows, k_rows, heads))
         if inputs.bias is not None:
             at_bias = _bias_index(case, q_rows, k_rows, heads)
             block["bias"] = inputs.bias.expand(score_shape(case))[at_bias]

@@ -35,8 +35,8 @@ def poisoned(value=math.nan):
         yield
 
 
-def _scales(inputs):
-    return {"fp8": inputs.fp8} if inputs.fp8 else {}
+def _if_given(inputs):
+    return {name: x for name in ("fp8", "mask") if (x := getattr(inputs, name)) is not None}
 
 
 def differentiate(case, inputs, function=attention):
@@ -48,7 +48,7 @@ def differentiate(case, inputs, function=attention):
     q, k, v, *_ = leaves.values()
     if inputs.fp8:
         q.grad_dtype = k.grad_dtype = v.grad_dtype = case.dtype
-    options = {"alibi": inputs.alibi, **_scales(inputs), **inputs.documents, **case.options}
+    options = {"alibi": inputs.alibi, **_if_given(inputs), **inputs.documents, **case.options}
     options["bias"] = leaves.get("dbias", inputs.bias)
     out, stats = function(q, k, v, sink=leaves.get("dsink"), return_stats=True, **options)
     roots = [(out, dout)] + ([] if inputs.dlse is None else [(stats.lse, inputs.dlse)])
@@ -72,7 +72,9 @@ def check(case, device, inputs=None):
     q, k, v, _ = arrange(case.layout, inputs.q, inputs.k, inputs.v, inputs.dout)
     with poisoned(), torch.no_grad():
         scores = {"bias": inputs.bias, "alibi": inputs.alibi, "sink": inputs.sink}
-        again = attention(q, k, v, **scores, **_scales(inputs), **inputs.documents, **case.options)
+        again = attention(
+            q, k, v, **scores, **_if_given(inputs), **inputs.documents, **case.options
+        )
     if not torch.equal(again, results["out"]):
         where = (again != results["out"]).nonzero()
         report = f"{len(where)} elements of out, the first at {where[0].tolist()}"

@@ -13,6 +13,7 @@ from harness import jax_front, torch_front
 from harness.accuracy import assert_accurate
 from harness.case import Case, make_inputs
 from harness.tables import bias as bias_tables
+from harness.tables import masks as mask_tables
 from harness.tables import plain as tables
 from harness.tables import raw_max_logit as raw_tables
 from harness.tables import scores as score_tables
@@ -52,6 +53,18 @@ def test_score_options_and_bias(case):
 )
 def test_raw_max_logit(case, where):
     jax_front.check(case, where)
+
+
+@pytest.mark.mask
+@pytest.mark.parametrize(
+    ("case", "where"),
+    [
+        *on_device("cpu", mask_tables.SMALL[::9]),
+        *on_device("cuda", mask_tables.SMALL[::3] + mask_tables.LARGE[::6]),
+    ],
+)
+def test_mask(case, where):
+    jax_front.check(case.but(layout="contiguous"), where)
 
 
 def with_scores(on):
