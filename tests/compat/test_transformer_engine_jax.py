@@ -35,6 +35,7 @@ LENGTHS = SequenceDescriptor.from_seqlens((QUERIES, KEYS))
 REAL = (QUERIES[:, None, None] > ROW) & (KEYS[:, None, None] > COLUMN)
 CAUSAL, AT_THE_END = COLUMN <= ROW, ROW + (KEYS - QUERIES)[:, None, None] >= COLUMN
 PACKED = {"attn_mask_type": "padding_causal", "qkv_layout": "thd_thd_thd"}
+ZIGZAG, STRIPED = te.ReorderStrategy.DualChunkSwap, te.ReorderStrategy.Striped
 jit = partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0})
 
 
@@ -117,21 +118,63 @@ def test_results_and_gradients(settings, sequences, visible):
     assert_same(partial(module, settings, sequences), partial(dense, visible, settings))
 
 
+def test_max_logits():
+    q, k, v = (x.swapaxes(0, 1) for x in inputs()[:3])
+    layer = DotProductAttention(DIM, HEADS, transpose_batch_sequence=True)
+    out, largest = layer.clone(return_max_logit=True).apply({}, q, k, v)
+    np.testing.assert_array_equal(out, layer.apply({}, q, k, v))
+    scores = np.where(CAUSAL, np.einsum("qbhd,kbhd->bhqk", q, k) * DIM**-0.5, -np.inf)
+    np.testing.assert_allclose(largest, scores.max((0, 2, 3)), rtol=1e-5)
+
+
 @pytest.mark.parametrize(
-    ("settings", "order"),
+    ("strategy", "ranks", "stripe_size", "order"),
     [
-        ({"softmax_type": "learnable"}, [0, 1, 6, 7, 2, 3, 4, 5]),
-        (PACKED | {"context_parallel_strategy": "RING"}, [0, 2, 4, 6, 1, 3, 5, 7]),
+        (ZIGZAG, 1, None, [0, 1, 2]),
+        (ZIGZAG, 3, None, [0, 1, 10, 11, 2, 3, 8, 9, 4, 5, 6, 7]),
+        (STRIPED, 3, None, [0, 3, 1, 4, 2, 5]),
+        (STRIPED, 2, 3, [0, 1, 2, 6, 7, 8, 3, 4, 5, 9, 10, 11]),
     ],
 )
-def test_context_parallelism_takes_load_balanced_tokens(settings, order):
+def test_reordering(strategy, ranks, stripe_size, order):
+    x, arguments = np.arange(len(order))[None], (strategy, ranks, 1, stripe_size)
+    reordered = te.reorder_causal_load_balancing(x, *arguments)
+    assert reordered.tolist() == [order]
+    assert (te.inverse_reorder_causal_load_balancing(reordered, *arguments) == x).all()
+
+
+@pytest.mark.parametrize(
+    ("strategy", "ranks", "stripe_size", "message"),
+    [
+        (ZIGZAG, 4, None, "12 tokens; expected a multiple of 8"),
+        (STRIPED, 2, 4, "12 tokens; expected a multiple of 8"),
+        (ZIGZAG, 2, 1, "stripe_size is 1"),
+        (STRIPED, 2, 0, "stripe_size is 0"),
+        (STRIPED, 0, None, "cp_size is 0"),
+        ("tree", 2, None, "strategy is 'tree'"),
+    ],
+)
+def test_an_impossible_order_is_refused(strategy, ranks, stripe_size, message):
+    with pytest.raises(ValueError, match=message):
+        te.reorder_causal_load_balancing(np.arange(12), strategy, ranks, 0, stripe_size)
+
+
+@pytest.mark.parametrize(
+    ("settings", "strategy"),
+    [
+        ({"softmax_type": "learnable"}, ZIGZAG),
+        (PACKED | {"context_parallel_strategy": "RING"}, STRIPED),
+    ],
+)
+def test_context_parallelism_takes_load_balanced_tokens(settings, strategy):
     is_thd = "qkv_layout" in settings
-    sequences = SequenceDescriptor.from_segment_ids_and_pos(IDS[:, order]) if is_thd else None
+    reorder = partial(te.reorder_causal_load_balancing, strategy=strategy, cp_size=2, seq_dim=1)
+    sequences = SequenceDescriptor.from_segment_ids_and_pos(reorder(IDS)) if is_thd else None
     across = {"context_parallel_axis": "cp", "context_parallel_causal_load_balanced": True}
 
     def reordered(q, k, v, *others):
-        out = module(settings | across, sequences, *(x[:, order] for x in (q, k, v)), *others)
-        return out[:, np.argsort(order)]
+        out = module(settings | across, sequences, *map(reorder, (q, k, v)), *others)
+        return te.inverse_reorder_causal_load_balancing(out, strategy, 2, 1)
 
     mesh = jax.make_mesh((2, 2), ("dp", "cp"), (AxisType.Auto,) * 2, devices=jax.devices("cpu"))
     with jax.set_mesh(mesh):

@@ -1,6 +1,6 @@
 """Stand-ins for the attention of `transformer_engine.jax`. docs/jax.md lists the differences.
 
-They follow the source of Transformer Engine 2.20 (in development), and have not been run beside it.
+They follow the source of Transformer Engine 2.21, and have not been run beside it.
 """
 
 from foveal.compat.transformer_engine_jax._fused import fused_attn
@@ -10,8 +10,13 @@ from foveal.compat.transformer_engine_jax._kinds import (
     AttnSoftmaxType,
     CPStrategy,
     QKVLayout,
+    ReorderStrategy,
 )
 from foveal.compat.transformer_engine_jax._module import DotProductAttention
+from foveal.compat.transformer_engine_jax._reorder import (
+    inverse_reorder_causal_load_balancing,
+    reorder_causal_load_balancing,
+)
 from foveal.compat.transformer_engine_jax._sequences import SequenceDescriptor
 
 __all__ = [
@@ -21,6 +26,9 @@ __all__ = [
     "CPStrategy",
     "DotProductAttention",
     "QKVLayout",
+    "ReorderStrategy",
     "SequenceDescriptor",
     "fused_attn",
+    "inverse_reorder_causal_load_balancing",
+    "reorder_causal_load_balancing",
 ]

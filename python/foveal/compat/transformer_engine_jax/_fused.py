@@ -50,8 +50,10 @@ def fused_attn(
     score_mod_bprop: object = None,
     score_mod_tensors: object = None,
     score_mod_bprop_tensors: object = None,
-) -> Array:
-    """Transformer Engine's function of this name, on Foveal's kernels. Returns `[B, Sq, H, Dv]`.
+    return_max_logit: bool = False,
+) -> Any:
+    """Transformer Engine's function of this name, on Foveal's kernels. Returns `[B, Sq, H, Dv]`,
+    or with `return_max_logit` a pair of that and each head's largest score.
 
     A pack may hold any number of segments, whatever `max_segments_per_seq` says.
     """
@@ -96,7 +98,7 @@ def fused_attn(
 
     dropout = dropout_probability if is_training else 0.0
     with also_named(context_checkpoint_name):
-        out: Array = attention(
+        result: Any = attention(
             q,
             k,
             v,
@@ -110,8 +112,9 @@ def fused_attn(
             dropout=dropout,
             seed=_first_key(seed) if dropout and seed is not None else None,
             cp=cp,
+            return_stats=return_max_logit,
         )
-    return out
+    return (result[0], result[1].max_logit) if return_max_logit else result
 
 
 def _unpacked(qkv: Sequence[Array], layout: str) -> list[Array]:

@@ -1,4 +1,4 @@
-"""The enumerations that `fused_attn` takes. A member's value is what the Flax module calls it."""
+"""The enumerations that the functions take. A member's value is what the Flax module calls it."""
 
 from enum import Enum
 from typing import TypeVar
@@ -41,6 +41,11 @@ class CPStrategy(Enum):
     DEFAULT = "default"
     ALL_GATHER = "all_gather"
     RING = "ring"
+
+
+class ReorderStrategy(Enum):
+    DualChunkSwap = "dual_chunk_swap"
+    Striped = "striped"
 
 
 _Kind = TypeVar("_Kind", bound=Enum)

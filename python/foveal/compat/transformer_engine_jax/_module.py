@@ -49,6 +49,7 @@ class DotProductAttention(linen.Module):
     softmax_type: Any = "vanilla"
     score_mod: object = None
     score_mod_bprop: object = None
+    return_max_logit: bool = False
 
     @linen.compact
     def __call__(
@@ -63,7 +64,7 @@ class DotProductAttention(linen.Module):
         mask: SequenceDescriptor | Array | None = None,
         score_mod_tensors: object = None,
         score_mod_bprop_tensors: object = None,
-    ) -> Array:
+    ) -> Any:
         if mask is not None and sequence_descriptor is not None:
             raise ValueError("mask is given beside sequence_descriptor; expected only one of them")
         if self.dtype is not None and query.dtype != self.dtype:
@@ -79,7 +80,7 @@ class DotProductAttention(linen.Module):
             offset = _SoftmaxOffset(query.shape[-2], name="_FusedDotProductAttention_0")()
         drops = self.attention_dropout > 0 and not deterministic
         bias_type: Any = self.attn_bias_type or ("no_bias" if bias is None else "post_scale_bias")
-        out = fused_attn(
+        result = fused_attn(
             qkv,
             None if bias is None else bias.astype(query.dtype),
             sequence_descriptor if mask is None else mask,
@@ -101,5 +102,10 @@ class DotProductAttention(linen.Module):
             score_mod_bprop=self.score_mod_bprop,
             score_mod_tensors=score_mod_tensors,
             score_mod_bprop_tensors=score_mod_bprop_tensors,
+            return_max_logit=self.return_max_logit,
         )
-        return out.swapaxes(0, 1) if self.transpose_batch_sequence else out
+        if not self.transpose_batch_sequence:
+            return result
+        if self.return_max_logit:
+            return result[0].swapaxes(0, 1), result[1]
+        return result.swapaxes(0, 1)
