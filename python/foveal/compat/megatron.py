@@ -1,12 +1,14 @@
-"""A module for Megatron-Core's `core_attention` slot. docs/switching.md shows how to put it in.
+"""A module for Megatron-Core's `core_attention` slot, and `with_foveal`, which puts it in.
 
-Megatron-Core is imported only for what it alone knows: its generators, groups and checkpoints.
+Megatron-Core is imported only for what it alone knows: its classes, generators, groups and
+checkpoints. Tested with Megatron-Core 0.21.
 """
 
+import dataclasses
 import enum
 import importlib
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -14,7 +16,7 @@ from torch import Tensor
 from foveal.compat import transformer_engine
 from foveal.compat.transformer_engine._arguments import choose
 
-__all__ = ["DotProductAttention"]
+__all__ = ["DotProductAttention", "with_foveal"]
 
 _UNSUPPORTED = ("fp8_dot_product_attention", "fp8_multi_head_attention", "batch_invariant_mode")
 _ARRAYS = ("cu_seqlens_q", "cu_seqlens_kv", "cu_seqlens_q_padded", "cu_seqlens_kv_padded")
@@ -23,6 +25,7 @@ _PACKED_MASK_TYPES = {
     "causal": "padding_causal",
     "causal_bottom_right": "padding_causal_bottom_right",
 }
+_Spec = TypeVar("_Spec")
 
 
 class DotProductAttention(transformer_engine.DotProductAttention):
@@ -180,6 +183,36 @@ class DotProductAttention(transformer_engine.DotProductAttention):
             tp_group=self.tp_group,
             dp_cp_group=(metadata or {}).get("dp_cp_group"),
         )
+
+
+def with_foveal(spec: _Spec) -> _Spec:
+    """A copy of a layer's, block's or stack's specification, with Foveal in the place of Megatron's
+    and Transformer Engine's dot-product attention. Other kinds of attention stay."""
+    replaceable = (
+        _megatron("transformer.dot_product_attention").DotProductAttention,
+        _megatron("extensions.transformer_engine").TEDotProductAttention,
+        DotProductAttention,
+    )
+    slots = []
+
+    def convert(part: Any, name: str = "") -> Any:
+        if name in ("core_attention", "module") and any(part is kind for kind in replaceable):
+            slots.append(name)
+            return DotProductAttention
+        if isinstance(part, list):
+            return [*map(convert, part)]
+        if isinstance(part, type) or not dataclasses.is_dataclass(part):
+            return part
+        names = (field.name for field in dataclasses.fields(part) if field.init)
+        return dataclasses.replace(part, **{n: convert(getattr(part, n), n) for n in names})
+
+    converted: _Spec = convert(spec)
+    if not slots:
+        raise ValueError(
+            f"spec is {spec!r:.80}; expected a specification in which some core_attention is "
+            "Megatron's DotProductAttention or TEDotProductAttention"
+        )
+    return converted
 
 
 def _megatron(module: str) -> Any:

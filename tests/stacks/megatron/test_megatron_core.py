@@ -14,13 +14,16 @@ from megatron.core.models.common.embeddings import rotary_pos_embedding
 from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
 from megatron.core.models.hybrid.hybrid_block import HybridStack, HybridStackSubmodules
+from megatron.core.models.hybrid.hybrid_layer_specs import hybrid_stack_spec
 from megatron.core.models.hybrid.hybrid_model import HybridModel
 from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.tensor_parallel.random import CudaRNGStatesTracker
 from megatron.core.transformer import ModuleSpec, TransformerConfig
+from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
 from torch.overrides import TorchFunctionMode
 from torch.testing import assert_close
 
+from foveal.compat.megatron import DotProductAttention, with_foveal
 from harness.calls import counted_calls
 from harness.ranks import run_ranks
 
@@ -29,16 +32,10 @@ VOCABULARY, LENGTH, LAYERS = 64, 16, 2
 GPT_OSS = {"softmax_type": "learnable", "window_size": (3, 0), "window_attn_skip_freq": 2}
 
 
-def snippet(index, **given):
-    section = MANUAL.read_text().partition("## Megatron-Core")[2]
-    used = get_gpt_layer_local_spec, HybridStack, HybridStackSubmodules, ModuleSpec
-    names = {x.__name__: x for x in used} | given
-    exec(re.findall(r"```py\n(.*?)```", section, re.DOTALL)[index], names)
-    return names
-
-
-def foveal_spec():
-    return snippet(0)["spec"]
+def switched(spec):
+    names, section = {"spec": spec}, MANUAL.read_text().partition("## Megatron-Core")[2]
+    exec(re.search(r"```py\n(.*?)```", section, re.DOTALL)[1], names)
+    return names["spec"]
 
 
 class CudaMeansCpu(TorchFunctionMode):
@@ -67,7 +64,7 @@ def on_the_cpu(**sizes):
         parallel_state.destroy_model_parallel()
 
 
-def build(kind, spec, **settings):
+def build(kind, switch=False, **settings):
     config = TransformerConfig(
         num_layers=LAYERS,
         hidden_size=32,
@@ -80,10 +77,15 @@ def build(kind, spec, **settings):
         **settings,
     )
     shared = {"vocab_size": VOCABULARY, "max_sequence_length": LENGTH}
+    spec = get_gpt_layer_local_spec()
     if kind is GPTModel:
+        spec = switched(spec) if switch else spec
         model = GPTModel(config, spec, position_embedding_type="rope", **shared)
     else:
-        stack = snippet(1, spec=spec)["stack"]
+        norm = spec.submodules.input_layernorm
+        parts = HybridStackSubmodules(attention_layer=spec, final_norm=norm)
+        stack = ModuleSpec(HybridStack, submodules=parts)
+        stack = switched(stack) if switch else stack
         model = HybridModel(
             config, stack, hybrid_layer_pattern="**", position_embedding_type="rope", **shared
         )
@@ -128,8 +130,8 @@ def one_rank(tmp_path):
 @pytest.mark.parametrize("settings", [{}, GPT_OSS], ids=["plain", "sinks and windows"])
 @pytest.mark.parametrize("kind", [GPTModel, HybridModel])
 def test_a_model_matches_its_own_attention(kind, settings):
-    theirs = build(kind, get_gpt_layer_local_spec(), **settings)
-    ours = build(kind, foveal_spec(), **settings)
+    theirs = build(kind, **settings)
+    ours = build(kind, switch=True, **settings)
     with counted_calls() as calls:
         assert_near(results(ours, run(ours, *batch())), results(theirs, run(theirs, *batch())))
     assert len(calls) == LAYERS
@@ -138,18 +140,18 @@ def test_a_model_matches_its_own_attention(kind, settings):
 @pytest.mark.usefixtures("one_rank")
 def test_a_pack_matches_its_documents():
     """Megatron's own attention takes no packs without Transformer Engine."""
-    theirs = build(GPTModel, get_gpt_layer_local_spec(), **GPT_OSS)
+    theirs = build(GPTModel, **GPT_OSS)
     documents = zip(*(x.split([5, 11], 1) for x in batch(1)), strict=True)
     expected = results(theirs, sum(run(theirs, *document) for document in documents))
 
-    ours, offsets = build(GPTModel, foveal_spec(), **GPT_OSS), torch.tensor([0, 5, 16]).int()
+    ours, offsets = build(GPTModel, switch=True, **GPT_OSS), torch.tensor([0, 5, 16]).int()
     params = PackedSeqParams("thd", offsets, offsets, max_seqlen_q=11, max_seqlen_kv=11)
     assert_near(results(ours, run(ours, *batch(1), packed_seq_params=params)), expected)
 
 
 @pytest.mark.usefixtures("one_rank")
 def test_megatrons_clip_brings_the_logits_to_its_threshold():
-    model = build(GPTModel, foveal_spec(), qk_clip=True, qk_clip_threshold=0.1)
+    model = build(GPTModel, switch=True, qk_clip=True, qk_clip_threshold=0.1)
     attention = model.decoder.layers[0].self_attention
     attention.linear_qkv.bias.data.zero_()  # Its clip leaves the bias alone.
     run(model, *batch())
@@ -160,16 +162,31 @@ def test_megatrons_clip_brings_the_logits_to_its_threshold():
     assert_close(peaks.view(2, -1).amax(1), torch.full((2,), 0.1))
 
 
+def core(layer):
+    return layer.submodules.self_attention.submodules.core_attention
+
+
+def test_the_switch_copies_and_replaces_only_dot_product_attention():
+    theirs, ours = hybrid_stack_spec.submodules, with_foveal(hybrid_stack_spec).submodules
+    assert core(ours.attention_layer) is core(ours.mla_layer) is DotProductAttention
+    assert core(theirs.attention_layer) is not DotProductAttention
+    assert ours.dsa_layer == theirs.dsa_layer
+    block = with_foveal(with_foveal(TransformerBlockSubmodules([get_gpt_layer_local_spec()] * 2)))
+    assert [*map(core, block.layer_specs)] == [DotProductAttention] * 2
+    with pytest.raises(ValueError, match="expected a specification in which some core_attention"):
+        with_foveal(theirs.dsa_layer)
+
+
 def context_parallelism():
     with on_the_cpu():
-        theirs = build(GPTModel, get_gpt_layer_local_spec(), **GPT_OSS)
+        theirs = build(GPTModel, **GPT_OSS)
         expected = results(theirs, run(theirs, *batch()))
     rank = dist.get_rank()
     own = [torch.cat([x.chunk(4, 1)[i] for i in (rank, 3 - rank)], 1) for x in batch()]
     with on_the_cpu(context_parallel_size=2):
         for strategy in ("p2p", "all_gather", "a2a"):
             settings = {"context_parallel_size": 2, "cp_comm_type": strategy}
-            ours = build(GPTModel, foveal_spec(), **GPT_OSS, **settings)
+            ours = build(GPTModel, switch=True, **GPT_OSS, **settings)
             actual = results(ours, run(ours, *own))
             for x in actual.values():
                 dist.all_reduce(x)
