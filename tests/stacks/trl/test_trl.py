@@ -1,6 +1,7 @@
 """TRL's supervised fine-tuning of a small gpt-oss takes the step that eager attention takes."""
 
 import json
+import os
 import re
 import shlex
 import subprocess
@@ -9,6 +10,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
+import torch
 from datasets import Dataset
 from tokenizers import Tokenizer, models
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
@@ -85,6 +87,41 @@ def test_the_manuals_launcher(eager, tmp_path):
     command = [*shlex.split(line[1]), *(f"--{name}={value}" for name, value in flags.items())]
     subprocess.run([sys.executable, *command], cwd=tmp_path, check=True)
     assert_near(step_of(AutoModelForCausalLM.from_pretrained(tmp_path / "trained")), eager[0])
+
+
+SCRIPT = """
+import argparse, os, torch
+from transformers import AutoModelForCausalLM
+
+parser = argparse.ArgumentParser()
+parser.add_argument("--attn_implementation")
+settings = vars(parser.parse_args()) | {"experts_implementation": "eager"}
+model = AutoModelForCausalLM.from_pretrained("model", **settings)
+logits = model(torch.load("tokens.pt")).logits.detach()
+torch.save((model.config._attn_implementation, logits), os.environ["RANK"] + ".pt")
+"""
+
+
+def test_the_manuals_launcher_under_torchrun(tmp_path):
+    model = build("gpt_oss", "eager")
+    model.save_pretrained(tmp_path / "model")
+    torch.save(tokens(), tmp_path / "tokens.pt")
+    (tmp_path / "train.py").write_text(SCRIPT)
+    line = re.search(r"^torchrun (.* -m foveal run .*) \.\.\.$", MANUAL.read_text(), re.MULTILINE)
+    # A rendezvous through a file, since torchrun's own store listens on every interface.
+    settings = os.environ | {
+        "PET_RDZV_BACKEND": "c10d",
+        "PET_RDZV_CONF": "store_type=file",
+        "PET_RDZV_ENDPOINT": str(tmp_path / "store"),
+        "PET_LOCAL_ADDR": "127.0.0.1",
+        "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1",
+    }
+    command = [Path(sys.executable).with_name("torchrun"), *line[1].replace("8", "2").split()]
+    subprocess.run(command, cwd=tmp_path, env=settings, check=True, timeout=600)
+    for rank in range(2):
+        implementation, logits = torch.load(tmp_path / f"{rank}.pt")
+        assert implementation == "foveal"
+        torch.testing.assert_close(logits, model(tokens()).logits)
 
 
 def context_parallelism():
