@@ -48,7 +48,7 @@ enum class Backend : std::uint8_t { automatic, cpu, hopper, portable };
 struct Problem {
   Tensor q;  ///< [B,Sq,H,D], or packed [Tq,H,D].
   Tensor k;  ///< [B,Sk,Hkv,D], or packed.
-  Tensor v;  ///< [B,Sk,Hkv,Dv], or packed.
+  Tensor v;  ///< [B,Sk,Hkv,Dv], or packed. Optional: see value_dim.
   Documents query_documents;
   Documents key_documents;
   Visibility visibility;
@@ -73,6 +73,9 @@ struct Problem {
   /// Results::max_logit is the largest visible scale * dot(q, k), before softcap, bias and ALiBi.
   bool raw_max_logit = false;
   Mask mask{};
+  /// Without v, and only then: the values are this many first columns of k, by default all. They
+  /// have k's scale, and their gradient is added to dk.
+  std::optional<std::int64_t> value_dim{};
 };
 
 /// What forward() writes and backward() reads.
@@ -88,7 +91,7 @@ struct Gradients {
   Tensor dlse;   ///< Read; optional.
   Tensor dq;     ///< Written.
   Tensor dk;     ///< Written.
-  Tensor dv;     ///< Written.
+  Tensor dv;     ///< Written; only beside v.
   Tensor dsink;  ///< Written; optional, and only beside a sink.
   Tensor dbias;  ///< Written; optional, and only beside a bias.
 };

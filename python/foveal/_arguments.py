@@ -63,6 +63,7 @@ class Options(NamedTuple):
     backend: str | None = None
     deterministic: bool = False
     raw_max_logit: bool = False
+    value_dim: int | None = None
 
 
 class Keywords(TypedDict, total=False):

@@ -107,7 +107,8 @@ HeadScales scales_of(const Tensor& scale) {
 
 Fp8 fp8_of(const Problem& problem) {
   return {problem.fp8, problem.q.dtype == DType::float8_e4m3fn, scales_of(problem.q_scale),
-          scales_of(problem.k_scale), scales_of(problem.v_scale)};
+          scales_of(problem.k_scale),
+          scales_of(problem.v.given() ? problem.v_scale : problem.k_scale)};
 }
 
 RowMap row_map_of(const Tensor& pieces, i64 stride) {
@@ -128,20 +129,23 @@ Call lower(const Problem& problem, const RingStepRows* ring_step) {
     return ring_step ? static_cast<int>(ring_step->total) : rows;
   };
   const bool packed = is_packed(problem.q);
+  const Tensor values = api::values_of(problem);
   const Shape shape{.batch = static_cast<int>(api::batch_of(problem.q)),
                     .q_rows = static_cast<int>(api::rows_of(problem.q)),
                     .k_rows = static_cast<int>(api::rows_of(problem.k)),
                     .heads = static_cast<int>(api::heads_of(problem.q)),
                     .kv_heads = static_cast<int>(api::heads_of(problem.k)),
                     .dim = static_cast<int>(api::head_size_of(problem.q)),
-                    .dim_v = static_cast<int>(api::head_size_of(problem.v))};
+                    .dim_v = static_cast<int>(api::head_size_of(values))};
   return {
       .device = problem.q.device,
       .dtype = api::output_dtype(problem.q.dtype),
       .shape = shape,
       .q = view_of(problem.q, packed),
       .k = view_of(problem.k, packed),
-      .v = view_of(problem.v, packed),
+      .v = view_of(problem.v.given() ? problem.v : problem.k, packed),
+      .values_in_keys = !problem.v.given(),
+      .dv_in_dk = !problem.v.given(),
       .queries = boundaries_of(problem.query_documents, shape.batch, global(shape.q_rows)),
       .keys = boundaries_of(problem.key_documents, shape.batch, global(shape.k_rows)),
       .ring_step = ring_step_of(ring_step),
@@ -174,7 +178,8 @@ DType sum_dtype(const Call& call, DType plain) {
 void check_input_memory(const Problem& problem) {
   api::check_operand("q", problem.q, Access::read);
   api::check_operand("k", problem.k, Access::read);
-  api::check_operand("v", problem.v, Access::read);
+  api::check_operand(problem.v.given() ? "v" : "k up to value_dim", api::values_of(problem),
+                     Access::read);
   api::check_memory("bias", problem.bias, Access::read);
   api::check_memory("mask.query", problem.mask.query_spans, Access::read);
   api::check_memory("mask.key", problem.mask.key_spans, Access::read);
@@ -217,7 +222,7 @@ View output_buffer(const char* name, const Tensor& tensor, const Problem& proble
                    Access access) {
   const Tensor& q = problem.q;
   api::Axes shape = api::shape_of(q);
-  shape.values[q.rank - 1] = problem.v.shape[q.rank - 1];
+  shape.values[q.rank - 1] = api::head_size_of(api::values_of(problem));
   api::check_matches(name, tensor, shape, dtype, q.device);
   api::check_operand(name, tensor, access);
   return view_of(tensor, is_packed(q));
@@ -308,6 +313,9 @@ void api::backward(const Problem& problem, const RingStepRows* ring_step, const 
   if (gradients.dsink.given() && !problem.sink.given()) {
     refuse("dsink is given alone; expected a sink beside it");
   }
+  if (gradients.dv.given() && call.dv_in_dk) {
+    refuse("dv is given without v; expected only dk, which gets the sum of both");
+  }
   const DType dtype = sum_dtype(call, call.dtype);
   const BackwardBuffers buffers{
       .out = output_buffer("out", results.out, problem, call.dtype, Access::read),
@@ -317,7 +325,8 @@ void api::backward(const Problem& problem, const RingStepRows* ring_step, const 
                                      : View{},
       .dq = gradient_buffer("dq", gradients.dq, problem.q, call.dtype),
       .dk = gradient_buffer("dk", gradients.dk, problem.k, dtype),
-      .dv = gradient_buffer("dv", gradients.dv, problem.v, dtype),
+      .dv = call.dv_in_dk ? view_of(gradients.dk, is_packed(problem.k))
+                          : gradient_buffer("dv", gradients.dv, problem.v, dtype),
       .dsink = per_head_buffer("dsink", gradients.dsink, call),
       .dbias = dbias_buffer(gradients.dbias, problem.bias, sum_dtype(call, problem.bias.dtype))};
   attach_notes(call, ring_step, gradients.dq);

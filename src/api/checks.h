@@ -6,7 +6,7 @@
 
 #include "core/basics.h"
 #include "core/refuse.h"
-#include "foveal/tensor.h"
+#include "foveal/attention.h"
 
 namespace foveal {
 std::ostream& operator<<(std::ostream& stream, DType dtype);
@@ -25,6 +25,14 @@ inline i64 batch_of(const Tensor& operand) { return is_packed(operand) ? 1 : ope
 inline i64 rows_of(const Tensor& operand) { return operand.shape[operand.rank - 3]; }
 inline i64 heads_of(const Tensor& operand) { return operand.shape[operand.rank - 2]; }
 inline i64 head_size_of(const Tensor& operand) { return operand.shape[operand.rank - 1]; }
+
+/// v, or else the columns of k that stand for it.
+inline Tensor values_of(const Problem& problem) {
+  if (problem.v.given()) return problem.v;
+  Tensor values = problem.k;
+  values.shape[values.rank - 1] = problem.value_dim.value_or(head_size_of(problem.k));
+  return values;
+}
 
 /// A shape, or strides. Axes past `rank` are zero.
 struct Axes {

@@ -60,12 +60,10 @@ void check_like_queries(const char* name, const Tensor& operand, const Tensor& q
   }
 }
 
-void check_operands(const Tensor& q, const Tensor& k, const Tensor& v) {
+void check_operands(const Tensor& q, const Tensor& k) {
   check_queries(q);
   check_like_queries("k", k, q);
   check_limits("k", k);
-  check_like_queries("v", v, q);
-  check_limits("v", v, kMaxValueSize);
   if (head_size_of(k) != head_size_of(q)) {
     refuse("k has head size ", head_size_of(k), "; expected q's, ", head_size_of(q));
   }
@@ -73,6 +71,29 @@ void check_operands(const Tensor& q, const Tensor& k, const Tensor& v) {
     refuse("k has ", heads_of(k), " heads (shape ", shape_of(k), "); expected a divisor of q's ",
            heads_of(q), ". Heads are the second axis from the end");
   }
+}
+
+void check_values_in_keys(const Problem& problem) {
+  const i64 size = head_size_of(values_of(problem));
+  const i64 most = lesser<i64>(head_size_of(problem.k), kMaxValueSize);
+  if (size < 1 || size > most) {
+    refuse("value_dim is ", size, problem.value_dim ? "" : " by default", ", for k of head size ",
+           head_size_of(problem.k), " and no v; expected 1 to ", most);
+  }
+  if (problem.v_scale.given()) {
+    refuse("fp8 has a v_scale, but there is no v; expected none, since the values have k_scale");
+  }
+}
+
+void check_values(const Problem& problem) {
+  const Tensor& k = problem.k;
+  const Tensor& v = problem.v;
+  if (!v.given()) return check_values_in_keys(problem);
+  if (problem.value_dim) {
+    refuse("value_dim is ", *problem.value_dim, " beside v; expected only one of the two");
+  }
+  check_like_queries("v", v, problem.q);
+  check_limits("v", v, kMaxValueSize);
   if (rows_of(v) != rows_of(k) || heads_of(v) != heads_of(k)) {
     refuse("v has shape ", shape_of(v), "; expected k's shape, ", shape_of(k),
            ", on all but the last axis");
@@ -320,7 +341,8 @@ Tensor unsharded(Tensor operand, const RingStepRows& ring_step) {
 
 void validate(const Problem& problem, const RingStepRows* ring_step) {
   const Tensor& q = problem.q;
-  check_operands(q, problem.k, problem.v);
+  check_operands(q, problem.k);
+  check_values(problem);
   const Tensor& all_queries = ring_step ? unsharded(q, *ring_step) : q;
   const Tensor& all_keys = ring_step ? unsharded(problem.k, *ring_step) : problem.k;
   check_documents(problem, all_queries, all_keys);
@@ -334,7 +356,9 @@ void validate(const Problem& problem, const RingStepRows* ring_step) {
   check_dropout(problem);
   check_fp8_scale("q_scale", problem.q_scale, q, problem.fp8, ring_step != nullptr);
   check_fp8_scale("k_scale", problem.k_scale, problem.k, problem.fp8, ring_step != nullptr);
-  check_fp8_scale("v_scale", problem.v_scale, problem.v, problem.fp8, ring_step != nullptr);
+  if (problem.v.given()) {
+    check_fp8_scale("v_scale", problem.v_scale, problem.v, problem.fp8, ring_step != nullptr);
+  }
   check_backend(problem.backend, q.device);
   if (ring_step != nullptr) {
     check_pieces("query_pieces", ring_step->query_pieces, q.device);

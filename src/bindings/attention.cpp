@@ -121,7 +121,7 @@ void bind_attention(nb::module_& module) {
       .def("__init__", construct, arg("inputs"), arg("options"), arg("ring_step") = nb::none())
       .def("addressable",
            [](const Checked& self) {
-             return addressable(self.q) && addressable(self.k) && addressable(self.v);
+             return addressable(self.q) && addressable(self.k) && addressable(api::values_of(self));
            })
       .def("forward_workspace_bytes",
            [](const Checked& self) { return api::forward_workspace_bytes(self, self.ring_step()); })
@@ -131,7 +131,7 @@ void bind_attention(nb::module_& module) {
       .def("forward", run_forward, arg("out"), arg("lse"), arg("max_logit").none(),
            arg("resources"))
       .def("backward", run_backward, arg("out"), arg("lse"), arg("dout"), arg("dlse").none(),
-           arg("dq"), arg("dk"), arg("dv"), arg("dsink").none(), arg("dbias").none(),
+           arg("dq"), arg("dk"), arg("dv").none(), arg("dsink").none(), arg("dbias").none(),
            arg("resources"));
 }
 

@@ -22,6 +22,10 @@ struct Call {
   DType dtype = DType::float32;  ///< Of out, and of q, k and v unless they are encoded.
   Shape shape;
   View q, k, v;
+  bool values_in_keys = false;  ///< v is a view of k's first dim_v columns.
+  /// dv is a view of dk's first columns, which get the sum of both. Unlike values_in_keys, it stays
+  /// set where v is a quantised copy.
+  bool dv_in_dk = false;
   Boundaries queries, keys;  ///< Both have segment_ids, or else both have the same slot count.
   RingStep ring_step;
   MaskRule mask;

@@ -20,6 +20,12 @@ bool accumulates_in_workspace(const Call& call) {
   return !call.ring_step.given() && (call.dtype == DType::float16 || call.dtype == DType::bfloat16);
 }
 
+/// Where the sums of dv start in a row of the workspace, and where it ends.
+int dv_column(const Call& call) { return call.dv_in_dk ? 0 : call.shape.dim; }
+int sums_columns(const Call& call) {
+  return std::max(call.shape.dim, dv_column(call) + call.shape.dim_v);
+}
+
 template <class Real>
 struct Shared {
   Shared(const Inputs<Real>& in, const BackwardBuffers& buffers)
@@ -216,11 +222,11 @@ void run_backward(const Arithmetic<Real>& steps, const Call& call, const Backwar
   Shared<Real> shared(in, buffers);
   if (accumulates_in_workspace(call)) {
     // [batch, head, row, dk then dv], so that a tile is contiguous.
-    const i64 row = shape.dim + shape.dim_v;
+    const i64 row = sums_columns(call);
     const i64 head = row * shape.k_rows;
     shared.dk_accum = shared.dv_accum = {resources.workspace, head * shape.kv_heads, row, head};
     if (resources.workspace != nullptr) {
-      shared.dv_accum.data = static_cast<Real*>(resources.workspace) + shape.dim;
+      shared.dv_accum.data = static_cast<Real*>(resources.workspace) + dv_column(call);
     }
   }
 
@@ -241,7 +247,7 @@ void run_backward(const Arithmetic<Real>& steps, const Call& call, const Backwar
     const TensorRows<Real> dv(buffers.dv, shape.dim_v, steps.codec);
     for_each_key(threads, shape, [&](Place place) {
       dk.store(place, &element<Real>(shared.dk_accum, place));
-      dv.store(place, &element<Real>(shared.dv_accum, place));
+      if (!call.dv_in_dk) dv.store(place, &element<Real>(shared.dv_accum, place));
     });
   }
   shared.dbias.store(threads);
@@ -260,7 +266,7 @@ void run_backward(const Arithmetic<Real>& steps, const Call& call, const Backwar
 std::size_t backward_workspace_bytes(const Call& call) {
   if (!accumulates_in_workspace(call)) return 0;
   const Shape& shape = call.shape;
-  return sizeof(float) * shape.batch * shape.k_rows * shape.kv_heads * (shape.dim + shape.dim_v);
+  return sizeof(float) * shape.batch * shape.k_rows * shape.kv_heads * sums_columns(call);
 }
 
 void backward(const InstructionSet& isa, const Call& call, const BackwardBuffers& buffers,

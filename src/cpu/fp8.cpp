@@ -100,9 +100,9 @@ View copy_of(const InstructionSet& isa, const Call& call, const Fp8Operand& oper
 
 std::size_t quantized_bytes(const Call& call) {
   if (!call.fp8.on) return 0;
-  std::size_t bytes = 0;
-  for (const Fp8Operand& operand : call.fp8_operands()) bytes += copy_bytes(call, operand);
-  return bytes;
+  const auto [q, k, v] = call.fp8_operands();
+  return copy_bytes(call, q) + copy_bytes(call, k) +
+         (call.values_in_keys ? 0 : copy_bytes(call, v));
 }
 
 Call quantized(const InstructionSet& isa, const Call& call, Resources& resources) {
@@ -117,7 +117,7 @@ Call quantized(const InstructionSet& isa, const Call& call, Resources& resources
   Call on_copies = call;
   on_copies.q = copy(q);
   on_copies.k = copy(k);
-  on_copies.v = copy(v);
+  on_copies.v = call.values_in_keys ? on_copies.k : copy(v);
   return on_copies;
 }
 

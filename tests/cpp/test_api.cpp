@@ -90,6 +90,25 @@ TEST(Api, OneTokenWithASink) {
   EXPECT_NEAR(tensors.dsink.get({}), -0.39322387, 1e-8);
 }
 
+TEST(Api, ValuesInKeysHaveOneGradient) {
+  const Case test{.shape = {2, 30, 41, 4, 1, 24, 16}, .visibility = {.causal = true}, .sink = 0};
+  Tensors apart(test, DType::float64);
+  Tensors joined = apart;
+  Arguments with_v(test, apart);
+  with_v.problem.v = with_v.problem.k;
+  with_v.problem.v.shape[3] = test.shape.dim_v;
+  with_v.run();
+  Arguments without_v(test, joined);
+  without_v.problem.v = without_v.gradients.dv = {};
+  without_v.problem.value_dim = test.shape.dim_v;
+  without_v.run();
+  EXPECT_TRUE(joined.out.bytes() == apart.out.bytes());
+  for (int column = 0; column < test.shape.dim; ++column) {
+    const double dv = column < test.shape.dim_v ? apart.dv.get({.column = column}) : 0;
+    EXPECT_NEAR(joined.dk.get({.column = column}), apart.dk.get({.column = column}) + dv, 1e-12);
+  }
+}
+
 TEST(Api, EveryOptionReachesTheKernels) {
   const std::vector<Case> table{
       {.name = "packed",
@@ -178,6 +197,8 @@ TEST(Api, ABadArgumentIsNamed) {
       {"q ", [](Arguments& a) { a.problem.q = {}; }},
       {"k ", [](Arguments& a) { a.problem.k.dtype = DType::float32; }},
       {"v ", [](Arguments& a) { a.problem.v.data = nullptr; }},
+      {"value_dim ", [](Arguments& a) { a.problem.value_dim = 8; }},
+      {"dv ", [](Arguments& a) { a.problem.v = {}; }},
       {"scale ", [](Arguments& a) { a.problem.scale = -1; }},
       {"chunk ", [](Arguments& a) { a.problem.visibility.chunk = 0; }},
       {"out ", [](Arguments& a) { ++a.results.out.shape[0]; }},

@@ -30,7 +30,7 @@ std::vector<Case> table() {
       {.name = "one token", .shape = {1, 1, 1, 1, 1, 1, 1}, .scale = 1, .sink = 0},
       {.name = "full", .shape = {2, 70, 300, 2, 2, 64, 64}},
       {.name = "causal", .shape = {1, 333, 333, 1, 1, 32, 32}, .visibility = causal},
-      {.name = "widest heads", .shape = {1, 40, 150, 2, 1, 256, 256}, .scale = 0.0625},
+      {.name = "widest heads", .shape = {1, 40, 150, 2, 1, 576, 512}, .scale = 0.04},
       {.name = "narrower values", .shape = {1, 50, 50, 1, 1, 192, 128}, .visibility = causal},
       {.name = "a group wider than a block", .shape = {1, 5, 9, 300, 1, 3, 5}, .sink = -150},
       {.name = "largest blocks",

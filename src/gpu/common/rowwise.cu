@@ -133,9 +133,15 @@ FOVEAL_DEVICE void round_dk_dv(const RoundKeyParams& params, i64 thread) {
     FOVEAL_UNROLL
     for (int i = 0; i < 8; ++i) total.x[i] += own.x[i];
   }
-  store_if(!params.visible_queries[place.flat_row].empty(),
-           place.in<Element>(of_keys ? params.dk : params.dv, shape.k_rows) + column,
-           round_eight(total, 1.0F));
+  const bool seen = !params.visible_queries[place.flat_row].empty();
+  const View& view = of_keys ? params.dk : params.dv;
+  if (!params.in_ring) {
+    return store_if(seen, place.in<Element>(view, shape.k_rows) + column, round_eight(total, 1.0F));
+  }
+  if (!seen) return;
+  auto& sums = *reinterpret_cast<Eight*>(place.in<float>(view, shape.k_rows) + column);
+  FOVEAL_UNROLL
+  for (int i = 0; i < 8; ++i) sums.x[i] += total.x[i];
 }
 
 /// `lanes` threads per 8 columns. The order of the additions is fixed.

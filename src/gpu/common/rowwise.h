@@ -82,6 +82,7 @@ struct RoundKeyParams {
   int parts;
   const Interval* visible_queries;
   View dk, dv;
+  bool in_ring;  ///< dk and dv are fp32, and are added to.
 };
 
 struct SinkParams {

@@ -27,11 +27,15 @@ struct Accumulators {
     if (is_fused(keys.variant->pass)) {
       dq = ceil_div<i64>(query_rows(shape) * shape.heads, 8) * 8 * keys.variant->dq_layout.columns;
     }
-    // In a ring step, dk and dv are fp32 accumulators already.
-    if (keys.heads_per_item == shape.group() || call.ring_step.given()) return;
+    // In a ring step, dk and dv are fp32 accumulators already. Where dv is added to dk, only sums
+    // that start from zero are the same in either order.
+    const bool needed = call.ring_step.given()
+                            ? call.dv_in_dk && call.deterministic
+                            : call.dv_in_dk || keys.heads_per_item != shape.group();
+    if (!needed) return;
     key_parts = call.deterministic ? shape.group() / keys.heads_per_item : 1;
     dk = key_rows(shape) * shape.kv_heads * key_parts * shape.dim;
-    dv = key_rows(shape) * shape.kv_heads * key_parts * shape.dim_v;
+    if (!call.dv_in_dk) dv = key_rows(shape) * shape.kv_heads * key_parts * shape.dim_v;
   }
 
   [[nodiscard]] i64 total() const { return dq + dk + dv; }
@@ -95,7 +99,7 @@ void Backward::launch(const Launcher& launcher, const BackwardBuffers& buffers) 
   const Shape& shape = call_.shape;
   plan_.queries.fills[0] = {buffers.dq, shape.heads, shape.dim};
   plan_.keys.fills[0] = key_fill(call_, buffers.dk, shape.dim);
-  plan_.keys.fills[1] = key_fill(call_, buffers.dv, shape.dim_v);
+  if (!call_.dv_in_dk) plan_.keys.fills[1] = key_fill(call_, buffers.dv, shape.dim_v);
   launch_plan(launcher, call_, plan_);
   const WorkList* lists = std::begin(plan_.lists);
   for (const Schedule& schedule : schedules_) {
@@ -139,6 +143,7 @@ void Backward::launch_schedule(const Launcher& launcher, const Schedule& schedul
   params.dq = buffers.dq;
   params.dk = floats.key_parts > 0 ? floats.key_view(shape, dk, shape.dim) : buffers.dk;
   params.dv = floats.key_parts > 0 ? floats.key_view(shape, dv, shape.dim_v) : buffers.dv;
+  if (call_.dv_in_dk) params.dv = params.dk;
   params.add_key_gradients = floats.key_parts > 0 || call_.ring_step.given();
   params.own_key_accumulators = floats.key_parts > 1;
   params.statistics = plan_.statistics;
@@ -164,9 +169,11 @@ void Backward::launch_schedule(const Launcher& launcher, const Schedule& schedul
   }
   if (floats.key_parts > 0) {
     const Threads threads{(floats.dk + floats.dv) / floats.key_parts / 8, choice};
+    Shape columns = shape;
+    if (call_.dv_in_dk) columns.dim_v = 0;
     launch_rowwise(launcher, "foveal_round_dk_dv",
-                   RoundKeyParams{threads, shape, dk, dv, floats.key_parts, plan_.visible_queries,
-                                  buffers.dk, buffers.dv});
+                   RoundKeyParams{threads, columns, dk, dv, floats.key_parts, plan_.visible_queries,
+                                  buffers.dk, buffers.dv, call_.ring_step.given()});
   }
   if (buffers.dsink != nullptr) launch_sink_gradient(launcher, rows, choice, buffers.dsink);
 }

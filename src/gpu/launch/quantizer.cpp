@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <utility>
 
 namespace foveal::gpu {
 namespace {
@@ -68,6 +69,8 @@ Quantizer::Quantizer(const Call& call, const Formats& formats, Workspace& worksp
   add(0, call_.q, call_.fp8.q);
   add(1, call_.k, call_.fp8.k);
   add(2, call_.v, call_.fp8.v);
+  // The values get a copy of their own, but on the keys' grid.
+  if (std::exchange(call_.values_in_keys, false)) params_.jobs[2].largest = params_.jobs[1].largest;
   call_.fp8.on = call_.fp8.encoded = formats != kRoundedFormats;
 }
 
