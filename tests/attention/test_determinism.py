@@ -10,6 +10,7 @@ from foveal.torch import attention
 from harness.bias import Bias
 from harness.case import Case, make_inputs, padded
 from harness.tables import bias as bias_tables
+from harness.tables import masks as mask_tables
 from harness.tables.plain import DETERMINISTIC
 from harness.torch_front import differentiate
 
@@ -63,7 +64,9 @@ def competitor():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    "case", DETERMINISTIC + bias_tables.DETERMINISTIC, ids=lambda case: case.name
+    "case",
+    DETERMINISTIC + bias_tables.DETERMINISTIC + mask_tables.DETERMINISTIC,
+    ids=lambda case: case.name,
 )
 def test_200_runs_agree_beside_a_competing_stream(case, competitor):
     case = case.but(dlse=True)

@@ -3,16 +3,18 @@
 import itertools
 import math
 import random
+import re
 
 import pytest
 import torch
 
-from foveal.torch import attention
+from foveal.torch import Spans, attention
 from harness.accuracy import assert_accurate
 from harness.bias import Bias
 from harness.case import Case, Side, index_arrays, make_inputs
 from harness.tables.scores import EVERY_SCORE
 from harness.torch_front import differentiate, poisoned
+from harness.user_mask import Mask
 
 NUMBERS = [0, 1, -1, 2, 5, 2**31, -(2**31), 2**63, -(2**70), 0.5, 1e-40, math.inf, math.nan]
 OTHERS = [None, True, False, "", "start", "cpu", "hopper", "portable", (), [1, 2, 3], {}, 1j]
@@ -27,11 +29,17 @@ def good_arguments(draw):
     documents = lengths if batch else lengths | {"cu_seqlens": torch.tensor([0, 2, 5])}
     documents = draw.choice([{}, documents, {"segment_ids": torch.ones(*batch, 5, dtype=int)}])
     scores = {"bias": torch.ones(4, 5, 5), "sink": torch.ones(4), "alibi": torch.ones(4)}
-    return {"q": q, "k": k, "v": v, **documents, **scores, "dropout": 0.5, "seed": 1}
+    spans = Spans(torch.arange(10).view(5, 1, 2), torch.arange(10).view(5, 2))
+    mask = draw.choice(
+        [None, torch.ones(5, 5) > 0, Spans(*(x.expand(*batch, *x.shape) for x in spans))]
+    )
+    return {"q": q, "k": k, "v": v, "mask": mask, **documents, **scores, "dropout": 0.5, "seed": 1}
 
 
 def any_value(draw, good):
     """Often one close to `good`, which gets past more of the checks."""
+    if isinstance(good, Spans) and draw.random() < 0.8:
+        return Spans(*(draw.choice([x, None, any_value(draw, x)]) for x in good))
     if draw.random() < 0.15:
         return any_value(draw, good), any_value(draw, good)
     if draw.random() < (0.1 if isinstance(good, torch.Tensor) else 0.8):
@@ -59,7 +67,7 @@ def test_any_arguments_give_results_or_an_error_that_names_one():
                 out = results[0] if isinstance(results, tuple) else results
                 out.sum().backward()
         except (TypeError, ValueError) as error:
-            outcomes.append(str(error).split()[0].split("[")[0])
+            outcomes.append(re.split(r"[ \[.]", str(error))[0])
         else:
             outcomes.append("accepted")
             written = [out, *(x.grad for x in leaves if x.grad is not None)]
@@ -95,10 +103,11 @@ def any_side(draw, form):
 
 @pytest.mark.bias
 @pytest.mark.parametrize("form", ["offsets", "ids"])
-def test_any_boundaries_give_the_reference_or_a_refusal(device, form):
+@pytest.mark.parametrize("mask", [None, Mask("both")], ids=["plain", "mask"])
+def test_any_boundaries_give_the_reference_or_a_refusal(device, form, mask):
     draw, verdicts = random.Random(form), []
     plain = Case("fuzz", Side((ROWS,)), heads=(2, 1), causal=True, sink=1, bias=Bias("hqk"))
-    plain = plain.but(**EVERY_SCORE)
+    plain = plain.but(bias=None, mask=mask) if mask else plain.but(**EVERY_SCORE)
     inputs = make_inputs(plain.but(causal=False), device)
     for _ in range(30):
         (queries, right_queries), (keys, right_keys) = (any_side(draw, form) for _ in "qk")

@@ -22,7 +22,8 @@ add_executable(
   test_cpu.cpp
   test_mask.cpp
   test_parallel.cpp
-  test_released.cpp)
+  test_released.cpp
+  test_user_mask.cpp)
 target_include_directories(foveal_tests PRIVATE ${PROJECT_SOURCE_DIR}/src)
 # The library keeps its own optimisation; these files take longer to optimise than to run.
 target_compile_options(foveal_tests PRIVATE -Wall -Wextra -Wno-missing-field-initializers -O1)

@@ -31,6 +31,23 @@ Boundaries boundaries(const Side& side, int batch, int rows) {
           index_array(side.segment_ids, rows), rows, slots};
 }
 
+SpanArray span_array(const std::vector<i64>& ends, i64 batch, i64 rows) {
+  if (ends.empty()) return {};
+  const i64 per_row = std::ssize(ends) / (batch * rows);
+  return {ends.data(), rows * per_row, per_row, 2, 1, static_cast<int>(per_row / 2), true};
+}
+
+UserMask user_mask(const Case& test) {
+  const Shape& shape = test.shape;
+  const i64 row = shape.k_rows;
+  return {
+      .query = span_array(test.query_spans, shape.batch, shape.q_rows),
+      .key = span_array(test.key_spans, shape.batch, shape.k_rows),
+      .booleans = {const_cast<std::uint8_t*>(test.booleans.data()), 0, shape.q_rows * row, row, 1},
+      .shape = {1, shape.heads, shape.q_rows, shape.k_rows},
+      .has_booleans = !test.booleans.empty()};
+}
+
 Call make_call(const Case& test, Tensors& tensors) {
   return {.dtype = tensors.q.dtype(),
           .shape = test.shape,
@@ -40,6 +57,7 @@ Call make_call(const Case& test, Tensors& tensors) {
           .queries = boundaries(test.queries, test.shape.batch, test.shape.q_rows),
           .keys = boundaries(test.key_side(), test.shape.batch, test.shape.k_rows),
           .mask = mask_rule(test.visibility),
+          .user_mask = user_mask(test),
           .scale = test.scale,
           .scores = {test.softcap, tensors.alibi.view().data, test.alibi.has_value(),
                      test.raw_max_logit},

@@ -34,6 +34,10 @@ struct Case {
   Dropout dropout;
   bool dlse = false;
   Layout layout = Layout::contiguous;  ///< If broadcast, of dout and dlse alone.
+  // The mask. An empty list was not given.
+  std::vector<i64> query_spans;        ///< [batch, q_rows, 1 or 2, 2].
+  std::vector<i64> key_spans;          ///< [batch, k_rows, 2].
+  std::vector<std::uint8_t> booleans;  ///< [heads, q_rows, k_rows].
 
   [[nodiscard]] const Side& key_side() const { return keys ? *keys : queries; }
 };

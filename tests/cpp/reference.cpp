@@ -49,6 +49,21 @@ void add_row(Expected& to, Index row, const Expected& from, Index source, double
   }
 }
 
+bool mask_shows(const Case& test, Index query, int key) {
+  const Shape& shape = test.shape;
+  const auto in_a_span = [&](const std::vector<i64>& ends, i64 rows, int row, int other) {
+    if (ends.empty()) return true;
+    const i64 per_row = std::ssize(ends) / (shape.batch * rows);
+    const i64* own = &ends[(query.batch * rows + row) * per_row];
+    return (own[0] <= other && other < own[1]) ||
+           (per_row == 4 && own[2] <= other && other < own[3]);
+  };
+  const i64 pair = (i64{query.head} * shape.q_rows + query.row) * shape.k_rows + key;
+  return in_a_span(test.query_spans, shape.q_rows, query.row, key) &&
+         in_a_span(test.key_spans, shape.k_rows, key, query.row) &&
+         (test.booleans.empty() || test.booleans[pair] != 0);
+}
+
 std::string describe(const char* name, Index index) {
   return (testing::Message() << name << "[" << index.batch << ", " << index.row << ", "
                              << index.head << ", " << index.column << "]")
@@ -136,8 +151,12 @@ Reference::Reference(const Case& test, const Tensors& inputs)
           seen.push_back({key_row, std::abs(query.offset + shift - key.offset)});
         }
       }
-      if (seen.empty()) continue;
-      for (int head = 0; head < shape.heads; ++head) attend(test, {batch, row, head}, seen);
+      for (int head = 0; head < shape.heads; ++head) {
+        const Index index{batch, row, head};
+        std::vector<Seen> shown = seen;
+        std::erase_if(shown, [&](Seen key) { return !mask_shows(test, index, key.row); });
+        if (!shown.empty()) attend(test, index, shown);
+      }
     }
   }
 }

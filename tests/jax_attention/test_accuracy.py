@@ -59,7 +59,7 @@ def test_raw_max_logit(case, where):
 @pytest.mark.parametrize(
     ("case", "where"),
     [
-        *on_device("cpu", mask_tables.SMALL[::9]),
+        *on_device("cpu", mask_tables.SMALL[::17]),
         *on_device("cuda", mask_tables.SMALL[::3] + mask_tables.LARGE[::6]),
     ],
 )

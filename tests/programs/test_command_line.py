@@ -143,7 +143,14 @@ def test_warm_takes_the_kernels_of_both_bias_dtypes_or_of_neither(monkeypatch):
 
 def test_warm_can_take_every_variant():
     sizes = [*((size, size) for size in range(16, 257, 16)), (192, 128)]
-    assert _warm.needed("sm_90a", sizes, None, _warm.SCORES, cp=True, fp8=True) == _core.variants()
+    names = _warm.needed("sm_90a", sizes, None, _warm.SCORES, cp=True, fp8=True, mask=True)
+    assert names == _core.variants()
+
+
+def test_warm_takes_the_kernels_of_masks_only_on_request():
+    plain, more = (_warm.needed("sm_90a", [(64, 64)], ["bf16"], mask=x) for x in (False, True))
+    assert plain == [name for name in more if "-mask" not in name]
+    assert {"plan-mask", "forward-64x64-bf16-mask", "dq_dk_dv-64x64-bf16-mask"} <= {*more}
 
 
 def test_fp8_takes_the_next_head_size_that_has_kernels():
@@ -201,8 +208,8 @@ def test_warm_takes_the_smallest_kernels_that_hold_a_head(sizes, kernel):
     shared = {name for name in _core.variants() if name.startswith("row") and "-fp16" in name}
     assert len(expected) >= 3
     assert set(
-        _warm.needed("sm_90a", [sizes], ["fp16"], _warm.SCORES, True)
-    ) == expected | shared | {"plan", "plan-ring"}
+        _warm.needed("sm_90a", [sizes], ["fp16"], _warm.SCORES, True, mask=True)
+    ) == expected | shared | {"plan", "plan-ring", "plan-mask"}
 
 
 def test_warm_fills_the_cache_once(tmp_path):

@@ -62,6 +62,7 @@ _DETERMINISM_FLAG = re.compile(
 )
 
 read = Reader(Array, np.ndarray, _Wrapper)
+jax.export.register_namedtuple_serialization(Spans, serialized_name="foveal.Spans")
 
 
 class Stats(NamedTuple):

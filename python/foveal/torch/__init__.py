@@ -2,7 +2,7 @@
 
 from foveal import _moved
 from foveal._arguments import Spans
-from foveal.torch import masks
+from foveal.torch import _private, masks
 from foveal.torch._attention import Stats, attention
 from foveal.torch._context_parallel.context import ContextParallel
 from foveal.torch._functional import scaled_dot_product_attention, varlen_attn
@@ -29,3 +29,4 @@ __all__ = [
 ]
 
 _moved.restore_old_names(__name__)
+_private.name_for_export(Spans, serialized_type_name="foveal.Spans")

@@ -73,6 +73,10 @@ def transforms() -> tuple[str, ...]:
 vars(transforms)["_dynamo_marked_constant"] = True
 
 
+# Without it, `torch.export.save` refuses a program that has the named tuple among its inputs.
+name_for_export = _find("torch.utils._pytree:_register_namedtuple", lambda *_, **__: None)
+
+
 def may_be_in_forward_mode() -> bool:
     return getattr(torch.autograd.forward_ad, "_current_level", 0) >= 0
 
