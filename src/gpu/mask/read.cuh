@@ -19,10 +19,14 @@ FOVEAL_DEVICE u32 bits_from(const MaskBits& bits, const u32* row, int key, int w
   return static_cast<u32>((u64{word(words_on + 1)} << 32 | word(words_on)) >> (key & 31));
 }
 
+/// The row that owns the start of an item's tile list. Each key split has rows of its own.
+FOVEAL_DEVICE int list_row(const WorkList& work, const Shape& shape, const Item& item) {
+  return (work.of_queries ? item.result_batch * shape.q_rows : item.batch * shape.k_rows) +
+         item.row;
+}
+
 FOVEAL_DEVICE u32* list_of(const WorkList& work, const Shape& shape, const Item& item, int head) {
-  const u32 batch = work.of_queries ? item.result_batch : item.batch;
-  return work.tile_lists.of(batch * (work.of_queries ? shape.q_rows : shape.k_rows) + item.row,
-                            head);
+  return work.tile_lists.of(list_row(work, shape, item), head);
 }
 
 /// An item's tile list.

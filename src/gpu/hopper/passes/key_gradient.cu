@@ -67,8 +67,12 @@ class Math {
     }
     if constexpr (kPending && !kMakesDk) finish_dv<1>();
 
+    const auto select = [&] {
+      options_.select(work, walk.tile(), step_, walk.head(), walk.listed());
+    };
+    if constexpr (kListsTiles) select();  // It needs the registers that the statistics take.
     TileStatistics queries(shared_.statistics(step_));
-    options_.select(work, walk.tile(), step_, walk.head(), walk.listed());
+    if constexpr (!kListsTiles) select();
     await<kMakesDk ? 1 : 0>(scores);
     if constexpr (!kMakesDq) k_.used(item, walk.left() == 1);
     differentiate(queries, scores, dp, item, walk);

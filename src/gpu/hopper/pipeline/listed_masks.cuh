@@ -165,8 +165,7 @@ class ListReader {
  public:
   FOVEAL_DEVICE void open(const Params& params, const Work& work, int first_tile = 0) {
     if constexpr (!kListsTiles) return;
-    list_ = work.tile_list(params);
-    list_.granule_log2 = uniform(list_.granule_log2);
+    list_ = list_of_warp(params, work);
     load(first_tile);
   }
 
@@ -182,6 +181,13 @@ class ListReader {
   [[nodiscard]] FOVEAL_DEVICE const TileList& list() const { return list_; }
 
  private:
+  /// The same in all lanes, and known to be, so that it can stay in uniform registers.
+  FOVEAL_DEVICE static TileList list_of_warp(const Params& params, const Work& work) {
+    const TileLists& lists = params.work.tile_lists;
+    return {lists.of(uniform(list_row(params.work, params.shape, work)), uniform(work.head)),
+            uniform(work.granule_log2)};
+  }
+
   TileList list_;
   u32 word_ = 0;
 };
