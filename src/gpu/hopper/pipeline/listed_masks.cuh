@@ -29,6 +29,8 @@ class EdgeMask {
  private:
   static constexpr bool kByQueries = kTiling.queries_resident();
   static constexpr u32 kEveryFourth = 0x11111111U;
+  /// As many as there are registers for, beside dk and dv.
+  static constexpr int kColumnsInFlight = kPass == Pass::dk_dv && kDim > 128 ? 1 : 4;
 
   FOVEAL_DEVICE EdgeMask(const Params& params, const Work& work, int first)
       : params_(params), work_(work), first_(first) {}
@@ -105,7 +107,7 @@ class EdgeMask {
     u32 words[2] = {};
 #pragma unroll 1
     for (int n = 0; n < (kByQueries ? 1 : spans.count); ++n) {
-      FOVEAL_UNROLL
+#pragma unroll kColumnsInFlight
       for (int c = 0; c < 4; ++c) {
         const Interval rows =
             load_interval(spans.rows + u64{first + streamed_row(c)} * spans.count + n);
@@ -121,7 +123,7 @@ class EdgeMask {
   FOVEAL_DEVICE void apply_streamed_booleans(TileMask& mask, int head) const {
     const MaskBits& bits = params_.user_mask.bits;
     u32 words[2] = {};
-    FOVEAL_UNROLL
+#pragma unroll kColumnsInFlight
     for (int c = 0; c < 4; ++c) {
       const u32 keys =
           bits_from(bits, bits.row(work_.batch, head, streamed_row(c)), work_.row + warp_row());
