@@ -1,1 +1,1 @@
-target_sources(foveal PRIVATE attention.cpp checks.cpp validate.cpp)
+target_sources(foveal PRIVATE attention.cpp checks.cpp validate.cpp visibility.cpp)

@@ -112,6 +112,21 @@ void check_matches(const char* name, const Tensor& tensor, const Axes& shape, DT
   check_device(name, tensor, device_of_q);
 }
 
+void check_per_pair(const char* name, const Tensor& values, const Tensor& q, const Tensor& k) {
+  check_device(name, values, q.device);
+  const Axes scores = is_packed(q) ? Axes{3, {heads_of(q), rows_of(q), rows_of(k)}}
+                                   : Axes{4, {batch_of(q), heads_of(q), rows_of(q), rows_of(k)}};
+  bool fits = values.rank <= scores.rank;
+  for (int from_end = 1; fits && from_end <= values.rank; ++from_end) {
+    const std::int64_t size = values.shape[values.rank - from_end];
+    fits = size == 1 || size == scores.values[scores.rank - from_end];
+  }
+  if (!fits) {
+    refuse(name, " has shape ", shape_of(values), "; expected one that broadcasts to ", scores,
+           ": [", is_packed(q) ? "" : "batch, ", "heads, queries, keys]");
+  }
+}
+
 void check_memory(const char* name, const Tensor& tensor, Access access) {
   if (!tensor.given() || is_empty(tensor)) return;
   if (tensor.data == nullptr) refuse(name, " has a null address; expected its data");

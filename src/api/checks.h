@@ -19,6 +19,8 @@ namespace foveal::api {
 inline constexpr std::array kDTypeNames{"float16", "bfloat16", "float32",       "float64",
                                         "int32",   "int64",    "float8_e4m3fn", "bool"};
 
+inline bool is_integer(DType dtype) { return dtype == DType::int32 || dtype == DType::int64; }
+
 // The axes of q, k or v.
 inline bool is_packed(const Tensor& operand) { return operand.rank == 3; }
 inline i64 batch_of(const Tensor& operand) { return is_packed(operand) ? 1 : operand.shape[0]; }
@@ -58,6 +60,9 @@ void check_device(const char* name, const Tensor& tensor, const Device& device_o
 /// The tensor is given, with exactly this shape, dtype and device.
 void check_matches(const char* name, const Tensor& tensor, const Axes& shape, DType dtype,
                    const Device& device_of_q);
+
+/// A bias or a mask of booleans is on q's device, and broadcasts to the scores of q and k.
+void check_per_pair(const char* name, const Tensor& values, const Tensor& q, const Tensor& k);
 
 enum class Access : std::uint8_t { read, write };
 

@@ -1,0 +1,11 @@
+// The rules for what decides which keys a query sees: documents, Visibility and the mask.
+#pragma once
+
+#include "foveal/attention.h"
+
+namespace foveal::api {
+
+/// The operands are valid. `all_queries` and `all_keys` have their shapes before any sharding.
+void check_visibility(const Problem& problem, const Tensor& all_queries, const Tensor& all_keys);
+
+}  // namespace foveal::api
