@@ -7,15 +7,17 @@ import signal
 import sys
 
 from foveal import _core, _info, _run, _warm
+from foveal._arguments import LARGEST_SIZES
 
 
 def _head_sizes(text: str) -> tuple[int, int]:
     if match := re.fullmatch(r"([0-9]+)(?:x([0-9]+))?", text):
         sizes = int(match[1]), int(match[2] or match[1])
-        if all(1 <= size <= _warm.LARGEST_HEAD for size in sizes):
+        if all(1 <= size <= most for size, most in zip(sizes, LARGEST_SIZES, strict=True)):
             return sizes
+    largest = "x".join(map(str, LARGEST_SIZES))
     raise argparse.ArgumentTypeError(
-        f"must be D or DxDv from 1 to {_warm.LARGEST_HEAD}, such as 128 or 192x128, got {text}"
+        f"must be D or DxDv from 1 to {largest}, such as 128 or 192x128, got {text}"
     )
 
 

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any, Generic, Literal, NamedTuple, TypeAlias, TypedDict, TypeVar
 
 INT64_MAX = 2**63 - 1
+LARGEST_SIZES = 576, 512  # D and Dv.
 _FLOAT32_MAX = 2.0**128 - 2.0**104
 DOCUMENT_ARRAYS = tuple(
     f"{name}_{side}" for name in ("cu_seqlens", "seqlens", "segment_ids") for side in "qk"

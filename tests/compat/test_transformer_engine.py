@@ -40,10 +40,9 @@ def test_its_own_configurations_at_full_length(config, case):
     check(config, case, "cuda")
 
 
-@pytest.mark.parametrize("config", TOO_WIDE, ids=str)
-def test_its_widest_heads_are_refused(config):
-    with pytest.raises(ValueError, match=f"kv_channels is {config.dim}; expected 1 to 256"):
-        DotProductAttention(config.heads, config.dim)
+def test_its_widest_heads_are_refused():
+    with pytest.raises(ValueError, match="kv_channels is 1024; expected 1 to 512"):
+        DotProductAttention(TOO_WIDE.heads, TOO_WIDE.dim)
 
 
 @pytest.mark.parametrize("diagonal", [None, False, True])

@@ -142,7 +142,7 @@ def test_warm_takes_the_kernels_of_both_bias_dtypes_or_of_neither(monkeypatch):
 
 
 def test_warm_can_take_every_variant():
-    sizes = [*((size, size) for size in range(16, 257, 16)), (192, 128)]
+    sizes = [*((size, size) for size in range(16, 513, 16)), (192, 128), (576, 512)]
     names = _warm.needed("sm_90a", sizes, None, _warm.SCORES, cp=True, fp8=True, mask=True)
     assert names == _core.variants()
 
@@ -198,7 +198,7 @@ def test_warm_takes_each_combination_of_the_chosen_scores(monkeypatch, flags, su
         ((161, 8), "192x128"),
         ((160, 160), "160x160"),
         ((192, 129), "192x192"),
-        ((_warm.LARGEST_HEAD,) * 2, "256x256"),
+        ((256, 256), "256x256"),
     ],
 )
 def test_warm_takes_the_smallest_kernels_that_hold_a_head(sizes, kernel):
@@ -210,6 +210,11 @@ def test_warm_takes_the_smallest_kernels_that_hold_a_head(sizes, kernel):
     assert set(
         _warm.needed("sm_90a", [sizes], ["fp16"], _warm.SCORES, True, mask=True)
     ) == expected | shared | {"plan", "plan-ring", "plan-mask"}
+
+
+def test_warm_takes_wide_heads_only_on_request():
+    assert "forward-576x512-bf16" in _warm.needed("sm_80", [(520, 8)], ["bf16"])
+    assert not any("x512" in name for name in _warm.needed("sm_80", None, None))
 
 
 def test_warm_fills_the_cache_once(tmp_path):
@@ -280,7 +285,7 @@ def test_warm_notices_an_entry_that_was_not_stored(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["--head-size", "257"], "--head-size: must be D or DxDv from 1 to 256"),
+        (["--head-size", "576"], "--head-size: must be D or DxDv from 1 to 576x512"),
         (["--head-size", "64x0"], "got 64x0"),
         (["--head-size", "64,128"], "got 64,128"),
         (["--dtype", "fp32"], "--dtype: invalid choice: 'fp32'"),

@@ -80,13 +80,10 @@ MAX_LOGIT = [
     Config("max_logit_2", 2, 2048, 24, 128, mask="causal"),
     Config("max_logit_3", 2, 1, 16, 128, keys=2048, mask="padding_causal"),
     Config("max_logit_4", 8, 128, 16, 192, keys=2048, bias="1hqk"),
+    Config("max_logit_5", 8, 128, 16, 512, keys=2048, mask="causal", window=(20, 0)),
 ]
 
-# Heads wider than Foveal's 256.
-TOO_WIDE = [
-    Config("max_logit_5", 8, 128, 16, 512, keys=2048, mask="causal", window=(20, 0)),
-    Config("max_logit_6", 8, 1, 16, 1024, keys=2048),
-]
+TOO_WIDE = Config("max_logit_6", 8, 1, 16, 1024, keys=2048)
 
 SOFTMAX = [
     Config(f"softmax_{i}_{j}", 2, 2048, 64, 64, groups=8, mask=mask, window=window, softmax=softmax)

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 from torch.utils.checkpoint import checkpoint
 
+from foveal._arguments import LARGEST_SIZES
 from foveal._context_parallel import Strategy, check_strategy
 from foveal.compat._shared import read, to_python
 from foveal.compat.transformer_engine import _arguments, _context, _ignored_mask
@@ -314,6 +315,10 @@ def _check_multiple(name: str, value: int, factor_name: str, factor: int) -> Non
 
 def _read_channels(kv_channels: object) -> tuple[int, int]:
     pair = kv_channels if isinstance(kv_channels, (tuple, list)) else (kv_channels, kv_channels)
-    if len(pair) != 2 or not all(1 <= read.integer("kv_channels", n) <= 256 for n in pair):
-        raise ValueError(f"kv_channels is {kv_channels}; expected 1 to 256, or a pair of those")
+    limits = zip(pair, LARGEST_SIZES, strict=False)
+    if len(pair) != 2 or not all(1 <= read.integer("kv_channels", n) <= most for n, most in limits):
+        dim, dim_v = LARGEST_SIZES
+        raise ValueError(
+            f"kv_channels is {kv_channels}; expected 1 to {dim_v}, or a pair up to ({dim}, {dim_v})"
+        )
     return pair[0], pair[1]
