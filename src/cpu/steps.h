@@ -60,6 +60,10 @@ struct ScoreTerms {
   int key_stride;
 };
 
+/// Sets the bits `lanes` in the element of `seen_by` of each key whose boolean is not 0.
+using MarkLanes = void(const std::uint8_t* booleans, std::int64_t stride, int keys,
+                       std::uint32_t lanes, std::uint32_t* seen_by);
+
 template <class Real>
 struct Steps {
   RowCodec<Real> native;  ///< For tensors of Real.
@@ -86,6 +90,8 @@ struct Steps {
   /// Sets to -inf the scores outside each lane's [begin, end). The panel's rows are the keys
   /// [first_key, end_key).
   void (*hide)(Real* scores, int first_key, int end_key, const int* begin, const int* end);
+
+  MarkLanes* mark_lanes;
 
   /// Sets to -inf the scores of the lanes whose bit is clear in their key's element of `seen_by`.
   void (*hide_lanes)(Real* scores, int keys, const std::uint32_t* seen_by);

@@ -32,7 +32,7 @@ struct Inputs {
         dropout(call.dropout),
         reads_rows(call.reads_rows() || call.user_mask.given()),
         sink(static_cast<const Real*>(call.sink)),
-        user_mask(call, plan.most_lanes, tile_keys()) {}
+        user_mask(call, steps.mark_lanes, plan.most_lanes, tile_keys()) {}
 
   /// Item `n` is block `n / kv_heads` with key head `n % kv_heads`.
   [[nodiscard]] i64 items() const { return static_cast<i64>(plan.blocks.size()) * shape.kv_heads; }

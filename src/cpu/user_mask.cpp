@@ -31,8 +31,9 @@ Interval trimmed(Interval keys, const u32* seen_by, u32 lanes) {
 
 }  // namespace
 
-VisibleLanes::VisibleLanes(const Call& call, int most_lanes, int tile_keys)
-    : mask_(call.user_mask),
+VisibleLanes::VisibleLanes(const Call& call, MarkLanes* mark_lanes, int most_lanes, int tile_keys)
+    : mark_lanes_(mark_lanes),
+      mask_(call.user_mask),
       query_map_(call.ring_step.queries),
       key_map_(call.ring_step.keys),
       all_queries_(call.queries.rows),
@@ -108,8 +109,7 @@ void VisibleLanes::read_booleans(int first_lane, int lanes, Interval keys, u32* 
   for (int begin = 0, end = 0; begin < lanes; begin = end) {
     const std::uint8_t* const row = row_of(begin);
     while (end < lanes && row_of(end) == row) ++end;
-    const u32 sharing = lanes_below(end) & ~lanes_below(begin);
-    for (int i = 0; i < count; ++i) seen_by[i] |= row[i * stride] != 0 ? sharing : 0;
+    mark_lanes_(row, stride, count, lanes_below(end) & ~lanes_below(begin), seen_by);
   }
 }
 

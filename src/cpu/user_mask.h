@@ -13,7 +13,7 @@ namespace foveal::cpu {
 /// Keys are local rows. A panel is named by its first lane in the item.
 class VisibleLanes {
  public:
-  VisibleLanes(const Call& call, int most_lanes, int tile_keys);
+  VisibleLanes(const Call& call, MarkLanes* mark_lanes, int most_lanes, int tile_keys);
 
   [[nodiscard]] bool on() const { return mask_.given(); }
 
@@ -44,6 +44,7 @@ class VisibleLanes {
   void read_query_spans(int first_lane, int lanes, Interval keys, u32* seen_by) const;
   void apply_key_spans(int first_lane, Interval keys, u32* seen_by) const;
 
+  MarkLanes* mark_lanes_;
   UserMask mask_;
   RowMap query_map_, key_map_;
   int all_queries_, all_keys_;  ///< Global rows.

@@ -33,6 +33,14 @@ void hide(Real* __restrict scores, int first_key, int end_key, const int* begin,
   }
 }
 
+inline void mark_lanes(const std::uint8_t* booleans, std::int64_t stride, int keys,
+                       std::uint32_t lanes, std::uint32_t* __restrict seen_by) {
+  const auto mark = [&](std::int64_t step) {
+    for (int key = 0; key < keys; ++key) seen_by[key] |= booleans[key * step] != 0 ? lanes : 0;
+  };
+  stride == 1 ? mark(1) : mark(stride);  // Only the first is vectorised.
+}
+
 template <class Real>
 void hide_lanes(Real* __restrict scores, int keys, const std::uint32_t* seen_by) {
   std::uint32_t bits[kLanes];

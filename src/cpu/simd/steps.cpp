@@ -27,6 +27,7 @@ constexpr Steps<Real> kSteps{
     .through_cap = through_cap<Real>,
     .drop = drop<Real>,
     .hide = hide<Real>,
+    .mark_lanes = mark_lanes,
     .hide_lanes = hide_lanes<Real>,
     .raise_to_visible = raise_to_visible<Real>,
     .softmax = softmax<Real>,
