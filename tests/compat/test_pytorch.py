@@ -127,6 +127,21 @@ def test_rows_that_a_finite_mask_hides_whole(hidden, is_causal):
     assert ours[2].abs().max() <= 2 * expected[2].abs().max()
 
 
+def test_a_boolean_mask_stays_boolean_and_may_change_before_the_backward_pass():
+    def save(x):
+        if x.shape[-2:] == (L, S):
+            saved.append((x.dtype, x.numel()))
+        return x
+
+    (q, k, v), mask, saved = operands(), torch.rand(L, S) < 0.6, []
+    expected = torch.autograd.grad(own_sdpa(q, k, v, mask).square().sum(), q)
+    with torch.autograd.graph.saved_tensors_hooks(save, lambda x: x):
+        out = scaled_dot_product_attention(q, k, v, mask.expand(2, 4, L, S))
+    assert saved == [(torch.bool, L * S)]
+    mask.logical_not_()
+    assert_close(torch.autograd.grad(out.square().sum(), q), expected)
+
+
 def test_a_boolean_mask_beside_is_causal():
     inputs, mask = operands(), torch.rand(L, S) < 0.6
     ours = results(scaled_dot_product_attention, *inputs, mask, is_causal=True)

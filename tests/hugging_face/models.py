@@ -4,6 +4,7 @@ import itertools
 
 import torch
 import transformers
+from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModelForCausalLM, AutoModelForMaskedLM
 
 import foveal.compat.transformers  # noqa: F401
@@ -87,6 +88,18 @@ def documents(x, lengths=LENGTHS):
     """Each document of a `[B, S]` tensor, as a batch of its own."""
     rows = zip(x, lengths, strict=True)
     return [part[None] for row, sizes in rows for part in row[: sum(sizes)].split(sizes)]
+
+
+class Watch(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.reads, self.shapes = 0, set()
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        self.reads += func.overloadpacket.__name__ in ("_local_scalar_dense", "nonzero")
+        self.shapes.add(getattr(result, "shape", ())[-2:])
+        return result
 
 
 def gradients(model, loss):

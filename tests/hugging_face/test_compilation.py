@@ -5,30 +5,18 @@ import math
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounter
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from foveal.compat.transformers import attach_qk_clip
 from hugging_face.models import (
     PACKINGS,
     PADDING,
+    Watch,
     assert_near,
     build,
     padding,
     positions,
     tokens,
 )
-
-
-class Watch(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.reads, self.shapes = 0, set()
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        result = func(*args, **(kwargs or {}))
-        self.reads += func.overloadpacket.__name__ in ("_local_scalar_dense", "nonzero")
-        self.shapes.add(getattr(result, "shape", ())[-2:])
-        return result
 
 
 @pytest.mark.parametrize(

@@ -170,7 +170,7 @@ def test_a_window_of_four_is_four_keys_with_the_querys_own():
 
 
 @pytest.mark.parametrize("form", ["function", "booleans", "floats"])
-def test_a_custom_mask_is_carried_as_a_bias(form):
+def test_a_custom_mask(form):
     def prefix(batch, head, query, key):
         return key < 5
 
@@ -217,3 +217,22 @@ def test_a_mask_function_with_an_unknown_closure_is_built_densely(monkeypatch):
 
     monkeypatch.setattr(masking_utils, "sliding_window_overlay", overlay)
     assert_same_logits(*(build("mistral", name)(tokens()).logits for name in ("foveal", "eager")))
+
+
+def test_layers_share_the_booleans_of_a_custom_mask():
+    def save(x):
+        if x.shape[-2:] == (13, 13):
+            saved.append((x.dtype, x.data_ptr()))
+        return x
+
+    model, saved = build("llama"), []
+    mask = masking_utils.create_causal_mask(
+        model.config, torch.empty(2, 13, 0), None, None, or_mask_function=lambda b, h, q, k: k < 5
+    )
+    with torch.autograd.graph.saved_tensors_hooks(save, lambda x: x):
+        logits = model(tokens(), mask).logits
+    assert saved == [(torch.bool, saved[0][1])] * 2
+
+    with torch.inference_mode():
+        frozen = mask.visible.clone()
+    assert_same_logits(model(tokens(), frozen).logits, logits)

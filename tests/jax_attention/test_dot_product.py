@@ -148,3 +148,13 @@ def test_a_bias_for_each_key_takes_no_quadratic_memory():
     step = jax.grad(lambda q, bias: dot_product_attention(q, q, q, bias, is_causal=True).sum())
     compiled = jax.jit(step).lower(*jax.device_put((q, bias), jax.devices("cpu")[0])).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < 4096**2 / 2
+
+
+def test_a_mask_stays_boolean_and_a_query_that_sees_nothing_gives_zeros():
+    q, k, v, _ = arrays(2)
+    mask = MASK & (np.arange(9) > 0)[:, None]
+    attend = jax.jit(partial(dot_product_attention, return_residual=True))
+    assert "9x14xf32" not in attend.lower(q, k, v, mask=mask).as_text()
+    out, lse = attend(q, k, v, mask=mask)
+    assert not out[:, 0].any()
+    assert (lse[:, 0] == -np.inf).all()

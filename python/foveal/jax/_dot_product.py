@@ -33,8 +33,7 @@ def dot_product_attention(
 
     `implementation` must be None or JAX's default, `"xla"`, and `scale` a static number. A query
     that sees no key gives 0 and a residual of `-inf`, where JAX's own function averages the hidden
-    values. `mask` becomes part of the bias, so unlike the other ways to hide keys, it saves no
-    work.
+    values.
     """
     if implementation not in (None, "xla"):
         raise ValueError(
@@ -74,10 +73,17 @@ def attend_like_jax(
     q: Array, k: Array, v: Array, bias: ArrayLike | None, mask: ArrayLike | None, **options: Any
 ) -> tuple[Array, Array | None]:
     """Batched `attention` with JAX's masks. Gives `out`, and `lse` without a gradient if asked."""
-    added, shift = _bias(bias, mask, q), jnp.zeros((), statistics_dtype(q))
-    attend = partial(attention, align="start", **options)
-    if bias is not None and added is not None:
+    shown = None if mask is None else jnp.asarray(mask)
+    if shown is not None and shown.dtype != bool:
+        raise ValueError(f"mask has dtype {shown.dtype}; expected bool")
+    added, shift = None if bias is None else jnp.asarray(bias), jnp.zeros((), statistics_dtype(q))
+    attend = partial(attention, align="start", mask=shown, **options)
+    if added is not None:
+        if added.dtype != q.dtype:
+            added = added.astype(statistics_dtype(q))
         jax.eval_shape(attend, q, k, v, bias=added)  # Its errors are clearer than a broadcast's.
+        if shown is not None:  # Whether the bias hides a row whole depends on the mask too.
+            added = jnp.where(shown, added, -jnp.inf)
         left, right = options.get("window") or (q.shape[1], k.shape[1])
         window = left, 0 if options["causal"] else right
         _, key_lengths = options.get("seqlens", (None, None))
@@ -86,18 +92,6 @@ def attend_like_jax(
     if isinstance(results, tuple):
         return results[0], jax.lax.stop_gradient(results[1].lse + shift)
     return results, None
-
-
-def _bias(bias: ArrayLike | None, mask: ArrayLike | None, q: Array) -> Array | None:
-    added = None if bias is None else jnp.asarray(bias)
-    if added is not None and added.dtype != q.dtype:
-        added = added.astype(statistics_dtype(q))
-    if mask is None:
-        return added
-    shown = jnp.asarray(mask)
-    if shown.dtype != bool:
-        raise ValueError(f"mask has dtype {shown.dtype}; expected bool")
-    return jnp.where(shown, jnp.zeros((), q.dtype) if added is None else added, -jnp.inf)
 
 
 def _window(size: Any) -> tuple[int, int] | None:

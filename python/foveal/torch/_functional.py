@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from foveal._arguments import Reader
+from foveal.torch._additive_mask import from_finite_mask, unexpanded
 from foveal.torch._attention import attention
-from foveal.torch._masks import from_boolean_mask, from_finite_mask, unexpanded
 
 _read = Reader(Tensor)
 
@@ -55,7 +55,12 @@ def scaled_dot_product_attention(
     if type(attn_mask).__name__ == "CausalBias":  # Importing the class would import Dynamo.
         options |= _causal_bias(attn_mask, is_causal, q.shape[1], k.shape[1])
     elif attn_mask is not None:
-        q, options["bias"] = _bias(attn_mask, is_causal, q, k.shape[1], leading)
+        mask = _read_mask(attn_mask, q.shape[1], k.shape[1], leading)
+        if mask.dtype is torch.bool:
+            # PyTorch lets the caller reuse the mask's memory before the backward pass.
+            options["mask"] = unexpanded(mask).clone() if torch.is_grad_enabled() else mask
+        else:
+            q, options["bias"] = _bias(mask, is_causal, q, k.shape[1])
     if isinstance(scale, (int, float)) and scale <= 0:
         q, scale = (-q, -scale) if scale else (q * 0, None)
     drops_all = dropout_p == 1
@@ -106,12 +111,11 @@ def _causal_bias(bias: Any, is_causal: bool, queries: int, keys: int) -> dict[st
     return {"causal": True, "align": "end" if bias.variant.name == "LOWER_RIGHT" else "start"}
 
 
-def _bias(
-    mask: object, is_causal: bool, q: Tensor, keys: int, leading: Sequence[int]
-) -> tuple[Tensor, Tensor]:
+def _read_mask(mask: object, queries: int, keys: int, leading: Sequence[int]) -> Tensor:
+    """With at most one batch axis."""
     if not isinstance(mask, Tensor):
         raise _read.wrong_type("attn_mask", mask, "a tensor or None")
-    scores = [*leading, q.shape[1], keys]
+    scores = [*leading, queries, keys]
     sizes = zip(reversed(mask.shape), reversed(scores), strict=False)
     fits = mask.ndim <= len(scores) and all(size == 1 or size == full for size, full in sizes)
     if not fits or not (mask.dtype is torch.bool or mask.is_floating_point()):
@@ -123,10 +127,12 @@ def _bias(
         mask = unexpanded(mask)
         shared = all(size == 1 for size in mask.shape[:-3])
         mask = mask.flatten(0, -4) if shared else _four_axes(mask, leading[:-1])
-    if mask.dtype is torch.bool:
-        return q, from_boolean_mask(mask, q.dtype)
+    return mask
+
+
+def _bias(mask: Tensor, is_causal: bool, q: Tensor, keys: int) -> tuple[Tensor, Tensor]:
     if is_causal:  # Whether a row is hidden whole then depends on the triangle too.
-        later = torch.ones(scores[-2:], dtype=torch.bool, device=mask.device).triu(1)
+        later = torch.ones(q.shape[1], keys, dtype=torch.bool, device=mask.device).triu(1)
         mask = unexpanded(mask).masked_fill(later, -math.inf)
     if not keys:
         return q, mask

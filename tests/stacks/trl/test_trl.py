@@ -9,17 +9,27 @@ import sys
 import tempfile
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from datasets import Dataset
 from tokenizers import Tokenizer, models
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 from trl import SFTConfig, SFTTrainer
+from trl.trainer.async_grpo_trainer import TreeRow, unpad_tree
 
 from harness.calls import counted_calls
 from harness.ranks import run_ranks
 from harness.trainer import SETTINGS, context_parallel_ranks
-from hugging_face.models import SHARED, VOCABULARY, assert_near, build, documents, tokens
+from hugging_face.models import (
+    SHARED,
+    VOCABULARY,
+    assert_near,
+    assert_same_training,
+    build,
+    documents,
+    tokens,
+)
 
 MANUAL = Path(__file__).parents[3] / "docs/transformers.md"
 LAYERS = SHARED["num_hidden_layers"]
@@ -73,6 +83,26 @@ def test_selective_checkpointing_keeps_attention(eager):
     with counted_calls() as calls:
         assert_same(train("foveal", gradient_checkpointing=True, **selective), eager)
     assert len(calls) == LAYERS
+
+
+def test_a_row_that_grpo_packs_as_a_tree():
+    prompt, turn = [5, 6, 7, 8, 9, 10], [11, 12, 13]
+    samples = [[*prompt, 20, 21], [*prompt, *turn, 22, 23], [*prompt, *turn, 24], [30, 31, 32]]
+    row = TreeRow()
+    for ids in samples:
+        zeros = np.zeros(len(ids), np.int64)
+        row.add(
+            {"input_ids": np.array(ids), "completion_mask": zeros + 1, "old_log_probs": zeros}
+            | {"sampling_mask": zeros[:0], "sampling_mask_counts": zeros, "advantage": 1.0}
+            | dict.fromkeys(("sampler_ids", "sampler_log_probs"), np.zeros((len(ids), 0)))
+            | {"group_id": 0}
+        )
+    packed = {name: x[None] for name, x in row.pack().items()}
+    assert packed["input_ids"].numel() < sum(map(len, samples))
+    ours, eager = build("gpt_oss"), build("gpt_oss", "eager")
+    logits = ours(packed["input_ids"], None, packed["position_ids"], **unpad_tree(packed)).logits
+    expected = torch.cat([eager(torch.tensor([ids])).logits[0, :-1] for ids in samples])
+    assert_same_training(ours, logits[0, packed["token_index"][0]], eager, expected)
 
 
 def test_the_manuals_launcher(eager, tmp_path):

@@ -17,7 +17,7 @@ from foveal.compat._shared import (
     read_window,
     to_python,
 )
-from foveal.torch._masks import unexpanded
+from foveal.torch._additive_mask import unexpanded
 
 Mask: TypeAlias = Tensor | tuple[Tensor, Tensor] | None
 

@@ -6,14 +6,13 @@ import torch
 from torch import Tensor, nn
 
 from foveal.compat.transformers import _checks
-from foveal.compat.transformers._bias import bias_of
 from foveal.compat.transformers._documents import segment_ids
 from foveal.compat.transformers._introspection import always_crosses
 from foveal.compat.transformers._mask import Mask
 from foveal.compat.transformers._qk_clip import recorder_of
 from foveal.compat.transformers._towers import Windows
 from foveal.torch import ContextParallel, attention
-from foveal.torch._masks import from_finite_mask
+from foveal.torch._additive_mask import from_finite_mask
 
 
 def attend(
@@ -59,6 +58,7 @@ def attend(
         others = mask.keywords | {name: x for name, x in others.items() if x is not None}
     elif cp is None:
         _checks.refuse_lost_cp(module)
+    _checks.refuse_lost_tree(module, mask, others)
 
     ids: Tensor | tuple[Tensor, Tensor] | None = None
     if cp is not None:
@@ -71,11 +71,12 @@ def attend(
 
     options: dict[str, Any] = {
         "segment_ids": ids,
-        "causal": mask.causal,
+        "causal": mask.causal and not mask.sees_ahead,
         "window": mask.window,
+        "mask": mask.argument(q.device),
         "scale": scaling,
         "softcap": softcap,
-        "bias": bias_of(q, mask, position_bias),
+        "bias": _bias(q, mask.visible, position_bias),
         "sink": s_aux,
         "dropout": dropout,
         "deterministic": bool(deterministic),
@@ -89,6 +90,12 @@ def attend(
     out, stats = attention(q, k, v, return_stats=True, raw_max_logit=True, **options)
     recorder.record(stats.max_logit)
     return out, None
+
+
+def _bias(q: Tensor, mask: Tensor | None, bias: Tensor | None) -> Tensor | None:
+    if mask is not None and mask.is_floating_point():
+        bias = mask.to(q.device) if bias is None else mask.to(q.device) + bias
+    return bias if bias is None or bias.dtype is q.dtype else bias.float()
 
 
 def _plain_mask(causal: bool, window: int | tuple[int, int] | None) -> Mask:
@@ -111,5 +118,7 @@ def _finished_mask(given: object) -> Mask:
             "axes, of booleans (True shows) or of floats to add to the scores"
         )
     mask = Mask()
-    mask.visible = given
+    # Autograd cannot save a tensor that was made in inference mode.
+    frozen = torch.is_grad_enabled() and not torch.compiler.is_compiling() and given.is_inference()
+    mask.visible = given.clone() if frozen and given.dtype is torch.bool else given
     return mask

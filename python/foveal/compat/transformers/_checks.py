@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from transformers.utils.import_utils import is_tracing
 
 from foveal.compat.transformers._batch import is_default_positions
-from foveal.compat.transformers._documents import number_changes, token_documents
+from foveal.compat.transformers._documents import number_changes, text_packing, token_documents
 from foveal.compat.transformers._introspection import (
     Call,
     adds_virtual_tokens,
@@ -18,7 +18,7 @@ from foveal.compat.transformers._introspection import (
     other_mixers,
     running_call,
 )
-from foveal.compat.transformers._mask import Mask
+from foveal.compat.transformers._mask import TREE, Mask
 
 # A layer is handed every keyword of its model, so unknown ones cannot be refused. These are the
 # ones that would change the result.
@@ -39,6 +39,16 @@ def refuse_unsupported(given: dict[str, Any]) -> None:
             )
 
 
+def refuse_lost_tree(module: nn.Module, mask: Mask, given: dict[str, Any]) -> None:
+    if mask.is_tree or given.get(TREE[1]) is None:
+        return
+    if TREE[1] in text_packing(getattr(module, "config", None), mask.causal, given):
+        raise ValueError(
+            f"{TREE[1]} reaches a {type(module).__name__} whose mask was made without it; expected "
+            "a model that is called with the tree, and makes its mask with transformers' functions"
+        )
+
+
 def refuse_lost_cp(module: nn.Module) -> None:
     if torch.compiler.is_compiling() or not (dist.is_available() and dist.is_initialized()):
         return
@@ -57,10 +67,14 @@ def check_under_cp(config: object, mask: Mask, position_bias: Tensor | None) -> 
             "attention_mask is given beside cp; expected none, as cp's seqlens say what is "
             "padding. shard_batch(batch, cp) removes it"
         )
-    if mask.visible is not None or mask.chunk is not None or position_bias is not None:
+    # Blocks count even where this rank has none, so that all ranks raise.
+    if any(
+        x is not None for x in (mask.visible, mask.spans, mask.blocks, mask.chunk, position_bias)
+    ):
         raise ValueError(
-            "cp is given to a layer with a custom mask, chunks or a position_bias, which cover "
-            "only this rank's tokens; expected causal, windowed or full attention"
+            "cp is given to a layer with a custom mask, token_type_ids, a tree, chunks or a "
+            "position_bias, which cover only this rank's tokens; expected causal, windowed or full "
+            "attention"
         )
     if mixers := other_mixers(config):
         raise ValueError(
@@ -91,6 +105,14 @@ def check_call(call: Call, config: Any, mask: Mask, causal: bool, cached: int | 
     """Runs per mask, outside compiled graphs. `cached` counts the keys before the first query."""
     if call.keywords.get("cp") is not None:
         _check_positions_under_cp(call)
+    elif mask.is_tree:
+        # TRL passes the depths to the kernels that it gives such layers.
+        if (mixers := other_mixers(config)) and "tree_segment_depths" not in call.keywords:
+            warnings.warn(
+                f"The branches of this tree are not kept apart: the model's {mixers[0]!r} layers "
+                "mix them outside attention",
+                stacklevel=2,
+            )
     elif not is_tracing(mask.blank(2)):
         _check_offsets(call, mask, causal, cached)
         if mask.shape[2] > 1 and (reason := _why_documents_mix(call, config, mask, cached)):

@@ -1,4 +1,4 @@
-"""Turns the mask functions of transformers into options, so that no square mask is built."""
+"""Turns the mask functions of transformers into options and spans, in place of a square mask."""
 
 import copy
 import functools
@@ -11,17 +11,17 @@ from torch import Tensor
 from transformers import masking_utils
 from transformers.utils.import_utils import is_tracing
 
-from foveal.compat.transformers import _checks
+from foveal.compat.transformers import _checks, _spans
 from foveal.compat.transformers._documents import segment_ids, text_packing
 from foveal.compat.transformers._introspection import (
     add_rule,
     never_calls_foveal,
     running_call,
 )
-from foveal.compat.transformers._mask import Mask
+from foveal.compat.transformers._mask import TREE, Mask
 from foveal.torch._private import disable_dynamo
 
-_PACKING = ("position_ids", "seq_idx", "cu_seq_lens_q", "cu_seq_lens_k")
+_PACKING = ("position_ids", "seq_idx", "cu_seq_lens_q", "cu_seq_lens_k", *TREE)
 
 
 def describe(*, attention_mask: Tensor | Mask | None = None, **others: Any) -> Mask:
@@ -57,34 +57,62 @@ def _describe(
         attention_mask=attention_mask,
         **others | {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False},
     )
+    config = others.get("config")  # The text's, even where a multimodal model makes the mask.
+    call = running_call(config)
+    padding = masking_utils.prepare_padding_mask(attention_mask, kv_length, kv_offset)
+
+    def complete(mask: Mask) -> Mask:
+        mask.shape = torch.Size((batch_size, 1, q_length, kv_length))
+        mask.dtype = others.get("dtype", mask.dtype)
+        mask.device = others.get("device", mask.device)
+        if padding is not None:
+            mask.real_keys = padding[:, kv_offset : kv_offset + kv_length]
+        if call:
+            _take_keywords(mask, call.keywords, config, causal)
+        return mask
+
     mask = Mask()
     understood = add_rule(mask, mask_function)
+    if mask.blocks is not None:  # They come with a causal rule and a window of their own.
+        windows = mask.window is not None and mask.window_beside_blocks is not None
+        understood, mask.causal = understood and not (mask.causal or windows), True
     causal = mask.causal
+    layer = SimpleNamespace(config=config, is_causal=causal)
     # A static cache has unused keys after the last query, and may count them on the device.
     ends_meet = not isinstance(q_offset, Tensor) and q_offset + q_length == kv_offset + kv_length
     if mask.chunk is not None:  # Chunks are counted from the first token, so it must be a query.
         understood = understood and ends_meet and bool(q_offset == 0)
-    if not understood or (not ends_meet and (causal or mask.window is not None)):
-        mask = Mask()
+    understood = understood and (ends_meet or not (causal or mask.window is not None))
+    if not (understood and _add_blocks(layer, complete(mask), kv_offset)):
+        mask = complete(Mask())
         mask.visible = build_visible()
         mask.fills_cache = 1 < q_length < kv_length and q_offset == 0
-    mask.shape = torch.Size((batch_size, 1, q_length, kv_length))
-    mask.dtype, mask.device = others.get("dtype", mask.dtype), others.get("device", mask.device)
-    padding = masking_utils.prepare_padding_mask(attention_mask, kv_length, kv_offset)
-    if padding is not None:
-        mask.real_keys = padding[:, kv_offset : kv_offset + kv_length]
-        mask.may_have_holes = mask.visible is None and _may_have_holes(mask.real_keys)
+    if any(name in (mask.keywords or {}) for name in TREE):
+        _spans.follow_tree(mask)
+    if mask.real_keys is not None and mask.visible is None:
+        mask.may_have_holes = mask.is_tree or _may_have_holes(mask.real_keys)
+        if mask.may_have_holes:
+            _spans.hide_holes(mask, mask.real_keys)
 
-    config = others.get("config")  # The text's, even where a multimodal model makes the mask.
-    if call := running_call(config):
-        _take_keywords(mask, call.keywords, config, causal)
+    if call:
         _checks.check_call(call, config, mask, causal, q_offset - kv_offset)
-        if call.keywords.get("cp") is None and not never_calls_foveal(call.model):
+        if call.keywords.get("cp") is None and not (mask.is_tree or never_calls_foveal(call.model)):
             # From a copy, since a cycle would keep the tensor until the next garbage collection.
-            layer = SimpleNamespace(config=config, is_causal=causal)
             build = functools.partial(_eager_mask, layer, copy.copy(mask), build_visible)
             mask.build = functools.cache(build)
     return mask
+
+
+def _add_blocks(layer: object, mask: Mask, first_key: int) -> bool:
+    """False if the mask has blocks that only booleans can express."""
+    if mask.blocks is None:
+        return True
+    batch_size, _, queries, keys = mask.shape
+    ids = mask.blocks[:batch_size, first_key : first_key + keys].to(mask.device)
+    if ids.shape != (batch_size, keys) or queries > keys:
+        return False
+    documents = segment_ids(layer, mask.blank(2), mask.blank(3), mask, mask.keywords or {})
+    return _spans.show_blocks(mask, ids, None if documents is None else documents[1])
 
 
 def _take_keywords(mask: Mask, given: dict[str, Any], config: Any, causal: bool) -> None:
@@ -111,7 +139,7 @@ def _eager_mask(layer: object, mask: Mask, build_visible: Callable[[], Tensor]) 
 
 
 def _may_have_holes(real: Tensor) -> bool:
-    # Holes need a bias, which slows every layer: one read per batch is the cheaper of the two.
+    # Holes need spans, which slow every layer: one read per batch is the cheaper of the two.
     if is_tracing(real):
         return True
     starts = real & ~torch.nn.functional.pad(real, (1, 0))[:, :-1]

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from foveal.compat.transformers._introspection import attends_over_text, crosses
-from foveal.compat.transformers._mask import Mask
+from foveal.compat.transformers._mask import TREE, Mask
 
 
 def text_packing(config: object, in_decoder: bool, given: Mapping[str, Any]) -> dict[str, Any]:
-    """`given`, without the offsets and `seq_idx` if the layer's tokens are not the text's."""
-    names = ("cu_seq_lens_q", "cu_seq_lens_k", "seq_idx")
+    """`given`, without offsets, `seq_idx` and a tree if the layer's tokens are not the text's."""
+    names = ("cu_seq_lens_q", "cu_seq_lens_k", "seq_idx", *TREE)
     if all(given.get(name) is None for name in names) or attends_over_text(config, in_decoder):
         return dict(given)
     return {name: x for name, x in given.items() if name not in names}
@@ -22,6 +22,8 @@ def segment_ids(
     module: object, q: Tensor, k: Tensor, mask: Mask, given: Mapping[str, Any]
 ) -> tuple[Tensor, Tensor] | None:
     """The ids of the queries and of the keys, from the packing and the padding together."""
+    if mask.is_tree:
+        return None
     if not mask.dropped_queries:
         return _segment_ids(module, q, k, mask, given)
     # The packing still describes the queries that the model has sliced off.

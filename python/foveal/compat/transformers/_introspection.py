@@ -99,12 +99,11 @@ def add_rule(mask: Mask, function: Any) -> bool:
     if function is masking_utils.causal_mask_function:
         mask.causal = True
         return True
-    if getattr(function, "__module__", None) != masking_utils.__name__:
-        return False
-    cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
-    match function.__qualname__.partition(".")[0], {name: x.cell_contents for name, x in cells}:
+    match _origin(function):
         case "and_masks", {"mask_functions": parts}:
             return all(add_rule(mask, part) for part in parts)
+        case "or_masks", {"mask_functions": (base, overlay)} if mask.blocks is None:
+            return _add_blocks(mask, base, overlay)
         case "remap_positions_for_packed_sequence", {"mask_function": inner}:
             return add_rule(mask, inner)  # Each rule here already applies within a document.
         case "sliding_window_overlay", {"sliding_window": size} if mask.window is None:
@@ -118,6 +117,27 @@ def add_rule(mask: Mask, function: Any) -> bool:
         case _:
             return function is masking_utils.bidirectional_mask_function
     return True
+
+
+def _add_blocks(mask: Mask, base: Any, overlay: Any) -> bool:
+    """Knows only blocks over a causal mask, which may have a window."""
+    rest = Mask()
+    if not (add_rule(rest, base) and rest.causal):
+        return False
+    match _origin(overlay), rest.window, rest.chunk, rest.documents, rest.blocks:
+        case ("blockwise_overlay", {"block_sequence_ids": ids}), None | (_, -1), None, None, None:
+            mask.blocks = ids
+            mask.window_beside_blocks = None if rest.window is None else rest.window[0] + 1
+            return True
+    return False
+
+
+def _origin(function: Any) -> tuple[str, dict[str, Any]] | None:
+    """The library's function that made this one, and the variables that it closed over."""
+    if getattr(function, "__module__", None) != masking_utils.__name__:
+        return None
+    cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+    return function.__qualname__.partition(".")[0], {name: x.cell_contents for name, x in cells}
 
 
 def always_crosses(module: object) -> bool:

@@ -7,9 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from foveal.torch import Spans
+
+TREE = ("tree_cu_seqlens_q", "tree_segment_parents")  # TRL's keywords for a tree of segments.
 _NO_TENSOR = (
     'this model treats its mask as a tensor, which attn_implementation="foveal" builds neither '
-    "beside cp nor for a model that bypasses AttentionInterface. Use another attn_implementation"
+    "beside cp or a tree, nor for a model that bypasses AttentionInterface. Use another "
+    "attn_implementation"
 )
 
 
@@ -24,13 +28,18 @@ class Mask:
     def __init__(self) -> None:
         self.shape, self.dtype, self.device = torch.Size(), torch.float32, torch.device("cpu")
         self.causal = False
+        self.sees_ahead = False  # Whether `spans` take the place of `causal`, and show more.
         self.window: tuple[int, int] | None = None
         self.chunk: int | None = None
         self.documents: Tensor | None = None  # [B, S]: each token's document, counted from 0.
         self.numbers: Tensor | None = None  # [B, S]: `attention_mask` before its cast to bool.
         self.real_keys: Tensor | None = None  # [B, Sk]: False on padding.
         self.may_have_holes = False  # Whether a row's real keys may be more than one run.
-        self.visible: Tensor | None = None  # [B, 1, Sq, Sk], where the options cannot express it.
+        self.blocks: Tensor | None = None  # The library's `block_sequence_ids`.
+        self.window_beside_blocks: int | None = None  # Unlike `window`, it does not cut a block.
+        self.is_tree = False  # Whether `spans` take the place of documents.
+        self.spans: Spans[Tensor] | None = None
+        self.visible: Tensor | None = None  # [B, 1, Sq, Sk], where nothing else can express it.
         self.fills_cache: bool | Tensor = False  # Whether the queries are a static cache's first.
         self.dropped_queries = 0  # How many first queries the model has sliced off.
         self.keywords: dict[str, Any] | None = None  # The model's, as its layers may drop them.
@@ -40,6 +49,22 @@ class Mask:
         if self.build is None:
             raise error(_NO_TENSOR)
         return self.build()[:, :, self.dropped_queries :]
+
+    def set_spans(self, spans: Spans[Tensor], first_query: int = 0) -> None:
+        """`spans` may describe earlier queries than this mask has."""
+        query, key = spans
+        if first_query:
+            query = None if query is None else query[:, first_query:]
+            key = None if key is None else key - first_query
+        self.spans = Spans(query, key)
+
+    def argument(self, device: torch.device) -> Spans[Tensor] | Tensor | None:
+        """`attention`'s `mask`."""
+        if self.spans is not None:
+            return Spans(*(None if x is None else x.to(device) for x in self.spans))
+        if self.visible is not None and self.visible.dtype is torch.bool:
+            return self.visible.to(device)
+        return None
 
     def blank(self, axis: int) -> Tensor:
         """An empty `[B, S, 0]` tensor, with the queries' length (axis 2) or the keys' (axis 3)."""
@@ -71,6 +96,8 @@ class Mask:
                 mask.dropped_queries += first
                 mask.shape = torch.Size(map(len, kept))
                 mask.visible = None if self.visible is None else self.visible[:, :, first:]
+                if self.spans is not None:
+                    mask.set_spans(self.spans, first)
                 return mask
         return self.tensor()[index]
 

@@ -1,4 +1,4 @@
-"""Turns the boolean and additive masks of other libraries into `attention`'s `bias`."""
+"""Turns the additive masks of other libraries into `attention`'s `bias`."""
 
 import math
 from collections.abc import Hashable
@@ -17,11 +17,6 @@ _converted: WeakValueDictionary[Hashable, Tensor] = WeakValueDictionary()
 def unexpanded(x: Tensor) -> Tensor:
     """A view that broadcasts to `x`, so that arithmetic on it does not copy the expanded size."""
     return x if x.requires_grad else x[tuple(slice(None if step else 1) for step in x.stride())]
-
-
-def from_boolean_mask(visible: Tensor, dtype: torch.dtype) -> Tensor:
-    visible = unexpanded(visible)
-    return torch.full_like(visible, -math.inf, dtype=dtype).masked_fill_(visible, 0)
 
 
 def from_finite_mask(
