@@ -5,13 +5,13 @@ A run (src/parallel/runs.h) is a range of local rows whose global rows are evenl
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import pairwise
-from math import gcd
-from typing import Any, Literal, TypeAlias, get_args
+from math import gcd, prod
+from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 
 from foveal import _core
-from foveal._arguments import Options, Reader
+from foveal._arguments import MASK_ARRAYS, Options, Reader, Spans, unknown_dtype
 from foveal._core import Runs
 
 Strategy: TypeAlias = Literal["p2p", "all_gather", "a2a", "a2a+p2p"]
@@ -38,6 +38,60 @@ def read_lengths(name: str, value: Any) -> tuple[list[list[int]], bool]:
     entry = f"an entry of {name}"
     lists = [[_read.integer(entry, n) for n in listed(row)] for row in (rows if nested else [rows])]
     return lists, nested
+
+
+class HostSpans(NamedTuple):
+    """A `ContextParallel`'s own mask, as int32 bytes: it can be hashed, and cannot change under
+    the plans made from it. A side that was not given is empty."""
+
+    rows: tuple[int, ...]  # (tokens,), or (batch, tokens).
+    query: bytes
+    key: bytes
+
+
+def read_spans(read: Reader, mask: object, as_int32: Callable[[Any], bytes]) -> HostSpans | None:
+    if mask is None:
+        return None
+    if not isinstance(mask, Spans):
+        raise read.wrong_type("mask", mask, "Spans or None. Pass booleans to attention")
+    rows: tuple[int, ...] = ()
+    sides = []
+    for side, x, forms in zip(
+        Spans._fields, read.mask(mask)[1:], ([(1, 2), (2, 2)], [(2,)]), strict=True
+    ):
+        if x is None:
+            sides.append(b"")
+            continue
+        if str(x.dtype).removeprefix("torch.") not in ("int32", "int64"):
+            raise unknown_dtype(f"mask.{side}", x.dtype)
+        own, last = tuple(x.shape[: -len(forms[0])]), tuple(x.shape[-len(forms[0]) :])
+        rows = rows or own
+        if last not in forms or own != rows or len(rows) not in (1, 2):
+            raise ValueError(
+                f"mask.{side} has shape {list(x.shape)}; expected query as [tokens, 1 or 2, 2] and "
+                "key as [tokens, 2], both with a batch axis in front or both without"
+            )
+        sides.append(as_int32(x.clip(0, 2**31 - 1)))
+    return HostSpans(rows, *sides) if rows else None
+
+
+def with_spans(batch: _core.Batch, spans: HostSpans | None) -> _core.Batch:
+    if spans is None:
+        return batch
+    if spans.rows[-1] != batch.total:
+        raise ValueError(
+            f"mask has spans for {spans.rows[-1]} tokens; expected all {batch.total}, unsharded"
+        )
+    return batch.with_spans(prod(spans.rows[:-1]), spans.query, spans.key)
+
+
+def check_one_mask(spans: HostSpans | None, given: Callable[[str], object]) -> None:
+    """Keys that cp's spans hide never arrive, so no other mask may take their place."""
+    if spans is not None and any(given(name) is not None for name in MASK_ARRAYS):
+        raise ValueError(
+            "mask is given beside a cp that has its own, which every call applies; expected cp "
+            "alone. For another mask, pass cp.with_mask(spans), or cp.with_mask(None) and mask"
+        )
 
 
 def place(batch: _core.Batch, layout: object, ranks: int, multiple_of: object) -> _core.Placement:

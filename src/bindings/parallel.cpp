@@ -25,6 +25,14 @@ nb::bytearray bytes_of(const std::vector<Row>& rows) {
   return nb::bytearray(rows.data(), rows.size() * sizeof(Row));
 }
 
+std::span<const int> integers_of(const nb::bytes& bytes) {
+  return {static_cast<const int*>(bytes.data()), bytes.size() / sizeof(int)};
+}
+
+Batch with_spans(const Batch& batch, i64 rows, const nb::bytes& query, const nb::bytes& key) {
+  return batch.with_spans(rows, integers_of(query), integers_of(key));
+}
+
 Runs joined(const std::vector<const Runs*>& lists) {
   std::size_t size = 0;
   for (const Runs* runs : lists) size += runs->size();
@@ -41,7 +49,9 @@ void make_traffic(Traffic* self, const Placement& placement, const Batch& batch,
   if (known) {
     new (self) Traffic(placement, batch, mask);
   } else {
-    new (self) Traffic(placement, Batch({{batch.total}}, {}), parallel::enclosing(mask));
+    Batch whole({{batch.total}}, {});
+    whole.spans = batch.spans;
+    new (self) Traffic(placement, whole, parallel::enclosing(mask));
   }
 }
 
@@ -67,6 +77,7 @@ void bind_parallel(nb::module_& module) {
       .def(nb::init<const parallel::Lengths&, const std::optional<parallel::Lengths>&>(),
            arg("lengths"), arg("seqlens").none())
       .def_ro("total", &Batch::total)
+      .def("with_spans", with_spans)
       .def("place", [](const Batch& self, std::string_view layout, i64 ranks, i64 multiple_of) {
         return place(self, parallel::layout_named(layout), ranks, multiple_of);
       });

@@ -20,8 +20,13 @@ from foveal.torch._context_parallel import handles
 from harness.accuracy import assert_accurate
 from harness.case import make_inputs
 from harness.ranks import differentiate_across
-from harness.tables.parallel import EVERYTHING, EVERYTHING_BATCHED
+from harness.tables.parallel import (
+    EVERYTHING,
+    EVERYTHING_BATCHED,
+    EVERYTHING_MASKED,
+)
 from harness.torch_front import differentiate
+from harness.user_mask import Mask
 
 WHOLE, BY_ROW, BY_HEAD = Replicate(), Shard(0), Shard(2)
 
@@ -169,6 +174,8 @@ def mistakes_with_dtensors():
 def compiled_calls_are_accurate(device="cpu"):
     fp8 = EVERYTHING.but(name="everything-fp8", fp8=True)
     cases = EVERYTHING_BATCHED.but(dtype=torch.bfloat16), fp8, EVERYTHING, fp8
+    if device == "cpu":  # A GPU would compile more kernels for these.
+        cases = cases[0].but(mask=Mask("both")), fp8, EVERYTHING_MASKED, fp8.but(mask=Mask("two"))
     for way, case in zip(ways(device), cases, strict=True):
         found = differentiate_across(case, device=device, function=compiled(attention), **way)
         assert_accurate(case, *found)

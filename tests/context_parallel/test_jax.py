@@ -14,7 +14,7 @@ import torch
 from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
-from foveal.jax import LSE_NAME, OUT_NAME, ContextParallel, Stats, attention
+from foveal.jax import LSE_NAME, OUT_NAME, ContextParallel, Spans, Stats, attention
 from harness.accuracy import assert_accurate
 from harness.case import make_inputs
 from harness.jax_front import arrays_of, differentiate, to_torch
@@ -57,18 +57,28 @@ def across(cp, check_vma=True, function=attention):
 
     def call(q, k, v, return_stats=False, **given):
         axis = q.ndim - 3
+        if isinstance(given.get("mask"), Spans):
+            given |= {
+                f"spans_{n}": x for n, x in given.pop("mask")._asdict().items() if x is not None
+            }
         options = {name: x for name, x in given.items() if not isinstance(x, jax.Array)}
         arrays = {"q": q, "k": k, "v": v} | {n: x for n, x in given.items() if n not in options}
-        axes = dict.fromkeys(arrays.keys() & {"q", "k", "v", "segment_ids"}, axis)
-        if "bias" in arrays and arrays["bias"].shape[-2:-1] == (cp.total_length,):
-            axes["bias"] = arrays["bias"].ndim - 2
+        axes = dict.fromkeys(arrays.keys() & {"q", "k", "v", "segment_ids", "spans_query"}, axis)
+        for name in arrays.keys() & {"bias", "mask"}:
+            if arrays[name].shape[-2:-1] == (cp.total_length,):
+                axes[name] = arrays[name].ndim - 2
         for name, dim in axes.items():
-            arrays[name] = cp.shard(
-                arrays[name], dim, fill=7 if name == "segment_ids" else math.nan
-            )
+            floating = jnp.issubdtype(arrays[name].dtype, jnp.floating)
+            arrays[name] = cp.shard(arrays[name], dim, fill=math.nan if floating else 7)
+
+        def on_device(arrays):
+            spans = {n: arrays.pop(f"spans_{n}") for n in Spans._fields if f"spans_{n}" in arrays}
+            arrays |= {"mask": Spans(**spans)} if spans else {}
+            return function(**arrays, **options, cp=cp, return_stats=True)
+
         specs = {name: P(*[None] * axes[name], split) if name in axes else P() for name in arrays}
         out, stats = jax.shard_map(
-            lambda arrays: function(**arrays, **options, cp=cp, return_stats=True),
+            on_device,
             mesh=cp.mesh,
             in_specs=(specs,),
             out_specs=(specs["q"], Stats(specs["q"], P())),
@@ -80,15 +90,19 @@ def across(cp, check_vma=True, function=attention):
     return call
 
 
-def check(case, ranks, strategy, layout, check_vma=True, **settings):
+def check(case, ranks, strategy, layout, check_vma=True, held=False, **settings):
     side = case.queries
     if layout in ("balanced", "document_zigzag"):
         slots = tables.lengths_of(side)[0]
         settings["lengths"] = slots[0] if len(side.shape) == 2 else slots
-    cp = make_context(side.shape[-1], ranks, strategy=strategy, layout=layout, **settings)
     inputs = make_inputs(case, "cpu")
+    if held:
+        settings["mask"] = jax.tree.map(np.asarray, inputs.mask)
+    cp = make_context(side.shape[-1], ranks, strategy=strategy, layout=layout, **settings)
     with jax.enable_x64(case.dtype is torch.float64):
         arrays = {n: x for n, x in arrays_of(inputs).items() if n not in inputs.documents}
+        if held:
+            del arrays["mask"]
         if inputs.documents:
             arrays["segment_ids"] = ids_of(side)
         everywhere = jax.NamedSharding(cp.mesh, P())
@@ -104,8 +118,10 @@ WAYS = [(ranks, strategy) for strategy in STRATEGIES for ranks in (2, 3, 4)] + [
 @pytest.mark.parametrize(("ranks", "strategy"), WAYS, ids=str)
 def test_every_option_at_once(ranks, strategy):
     index = WAYS.index((ranks, strategy))
-    case = EVERYTHING_BATCHED if index % 2 else EVERYTHING
-    check(case, ranks, strategy, tables.LAYOUTS[(index + 1) % 5], multiple_of=1 + index % 3)
+    cases = EVERYTHING, EVERYTHING_BATCHED, tables.EVERYTHING_SPANNED, tables.EVERYTHING_MASKED
+    case = cases[index % 2 + 2 * (index % 3 > 0)]  # Each strategy on two ranks has no mask.
+    settings = {"multiple_of": 1 + index % 3, "held": strategy == "all_gather" and ranks == 3}
+    check(case, ranks, strategy, tables.LAYOUTS[(index + 1) % 5], **settings)
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ import pytest
 from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
-from foveal.jax import ContextParallel, attention
+from foveal.jax import ContextParallel, Spans, attention
 
 pytestmark = pytest.mark.jax
 
@@ -22,7 +22,7 @@ def make_mesh(*kinds):
     return jax.make_mesh((2, 2), ("other", "cp"), kinds, devices=jax.devices("cpu"))
 
 
-def results(cp, arrays, ids, spec=None):
+def results(cp, arrays, ids, mask, spec=None):
     """Every result and gradient, in the tokens' own order."""
     token_axis = ids.ndim - 1
     dims = {"q": token_axis, "k": token_axis, "v": token_axis, "bias": -2}
@@ -33,7 +33,11 @@ def results(cp, arrays, ids, spec=None):
         if spec:
             arrays["q"] = jax.sharding.reshard(arrays["q"], spec)
         own_ids = cp.shard(ids, token_axis) if cp else ids
-        options = {"causal": True, "dropout": 0.25, "seed": 3, "return_stats": True}
+        options = {"causal": True, "dropout": 0.25, "seed": 3, "return_stats": True, "mask": mask}
+        if cp and isinstance(mask, Spans):
+            options["mask"] = mask._replace(query=cp.shard(mask.query, -3))
+        elif cp and mask is not None:
+            options["mask"] = cp.shard(mask, -2)
         out, (lse, peak) = attention(**arrays, segment_ids=own_ids, cp=cp, **options)
         if spec:
             assert jax.typeof(out).sharding.spec == spec
@@ -45,27 +49,32 @@ def results(cp, arrays, ids, spec=None):
 
 
 @pytest.mark.parametrize(
-    ("kinds", "strategy", "batch", "spec"),
+    ("kinds", "strategy", "batch", "spec", "form"),
     [
-        ((AUTO, AUTO), "p2p", (2,), None),
-        ((AUTO, AUTO), "a2a", (), None),
-        ((EXPLICIT, EXPLICIT), "all_gather", (2,), P(None, "cp", "other", None)),
-        ((EXPLICIT, AUTO), "a2a", (2,), P("other", None, None, None)),
-        ((AUTO, AUTO), "a2a+p2p", (3,), None),
+        ((AUTO, AUTO), "p2p", (2,), None, "spans"),
+        ((AUTO, AUTO), "a2a", (), None, None),
+        ((EXPLICIT, EXPLICIT), "all_gather", (2,), P(None, "cp", "other", None), "booleans"),
+        ((EXPLICIT, AUTO), "a2a", (2,), P("other", None, None, None), "spans"),
+        ((AUTO, AUTO), "a2a+p2p", (3,), None, None),
     ],
 )
-def test_whole_arrays_give_the_results_of_one_device(kinds, strategy, batch, spec):
+def test_whole_arrays_give_the_results_of_one_device(kinds, strategy, batch, spec, form):
     random = np.random.default_rng(0)
     shapes = dict.fromkeys("kv", (*batch, TOKENS, 2, 8))
     shapes |= {"q": (*batch, TOKENS, 4, 8), "sink": (4,), "bias": (4, TOKENS, TOKENS)}
     arrays = {name: random.standard_normal(shape) for name, shape in shapes.items()}
     ids = np.broadcast_to(1 + (np.arange(TOKENS) >= 5), (*batch, TOKENS))
+    ends = np.sort(random.integers(-2, TOKENS + 2, (*batch, TOKENS, 3, 2)))
+    mask = {
+        "spans": Spans(ends[..., :2, :], ends[..., 2, :] + [-3, 5]),
+        "booleans": random.random((4, TOKENS, TOKENS)) < 0.6,
+    }.get(form)
     axis_name = ("other", "cp") if strategy == "a2a+p2p" else "cp"
     with jax.enable_x64(), jax.default_device(jax.devices("cpu")[0]):
-        expected = results(None, arrays, ids)
+        expected = results(None, arrays, ids, mask)
         with jax.set_mesh(make_mesh(*kinds)):
             cp = ContextParallel(TOKENS, axis_name=axis_name, strategy=strategy, multiple_of=4)
-            actual = results(cp, arrays, ids, spec)
+            actual = results(cp, arrays, ids, mask, spec)
     jax.tree.map(partial(np.testing.assert_allclose, atol=1e-11), actual, expected)
 
 

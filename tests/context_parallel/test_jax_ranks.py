@@ -8,7 +8,7 @@ from jax.sharding import AxisType
 
 from context_parallel import test_jax as test_jax_parallel
 from harness.jax_ranks import run_jax_ranks
-from harness.tables.parallel import ON_GPU
+from harness.tables.parallel import MASKED_ON_GPU, ON_GPU, holders_of
 
 pytestmark = [pytest.mark.gpu, pytest.mark.jax]
 
@@ -19,6 +19,7 @@ WAYS = {
     "everything-fp8": ("p2p", "zigzag"),
     "odd-sizes": ("p2p", "zigzag"),
     "long-kept": ("p2p", "zigzag"),
+    "everything-spans": ("p2p", "zigzag"),
     "uneven": ("a2a", "contiguous"),
 }
 
@@ -26,10 +27,12 @@ WAYS = {
 def one_rank(cases):
     mesh = jax.make_mesh((RANKS,), ("cp",), (AxisType.Auto,))
     for case in cases:
-        test_jax_parallel.check(case, RANKS, *WAYS[case.name], mesh=mesh)
+        test_jax_parallel.check(case, RANKS, *WAYS[case.name], mesh=mesh, held=holders_of(case)[0])
 
 
-@pytest.mark.parametrize("ring_cases", [[x for x in ON_GPU if x.name in WAYS]], ids=[""])
+@pytest.mark.parametrize(
+    "ring_cases", [[x for x in ON_GPU + MASKED_ON_GPU if x.name in WAYS]], ids=[""]
+)
 def test_on_nccl(ring_cases):
     run_jax_ranks(RANKS, partial(one_rank, ring_cases))
 

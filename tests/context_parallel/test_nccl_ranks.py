@@ -12,6 +12,7 @@ from context_parallel.test_ranks import (
     RANKS,
     all_ways,
     check,
+    every_mask,
     fp8_rounds_alike_on_every_rank,
     made_in_a_data_loader,
     on_all_ranks,
@@ -96,10 +97,11 @@ def a_step_does_not_wait_for_queued_compute():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("ring_cases", [tables.ON_GPU], ids=[""])
+@pytest.mark.parametrize("ring_cases", [tables.ON_GPU + tables.MASKED_ON_GPU[:1]], ids=[""])
 def test_on_nccl(tmp_path, monkeypatch, ring_cases):
     monkeypatch.setenv("CUDA_DEVICE_MAX_CONNECTIONS", "1")  # As Megatron requires.
-    scenarios = [partial(on_a_gpu, ring_cases), determinism_on_a_gpu, disagreement_on_a_gpu]
+    scenarios = [partial(on_a_gpu, ring_cases[:-1]), partial(every_mask, ring_cases[-1:], "cuda")]
+    scenarios += [determinism_on_a_gpu, disagreement_on_a_gpu]
     scenarios.append(partial(fp8_rounds_alike_on_every_rank, "cuda", torch.bfloat16))
     scenarios += [a_step_does_not_wait_for_queued_compute, partial(made_in_a_data_loader, "cuda")]
     run_ranks(RANKS, "nccl", tmp_path, scenarios + test_dispatch.ON_NCCL)

@@ -21,7 +21,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
 from compat import test_ranks as test_compat_ranks
-from context_parallel import test_dispatch
+from context_parallel import test_dispatch, test_masks
 from foveal.torch import ContextParallel, SelfAttention, attention
 from foveal.torch._operator import launch
 from harness.accuracy import assert_accurate
@@ -55,6 +55,7 @@ def check(case, ranks, **settings):
     """Each rank has all results, and judges a share of the checks."""
     inputs, results = differentiate_across(case, **settings)
     name = f"{case.name} on {ranks} ranks, {settings['strategy']}, {settings.get('layout')}"
+    name += ", held by cp" * settings.get("held", False)
     if zlib.crc32(name.encode()) % ranks == dist.get_rank() % ranks:
         assert_accurate(case.but(name=name), inputs, results)
     return results
@@ -80,6 +81,18 @@ def every_case():
                 layouts = [layouts[(index + shift) % len(layouts)]]
             for layout in layouts:
                 check(case, ranks, layout=layout, multiple_of=8 if index % 4 == 3 else 1, **way)
+
+
+def every_mask(cases=tables.MASKED, device="cpu"):
+    """The first case goes every way. The others take turns, as do the layouts."""
+    for shift, (ranks, way) in enumerate(all_ways()):
+        for index, case in enumerate(cases if way else ()):
+            layouts = tables.layouts_of(case)
+            for turn, held in enumerate(tables.holders_of(case), index + shift):
+                if turn % (2 if index == 0 else 5) == 0:
+                    layout = layouts[(index + 2 * shift) % len(layouts)]
+                    settings = {"layout": layout, "multiple_of": 8 if turn % 3 == 2 else 1, **way}
+                    check(case, ranks, device=device, held=held, **settings)
 
 
 def sizes_that_do_not_divide():
@@ -545,6 +558,7 @@ def bad_arguments():
 def test_on_gloo(tmp_path):
     scenarios = [
         every_case,
+        every_mask,
         sizes_that_do_not_divide,
         groups_of_one_rank,
         dropout_without_a_seed_follows_rank_0,
@@ -567,6 +581,7 @@ def test_on_gloo(tmp_path):
         the_benchmark_checks_and_times_each_strategy,
         bad_arguments,
         *test_dispatch.ON_GLOO,
+        *test_masks.ON_GLOO,
         *test_compat_ranks.ON_GLOO,
     ]
     run_ranks(RANKS, "gloo", tmp_path, scenarios)

@@ -12,11 +12,12 @@ from foveal.torch._operator import launch
 from harness import kernels
 from harness.accuracy import assert_accurate
 from harness.ranks import differentiate_across
-from harness.tables.parallel import ON_GPU, layouts_of
+from harness.tables.parallel import MASKED_ON_GPU, ON_GPU, holders_of, layouts_of
 from harness.threads import run_threads
 
 WAYS = [(3, "p2p"), (4, "all_gather"), (8, "p2p"), (2, "all_gather"), (5, "p2p")]
 SANITIZED = ("everything", "everything-batched", "odd-sizes", "long-kept", "fused-64")
+SANITIZED += ("scattered", "everything-booleans")
 
 
 def check(case, device, ranks, **way):
@@ -34,11 +35,25 @@ def test_every_layout(ring_cases):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("ring_cases", [[x] for x in MASKED_ON_GPU], ids=lambda x: x[0].name)
+def test_masks_in_every_layout(ring_cases):
+    """If cp holds the spans, queries never meet some keys that the other rules show them."""
+    (case,) = ring_cases
+    for turn, layout in enumerate(layouts_of(case), MASKED_ON_GPU.index(case)):
+        ranks, strategy = WAYS[turn % len(WAYS)]
+        held = turn % 3 > 0 and True in holders_of(case)
+        check(case, "cuda", ranks, strategy=strategy, layout=layout, held=held)
+
+
+@pytest.mark.gpu
 @pytest.mark.sanitize
-@pytest.mark.parametrize("ring_cases", [[x for x in ON_GPU if x.name in SANITIZED]], ids=[""])
+@pytest.mark.parametrize(
+    "ring_cases", [[x for x in ON_GPU + MASKED_ON_GPU if x.name in SANITIZED]], ids=[""]
+)
 def test_under_a_sanitizer(ring_cases):
     for case in ring_cases:
-        check(case, "cuda", 2, strategy="p2p", layout="zigzag")
+        for held in holders_of(case):
+            check(case, "cuda", 2, strategy="p2p", layout="zigzag", held=held)
 
 
 def test_a_nan_logit_stays_in_its_row_and_head(device):

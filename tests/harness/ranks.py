@@ -10,7 +10,7 @@ from functools import partial
 import torch
 import torch.distributed as dist
 
-from foveal.torch import ContextParallel, attention
+from foveal.torch import ContextParallel, Spans, attention
 from harness.case import make_inputs
 from harness.tables.parallel import has_query_axis, lengths_of
 from harness.torch_front import differentiate, poisoned
@@ -70,14 +70,23 @@ def context_for(case, **settings):
     return ContextParallel(lengths, seqlens=seqlens, **settings)
 
 
-def differentiate_across(case, group, device="cpu", function=attention, **settings):
-    """The case's inputs, and every result as if from one device."""
-    cp, inputs = context_for(case, group=group, **settings), make_inputs(case, device)
+def _own_rows_of(cp, mask, tokens):
+    if isinstance(mask, Spans):
+        return mask if mask.query is None else mask._replace(query=cp.shard(mask.query, -3, fill=3))
+    return cp.shard(mask, -2, fill=True) if mask.shape[-2:-1] == (tokens,) else mask
+
+
+def differentiate_across(case, group, device="cpu", function=attention, held=False, **settings):
+    """The case's inputs, and every result as if from one device. A `held` mask is cp's own."""
+    inputs = make_inputs(case, device)
+    cp = context_for(case, group=group, mask=inputs.mask if held else None, **settings)
     axis = len(case.queries.shape) - 1
     names = [name for name in ("q", "k", "v", "dout", "dlse") if getattr(inputs, name) is not None]
     shards = {name: cp.shard(getattr(inputs, name), axis, fill=math.nan) for name in names}
     if has_query_axis(case):
         shards["bias"] = cp.shard(inputs.bias, -2, fill=math.nan)
+    if inputs.mask is not None:
+        shards["mask"] = None if held else _own_rows_of(cp, inputs.mask, case.queries.shape[-1])
     own = dataclasses.replace(inputs, documents={}, **shards)
     with poisoned():
         results = differentiate(case, own, partial(function, cp=cp))

@@ -182,8 +182,6 @@ def attention(
     documents = zip(DOCUMENT_ARRAYS, arrays, strict=True)
     given = {"q": q, "k": k, "v": v, "bias": bias, **dict(documents)}
     if mask is not None:
-        if cp is not None:
-            raise NotImplementedError("mask is given with cp; expected only one of the two")
         booleans, *spans = read.mask(mask)
         given |= zip(MASK_ARRAYS, (booleans, *map(_saturated, spans)), strict=True)
     operands = {name: jnp.asarray(x) for name, x in given.items() if x is not None}

@@ -162,7 +162,7 @@ def attention(
             their values are multiplied by, each a number or one per head. `out` is then bfloat16.
         backend: Forces a back end; `None` picks the fastest for q's device.
         cp: Attend across ranks, in place of the three document arguments. q, k, v and the query
-            axis of `bias` hold this rank's rows.
+            axes of `bias` and `mask` hold this rank's rows.
         return_stats: Return `(out, Stats(lse, max_logit))`.
         raw_max_logit: Make `max_logit` the largest visible `scale * dot(q, k)`, before softcap,
             bias and ALiBi. That is the part which QK-Clip can shrink.
@@ -224,8 +224,6 @@ def _with_cp(cp: ContextParallel, with_stats: bool, inputs: Inputs, options: Opt
         raise _read.wrong_type("cp", cp, "a foveal.torch.ContextParallel or None")
     if inputs.q.device.type not in ("cpu", "cuda"):  # The ranks could not even tell each other.
         raise ValueError(f"q is on {inputs.q.device}; with cp, expected a CPU or CUDA device")
-    if any(x is not None for x in (inputs.mask, inputs.mask_query, inputs.mask_key)):
-        raise NotImplementedError("mask is given with cp; expected only one of the two")
     if any(x.is_nested for x in inputs[:3]):
         raise ValueError("q, k or v is nested; with cp, expected this rank's rows of a pack")
     if transforms():

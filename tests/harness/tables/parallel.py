@@ -6,6 +6,7 @@ import torch
 
 from harness.bias import Bias
 from harness.case import Case, dense, packed, padded, segments
+from harness.user_mask import Mask
 
 STRATEGIES = ("p2p", "all_gather", "a2a")
 LAYOUTS = ("balanced", "contiguous", "zigzag", "document_zigzag", "striped")
@@ -58,6 +59,31 @@ CASES = [
     _case("fp8", _ROWS, causal=True, sink=20, gain=2.0, fp8=True),
     EVERYTHING.but(name="everything-raw", bias=Bias("hqk", holes=0.8), raw_max_logit=True),
 ]
+EVERYTHING_SPANNED = EVERYTHING.but(name="everything-spans", mask=Mask("both-bands", size=4))
+EVERYTHING_MASKED = EVERYTHING_BATCHED.but(name="everything-booleans", mask=Mask("random", "bhqk"))
+MASKED = [
+    EVERYTHING_SPANNED,
+    EVERYTHING_MASKED,
+    EVERYTHING_BATCHED.but(name="everything-batched-spans", mask=Mask("both", layout="sliced")),
+    EVERYTHING.but(name="tree-fp8", fp8=True, window=None, mask=Mask("tree", size=6)),
+    EVERYTHING.but(name="blocks-raw", raw_max_logit=True, mask=Mask("blocks", "qk", size=7)),
+    _case("tree-window", _ROWS, causal=True, sink=20, gain=2.0, mask=Mask("tree-window", size=5)),
+    _case("diffusion", dense(2, 50), heads=(12, 1), mask=Mask("diffusion", size=4)),
+    # Many rows lose every key of their own rank, or every key.
+    _case("scattered", _UNEVEN, sink=0, dlse=True, index_dtype=torch.int64, mask=Mask("both")),
+    _case("nothing-shown", _UNEVEN, sink=0, dlse=True, mask=Mask("none-spanned")),
+    _case(
+        "spans-and-bias-by-query",
+        _UNEVEN,
+        sink=2,
+        bias=Bias("q1", float32=True),
+        mask=Mask("query"),
+    ),
+    _case("booleans-by-key", _PADDED, causal=True, mask=Mask("random", "bh1k")),
+    _case("booleans-by-query", _UNEVEN, sink=2, mask=Mask("random", "q1")),
+    _case("one-spanned-token", packed([1]), sink=0, mask=Mask("all-spanned")),
+    _case("no-spanned-tokens", packed([0, 0]), sink=0, mask=Mask("both")),
+]
 SEVEN_KEY_HEADS = _case("28-7", _UNEVEN, causal=True, heads=(28, 7), dropout=0.1)
 LONG = _case(
     "2999", packed([1000, *[250] * 4, 999]), causal=True, heads=(4, 1), dims=(8, 8), alibi=0.02
@@ -101,6 +127,16 @@ ON_GPU = [
     _case("long-dropout", _MIXED, causal=True, dropout=0.2),
     LONG_HIDDEN.but(name="long-raw", dims=(128, 128), causal=True, raw_max_logit=True),
 ]
+_MASKED_128 = {"heads": (4, 2), "dims": (128, 128), "sink": 2, "dlse": True}
+MASKED_ON_GPU = [
+    *(x.but(dtype=torch.bfloat16, raw_max_logit=False) for x in MASKED),
+    _case("long-tree", dense(8500), causal=True, mask=Mask("tree", size=300), **_MASKED_128),
+    _case(
+        "long-bands", _MIXED, deterministic=True, mask=Mask("both-bands", size=150), **_MASKED_128
+    ),
+    _case("long-blocks", _LONG_ROWS, mask=Mask("blocks", "b1qk", size=200), **_MASKED_128),
+    _case("long-diffusion", dense(3000), mask=Mask("diffusion", size=32)),
+]
 
 
 def lengths_of(side):
@@ -124,6 +160,11 @@ def lengths_of(side):
 def layouts_of(case):
     """A zigzag by document needs the same slots in every batch row."""
     return [x for x in LAYOUTS if x != "document_zigzag" or case.queries.segment_ids is None]
+
+
+def holders_of(case):
+    """Whether the context holds the mask, in each way that the case allows."""
+    return (True, False) if case.mask and case.mask.axes is None else (False,)
 
 
 def has_query_axis(case):

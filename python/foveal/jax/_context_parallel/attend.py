@@ -10,7 +10,7 @@ import numpy as np
 from jax.sharding import get_abstract_mesh
 
 from foveal import _context_parallel as rules
-from foveal._arguments import DOCUMENT_ARRAYS, FP8_SCALES, Options, Reader
+from foveal._arguments import DOCUMENT_ARRAYS, FP8_SCALES, MASK_ARRAYS, Options, Reader
 from foveal.jax._collectives import largest, vary
 from foveal.jax._context_parallel.context import ContextParallel
 from foveal.jax._context_parallel.ring import Ring
@@ -56,7 +56,9 @@ def check_across_devices(
                 f"{name} is split as {spec} over an axis that the shard_map leaves out; with cp, "
                 "expected a shard_map over every axis that splits an argument"
             )
-    problem({name: x for name, x in operands.items() if name != "bias"}, options, "cpu")
+    rules.check_one_mask(cp._spans, operands.get)
+    own = {name: x for name, x in operands.items() if name not in ("bias", *MASK_ARRAYS)}
+    problem(own, options, "cpu")
     shapes = {name: operands[name].shape for name in "qk"}
     if not is_whole:
         rules.check_rows(cp.rows, **shapes)
@@ -72,6 +74,7 @@ def check_across_devices(
 @partial(jax.jit, static_argnums=(0, 1, 2))
 def attend_across_devices(cp: ContextParallel, run: _Run, call: Call, operands: Arrays) -> Arrays:
     """`run` is the differentiable call of one device."""
+    operands = operands | _own_spans(cp, operands["q"])
     operands = {name: vary(x, frozenset(cp._axes)) for name, x in operands.items()}
     # XLA refuses collectives on empty arrays.
     results = _spread(cp, run, call, operands) if cp.total_length else run(call, operands)
@@ -102,6 +105,17 @@ def _spread(cp: ContextParallel, run: _Run, call: Call, operands: Arrays) -> Arr
     else:
         order = jnp.asarray(orders)[jax.lax.axis_index(ring_axes)]
     return Ulysses(a2a_axes, order, operands, overlap=call.ring is None).around(partial(run, call))
+
+
+def _own_spans(cp: ContextParallel, q: jax.Array) -> Arrays:
+    """cp's mask, if it has one, as this device would pass it."""
+    spans, total, arrays = cp._spans, cp.total_length, {}
+    if spans is not None and spans.query:
+        whole = jnp.asarray(np.frombuffer(spans.query, np.int32).reshape(total, -1, 2))
+        arrays["mask_query"] = whole.take(cp._own_rows(), 0, mode="clip")
+    if spans is not None and spans.key:
+        arrays["mask_key"] = jnp.asarray(np.frombuffer(spans.key, np.int32).reshape(total, 2))
+    return {name: jnp.broadcast_to(x, (*q.shape[:-3], *x.shape)) for name, x in arrays.items()}
 
 
 def _largest_magnitudes(cp: ContextParallel, operands: Arrays) -> Arrays:

@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -16,8 +16,8 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec, get_a
 
 from foveal import _context_parallel as rules
 from foveal import _core
-from foveal._arguments import Reader
-from foveal._context_parallel import Layout, Strategy
+from foveal._arguments import Reader, Spans
+from foveal._context_parallel import HostSpans, Layout, Strategy
 from foveal.jax._context_parallel.schedule import table_of
 
 _read = Reader(Array, np.ndarray)
@@ -41,6 +41,9 @@ class ContextParallel:
             `segment_ids`.
         multiple_of: `rows` is a multiple of this.
         mesh: By default the current one, of `jax.set_mesh` or `shard_map`.
+        mask: Unsharded `Spans` that are known while tracing, for all batch rows alike. Every call
+            with this `cp` applies them, in place of its own `mask`. `"balanced"` evens their work,
+            and keys that they hide from a device do not travel to it.
     """
 
     total_length: int
@@ -51,6 +54,8 @@ class ContextParallel:
     lengths: Sequence[int] | None = None
     multiple_of: int = 1
     mesh: Mesh | AbstractMesh | None = None
+    mask: Spans[Any] | HostSpans | None = dataclasses.field(default=None, repr=False)
+    _placed_by: HostSpans | None = dataclasses.field(default=None, repr=False, init=False)
 
     def __post_init__(self) -> None:
         names: Any = self.axis_name
@@ -74,7 +79,11 @@ class ContextParallel:
             object.__setattr__(self, "lengths", tuple(rows[0]))
         elif self.layout == "document_zigzag":
             raise ValueError('lengths is None; layout "document_zigzag" expects the documents')
-        rules.place(self._batch(), self.layout, 1, self.multiple_of)
+        rules.place(self._batch(None), self.layout, 1, self.multiple_of)
+        spans = self.mask if isinstance(self.mask, HostSpans) else _read_spans(self.mask)
+        self._batch(spans)  # Checks them.
+        object.__setattr__(self, "mask", spans)
+        object.__setattr__(self, "_placed_by", spans)
 
     def __getstate__(self) -> dict[str, Any]:
         """Devices cannot be pickled, and only the mesh's axes matter."""
@@ -92,7 +101,11 @@ class ContextParallel:
 
     def with_strategy(self, strategy: Strategy) -> ContextParallel:
         """The same placement under another strategy, for some of a model's layers."""
-        return dataclasses.replace(self, strategy=strategy)
+        return self._placed_alike(strategy=strategy)
+
+    def with_mask(self, mask: Spans[Any] | None) -> ContextParallel:
+        """The same placement under other static spans, or under none, for some of the layers."""
+        return self._placed_alike(mask=mask)
 
     def shard(self, x: Array | np.ndarray[Any, Any], dim: int = 0, *, fill: float = 0) -> Array:
         """Outside `shard_map`: pads the tokens along `dim` with `fill`, and orders them so that an
@@ -108,6 +121,15 @@ class ContextParallel:
         dim = _token_axis(x, dim, len(order))
         return self._take(jnp.asarray(x), order[: self.total_length], dim, None)
 
+    def _placed_alike(self, **changes: Any) -> ContextParallel:
+        other = dataclasses.replace(self, **changes)
+        object.__setattr__(other, "_placed_by", self._placed_by)
+        return other
+
+    @property
+    def _spans(self) -> HostSpans | None:
+        return cast(HostSpans | None, self.mask)
+
     @property
     def _axes(self) -> tuple[str, ...]:
         """Those that split the tokens, the slowest first."""
@@ -122,8 +144,9 @@ class ContextParallel:
             )
         return mesh
 
-    def _batch(self) -> _core.Batch:
-        return _core.Batch([[self.total_length] if self.lengths is None else [*self.lengths]], None)
+    def _batch(self, spans: HostSpans | None) -> _core.Batch:
+        lengths = [self.total_length] if self.lengths is None else [*self.lengths]
+        return rules.with_spans(_core.Batch([lengths], None), spans)
 
     def _placement(self) -> _core.Placement:
         return _place(self, math.prod(self._mesh().shape[axis] for axis in self._axes))
@@ -161,7 +184,23 @@ class ContextParallel:
 
 @functools.lru_cache(maxsize=16)
 def _place(cp: ContextParallel, ranks: int) -> _core.Placement:
-    return rules.place(cp._batch(), cp.layout, ranks, cp.multiple_of)
+    return rules.place(cp._batch(cp._placed_by), cp.layout, ranks, cp.multiple_of)
+
+
+def _read_spans(mask: object) -> HostSpans | None:
+    if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(mask)):
+        raise TypeError(
+            "mask is traced; ContextParallel expects spans that are known while tracing. Pass "
+            "traced ones to attention"
+        )
+    on_host = jax.tree.map(lambda x: np.asarray(x) if isinstance(x, Array) else x, mask)
+    spans = rules.read_spans(_read, on_host, lambda x: x.astype(np.int32).tobytes())
+    if spans is not None and len(spans.rows) > 1:
+        raise ValueError(
+            "mask has a batch axis; ContextParallel expects one batch row's spans, which serve "
+            "all. Pass spans that differ between batch rows to attention"
+        )
+    return spans
 
 
 def _token_axis(x: Any, dim: int, tokens: int) -> int:

@@ -27,12 +27,12 @@ def attend_on_mesh(
     sizes = call.sizes({name: operands[name] for name in "qk"})
     split = _find_split(cp, call, mesh, operands["q"], sizes)
     specs = {name: spec_of(call, split, name) for name in (*operands, *call.results)}
-    if "bias" in operands:
-        axes = call.axes("bias")
-        bias = jax.lax.broadcast_to_rank(operands["bias"], len(axes))
-        operands = operands | {"bias": bias}
-        lengths = zip(specs["bias"][:-1], bias.shape, strict=False)
-        specs["bias"] = PartitionSpec(*[names if n > 1 else None for names, n in lengths], None)
+    for name in sorted(operands.keys() & {"bias", "mask"}):
+        x = jax.lax.broadcast_to_rank(operands[name], len(call.axes(name)))
+        operands = operands | {name: x}
+        lengths = zip(specs[name][:-1], x.shape, strict=False)
+        specs[name] = PartitionSpec(*[names if n > 1 else None for names, n in lengths], None)
+    specs["mask_key"] = spec_of(call, split | {"keys": ()}, "mask_key")
 
     def on_device(shards: Arrays) -> Arrays:
         if "counters" in shards:

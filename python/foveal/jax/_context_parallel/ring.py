@@ -39,7 +39,8 @@ class _Pass:
     def __init__(self, ring: Ring, call: Call, operands: Arrays) -> None:
         cp = ring.cp
         placement = cp._placement().pool(ring.pooled)
-        traffic = rules.traffic(placement, cp._batch(), call.options, known=ring.documents_known)
+        batch = cp._batch(cp._spans)
+        traffic = rules.traffic(placement, batch, call.options, known=ring.documents_known)
         self.schedule = make_schedule(placement, traffic, cp.strategy)
         self.call = call._replace(ring=None, ring_step=(placement.stride, cp.total_length))
         self.operands, self.axes, self.rank = operands, ring.axes, jax.lax.axis_index(ring.axes)

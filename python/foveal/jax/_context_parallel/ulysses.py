@@ -58,18 +58,22 @@ class Ulysses:
             operands[name] = own_heads(by_query_head, -1)[..., ::stride]
         if "counters" in operands:
             operands["counters"] = _counters.advance(operands["counters"], 0, first)
-        if "bias" in operands:
-            bias = operands["bias"]
-            bias = jnp.expand_dims(bias, tuple(range(tokens + 3 - bias.ndim)))
-            if bias.shape[-3:-1] == (self.heads, self.rows):
-                bias = self._shard_heads(bias, heads, tokens, tokens + 1)
-            elif bias.shape[-2] == self.rows:
-                bias = jax.lax.all_gather(bias, self.axes, axis=tokens + 1, tiled=True)
-                bias = bias.take(self.order, tokens + 1)
-            elif bias.shape[-3] > 1:
-                bias = own_heads(bias, tokens)
-            operands["bias"] = bias
+        for name in sorted(operands.keys() & {"bias", "mask"}):
+            x = jax.lax.broadcast_to_rank(operands[name], tokens + 3)
+            if x.shape[-3:-1] == (self.heads, self.rows):
+                x = self._shard_heads(x, heads, tokens, tokens + 1)
+            elif x.shape[-2] == self.rows:
+                x = self._gathered(x, tokens + 1)
+            elif x.shape[-3] > 1:
+                x = own_heads(x, tokens)
+            operands[name] = x
+        if "mask_query" in operands:
+            operands["mask_query"] = self._gathered(operands["mask_query"], tokens)
         return operands
+
+    def _gathered(self, x: Array, token_axis: int) -> Array:
+        whole: Array = jax.lax.all_gather(x, self.axes, axis=token_axis, tiled=True)
+        return whole.take(self.order, token_axis)
 
     def _shard_heads(self, x: Array, part: slice, head_axis: int, token_axis: int) -> Array:
         before, heads, after = x.shape[:head_axis], x.shape[head_axis], x.shape[head_axis + 1 :]

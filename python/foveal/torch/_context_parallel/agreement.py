@@ -16,7 +16,7 @@ from torch import Tensor
 from foveal.torch._context_parallel.collectives import maximum
 from foveal.torch._groups import is_capturing
 
-_FIELDS = 40  # The same for every caller, so that ranks in different calls still meet.
+_FIELDS = 48  # The same for every caller, so that ranks in different calls still meet.
 _SHOWN_CHARACTERS = 200
 _CONNECT_TIMEOUT, _LEAST_TIMEOUT = timedelta(seconds=30), timedelta(minutes=10)
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from foveal import _context_parallel as rules
-from foveal._arguments import DOCUMENT_ARRAYS, Options
+from foveal._arguments import DOCUMENT_ARRAYS, MASK_ARRAYS, Options, argument_of
 from foveal.torch._context_parallel.agreement import agreed
 from foveal.torch._context_parallel.collectives import (
     DifferentiableAllToAll,
@@ -18,7 +18,7 @@ from foveal.torch._context_parallel.collectives import (
 )
 from foveal.torch._context_parallel.context import ContextParallel, describe, wants_gradient
 from foveal.torch._context_parallel.ring import attend_in_ring
-from foveal.torch._context_parallel.rows import upload
+from foveal.torch._context_parallel.rows import global_rows, span_arrays, upload
 from foveal.torch._context_parallel.schedule import Schedule, make_schedule
 from foveal.torch._context_parallel.ulysses import Ulysses
 from foveal.torch._operator import dispatch, launch
@@ -42,10 +42,14 @@ def attend_across_ranks(
     differentiable = [*map(wants_gradient, inputs[:5])]
     order, inputs = prepare(cp, False, with_stats, differentiable, inputs, options)
 
-    attend: Attend = partial(dispatch.attention, with_stats)
+    run: Attend = partial(dispatch.attention, with_stats)
     if in_ring:
         schedule = schedule_for(cp, a2a_ranks, options, inputs.q.device)
-        attend = partial(attend_in_ring, groups[-1], schedule, with_stats=with_stats)
+        run = partial(attend_in_ring, groups[-1], schedule, with_stats=with_stats)
+
+    def attend(inputs: Inputs, options: Options) -> Results:
+        return run(add_spans(cp, inputs), options)
+
     if order is not None:
         # Around a ring nothing overlaps the all-to-alls: two groups' collectives never run at once.
         around = Ulysses(groups[0], order, inputs, overlap=not in_ring).around
@@ -110,13 +114,18 @@ def with_documents(cp: ContextParallel, inputs: Inputs, options: Options) -> Inp
             )
     q, k = inputs.q, inputs.k
     if inputs.q_scale is not None:  # A ring step would take them beside 16-bit input too.
-        launch.check(inputs._replace(bias=None), options)
+        launch.check(inputs._replace(bias=None, mask=None, mask_key=None), options)
+    rules.check_one_mask(cp._spans, partial(getattr, inputs))
     launch.check_ring_step(inputs, options, cp._total)
     rules.check_rows(cp.rows, q=q.shape, k=k.shape)
     if cp._batch_size is not None and (q.ndim == 3 or len(q) != cp._batch_size):
         raise ValueError(
             f"q has shape {list(q.shape)}; expected a batch of {cp._batch_size}, one for each list "
             "in cp's lengths"
+        )
+    if cp._spans is not None and cp._spans.rows[:-1] not in ((), q.shape[:-3]):
+        raise ValueError(
+            f"q has shape {list(q.shape)}; expected a batch of {cp._spans.rows[0]}, as in cp's mask"
         )
     return add_documents(cp, inputs)
 
@@ -135,6 +144,24 @@ def add_documents(cp: ContextParallel, inputs: Inputs) -> Inputs:
     return inputs._replace(**documents)
 
 
+def add_spans(cp: ContextParallel, inputs: Inputs) -> Inputs:
+    """Adds cp's own mask, if it has one, to the rows that Ulysses has pooled, if it runs."""
+    if (spans := cp._spans) is None:
+        return inputs
+    q, (_, a2a_ranks, _) = inputs.q, split_of(cp)
+
+    def moved() -> dict[str, Tensor]:
+        placement = cp._placement.pool(a2a_ranks)
+        rows = global_rows(placement.held(cp._rank // a2a_ranks), placement.stride)
+        arrays = span_arrays(spans, rows[: q.shape[-3]])
+        return {name: upload(x, q.device) for name, x in arrays.items()}
+
+    arrays: dict[str, Any] = cp._cached(("spans", q.device, a2a_ranks, spans), moved)
+    if q.ndim == 4 and len(spans.rows) == 1:
+        arrays = {name: x.expand(len(q), *x.shape) for name, x in arrays.items()}
+    return inputs._replace(**arrays)
+
+
 def _description(
     cp: ContextParallel,
     inputs: Inputs,
@@ -143,7 +170,8 @@ def _description(
     differentiable: list[bool],
 ) -> dict[str, object]:
     tensors = dict(zip(Inputs._fields, map(describe, inputs, differentiable), strict=False))
-    tensors["alibi"] = describe(inputs.alibi, False)
+    for name in ("alibi", *MASK_ARRAYS):
+        tensors[argument_of(name)] = describe(getattr(inputs, name), False)
     settings = options._asdict()
     settings["window"] = settings.pop("window_left"), settings.pop("window_right")
     if inputs.device_seed is not None:
@@ -156,8 +184,9 @@ def schedule_for(
 ) -> Schedule:
     def make() -> Schedule:
         placement = cp._placement.pool(a2a_ranks)
-        traffic = rules.traffic(placement, cp._batch, options)
+        traffic = rules.traffic(placement, rules.with_spans(cp._batch, cp._spans), options)
         rank = cp._rank // a2a_ranks
         return make_schedule(placement, traffic, cp._total, cp._strategy, rank, device)
 
-    return cp._cached(("schedule", device, cp._strategy, a2a_ranks, rules.mask_of(options)), make)
+    mask = rules.mask_of(options), cp._spans
+    return cp._cached(("schedule", device, cp._strategy, a2a_ranks, mask), make)

@@ -1,6 +1,7 @@
 """`ContextParallel`: who holds which rows of one batch."""
 
 import copy
+import hashlib
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import ExitStack
 from functools import partial
@@ -13,12 +14,12 @@ from torch.utils.data import get_worker_info
 
 from foveal import _context_parallel as rules
 from foveal import _core
-from foveal._arguments import Reader
-from foveal._context_parallel import Layout, Strategy
+from foveal._arguments import Reader, Spans
+from foveal._context_parallel import HostSpans, Layout, Strategy
 from foveal.torch._context_parallel import handles
 from foveal.torch._context_parallel.agreement import agreed, digest
 from foveal.torch._context_parallel.collectives import DifferentiableAllToAll, all_gather
-from foveal.torch._context_parallel.rows import Documents, global_rows, upload
+from foveal.torch._context_parallel.rows import Documents, global_rows, int32_bytes, upload
 from foveal.torch._groups import device_type
 from foveal.torch._private import disable_dynamo, group_named
 
@@ -44,6 +45,9 @@ class ContextParallel:
             `"document_zigzag"` or `"striped"`.
         seqlens: The real length of each slot, in the form of `lengths`. The rest is padding.
         multiple_of: `rows` is a multiple of this.
+        mask: The unsharded batch's `Spans`, on the host. Every call with this `cp` applies them, in
+            place of its own `mask`. `"balanced"` evens their work, and keys that they hide from a
+            rank do not travel to it.
 
     Attributes:
         rows: Of each rank, padding included. It follows from the total, the number of ranks and
@@ -62,10 +66,12 @@ class ContextParallel:
         layout: Layout = "balanced",
         seqlens: _Lengths | None = None,
         multiple_of: int = 1,
+        mask: Spans[Tensor] | None = None,
     ) -> None:
         slots, nested = rules.read_lengths("lengths", lengths)
         real = None if seqlens is None else rules.read_lengths("seqlens", seqlens)[0]
         self._description = slots, nested, real, layout, multiple_of
+        self._spans = self._placed_by = rules.read_spans(_read, mask, int32_bytes)
         self._strategy = strategy
         rules.check_strategy(strategy, "group", group)
         # A spawned worker has no ranks. The process that unpickles this will place the rows.
@@ -80,13 +86,16 @@ class ContextParallel:
         self._batch = _core.Batch(slots, real)
         self._total = self._batch.total  # Dynamo cannot read the C++ objects.
         self._batch_size = len(slots) if nested else None
-        self._placement = rules.place(self._batch, layout, self._ranks, multiple_of)
+        placed = rules.with_spans(self._batch, self._placed_by)
+        self._placement = rules.place(placed, layout, self._ranks, multiple_of)
         self._documents = Documents(slots, real or slots, self._total)
         self._cache: dict[Hashable, Any] = {}
         self._facts: dict[str, object] = {
             "lengths": _summary(slots if nested else slots[0]),
             "seqlens": _summary((real or slots) if nested else (real or slots)[0]),
             "layout": layout,
+            "the layout's mask": _summary_of_spans(self._placed_by),
+            "cp's mask": _summary_of_spans(self._spans),
             "cp.rows": self._placement.rows,
         }
 
@@ -103,10 +112,11 @@ class ContextParallel:
     def __getstate__(self) -> tuple[Any, ...]:
         """Neither groups nor plans can be pickled. Groups go by name, and plans are made again."""
         names = [group.group_name for group in vars(self).get("_groups", ())]
-        return self._description, self._strategy, names
+        return self._description, self._strategy, names, self._placed_by, self._spans
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
-        self._description, self._strategy, names = state
+        self._description, self._strategy, names, *spans = state
+        self._placed_by, self._spans = spans or (None, None)  # Old pickles lack them.
         groups: Any = tuple(map(group_named, names))
         self._place(groups[0] if len(groups) == 1 else groups or None)
 
@@ -140,6 +150,17 @@ class ContextParallel:
                 f"group makes this rank {new[0]} of {new[1]}; expected rank {old[0]} of {old[1]}, "
                 "as in cp's group"
             )
+        return other
+
+    @disable_dynamo
+    def with_mask(self, mask: Spans[Tensor] | None) -> Self:
+        """The same placement under other host spans, or under none, for some of the layers."""
+        other = copy.copy(self)
+        other._spans = rules.read_spans(_read, mask, int32_bytes)
+        rules.with_spans(self._batch, other._spans)  # Checks them.
+        other._facts = self._facts | {"cp's mask": _summary_of_spans(other._spans)}
+        del other._handle
+        other._handle = handles.new_handle(other)
         return other
 
     def shard(self, x: Tensor, dim: int = 0, *, fill: float = 0) -> Tensor:
@@ -224,6 +245,13 @@ class ContextParallel:
 def _summary(values: object) -> str:
     """Stands for long lists in every comparison between the ranks."""
     return f"{values!r:.80} (digest {digest(values):x})"
+
+
+def _summary_of_spans(spans: HostSpans | None) -> str | None:
+    if spans is None:
+        return None
+    sides = [hashlib.sha256(side).hexdigest()[:14] for side in (spans.query, spans.key)]
+    return f"spans for {list(spans.rows)} rows (digests {sides})"
 
 
 def wants_gradient(x: Tensor | None) -> bool:

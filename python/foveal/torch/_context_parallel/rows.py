@@ -1,4 +1,4 @@
-"""The planner's runs, and a batch's documents, as index tensors."""
+"""The planner's runs, and a batch's documents and spans, as index tensors."""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
+from foveal._context_parallel import HostSpans
 from foveal._core import Runs
 
 _HOST = torch.device("cpu")
@@ -21,6 +22,24 @@ def upload(x: Tensor, device: torch.device) -> Tensor:
 
 def _integers(values: Sequence[object]) -> Tensor:
     return torch.tensor(values, dtype=torch.int64, device=_HOST)
+
+
+def int32_bytes(x: Tensor) -> bytes:
+    integers = bytearray(4 * x.numel())
+    if integers:
+        torch.frombuffer(integers, dtype=torch.int32).copy_(x.flatten())
+    return bytes(integers)
+
+
+def span_arrays(spans: HostSpans, queries: Tensor) -> dict[str, Tensor]:
+    """As `attention` takes them, for the queries in these global rows. All are on the host."""
+    arrays = {}
+    if spans.query:
+        whole = _table(bytearray(spans.query), 2, _HOST).view(*spans.rows, -1, 2)
+        arrays["mask_query"] = whole.index_select(-3, queries.clamp(max=spans.rows[-1] - 1))
+    if spans.key:
+        arrays["mask_key"] = _table(bytearray(spans.key), 2, _HOST).view(*spans.rows, 2)
+    return arrays
 
 
 def _table(integers: bytearray, columns: int, device: torch.device) -> Tensor:

@@ -81,7 +81,8 @@ def _run(direction: int, handle: Tensor, way: list[str], *arguments: Any) -> Any
     if in_ring:
         schedule = attend.schedule_for(cp, a2a_ranks, options, inputs.q.device)
         passes = ring.kernels(cp._groups[-1], schedule)
-    return passes[direction](*leading, attend.add_documents(cp, inputs), options)
+    inputs = attend.add_spans(cp, attend.add_documents(cp, inputs))
+    return passes[direction](*leading, inputs, options)
 
 
 # Checks the call on all ranks. It returns Ulysses' `rows` indices, and the inputs named `shared`.

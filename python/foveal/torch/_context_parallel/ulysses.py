@@ -16,7 +16,8 @@ from foveal.torch._operator.inputs import Attend, Inputs, Results
 
 
 class Ulysses:
-    """Tensors travel as `[rank, tokens, (batch), heads, columns]`; a bias's columns are its keys.
+    """Tensors travel as `[rank, tokens, (batch), heads, columns]`. The columns of a bias or of a
+    boolean mask are its keys.
 
     `order` puts the rows that arrive in global order. With `overlap`, a rank's key heads go in two
     parts, and each part's all-to-alls overlap the other's attention.
@@ -36,39 +37,41 @@ class Ulysses:
         self, start: Callable[..., Any], attend: Attend, options: Options, with_stats: bool
     ) -> Results:
         """`start(*tensors)` starts an all-to-all. max_logit is -inf for other ranks' heads."""
-        q, k, v, sink, bias = self.inputs[:5]
+        q, k, v = self.inputs[:3]
         if self.copies > 1:
             k, v = (x.unsqueeze(-2).expand(*x.shape[:-1], self.copies, -1) for x in (k, v))
             k, v = k.flatten(-3, -2), v.flatten(-3, -2)
-        operands = ((q, self.parts), (k, self.key_parts), (v, self.key_parts))
-        outbound = [self._by_rank(x.movedim(self.axis, 0), parts) for x, parts in operands]
-
-        bias_travels_by_heads = False
-        if bias is not None:
-            bias = bias[(None,) * (q.ndim - bias.ndim)]
-            bias_travels_by_heads = bias.shape[-3:-1] == (self.heads, self.rows)
-            if bias_travels_by_heads:
-                outbound.append(self._by_rank(bias.movedim(-2, 0), self.parts))
-            elif bias.shape[-2] == self.rows:
-                bias = self._in_order(all_gather(start, self.ranks, bias.movedim(-2, 0)), -2)
+        # What travels by heads, with its token axis, and what every rank gets whole.
+        by_heads = {"q": (q, self.axis), "k": (k, self.axis), "v": (v, self.axis)}
+        whole: dict[str, Any] = {}
+        for name, x in (("bias", self.inputs.bias), ("mask", self.inputs.mask)):
+            if x is None:
+                continue
+            x = x[(None,) * (q.ndim - x.ndim)]
+            if x.shape[-3:-1] == (self.heads, self.rows):
+                by_heads[name] = x, -2
+            else:
+                whole[name] = self._gathered(start, x, -2) if x.shape[-2] == self.rows else x
+        inputs = self.inputs
+        if inputs.mask_query is not None:
+            inputs = inputs._replace(mask_query=self._gathered(start, inputs.mask_query, self.axis))
+        outbound = [
+            self._by_rank(x.movedim(axis, 0), self.key_parts if name in ("k", "v") else self.parts)
+            for name, (x, axis) in by_heads.items()
+        ]
         transfers = [start(*part) for part in zip(*outbound, strict=True)]
 
         returns, maxima = [], []
         own_first = self.group.rank() * self.heads // self.ranks
         bounds = itertools.pairwise(itertools.accumulate(self.parts, initial=own_first))
         for transfer, (first, end) in zip(transfers, bounds, strict=True):
-            arrived = transfer.wait()
-            q, k, v = (self._in_order(x, self.axis) for x in arrived[:3])
-            if bias_travels_by_heads:
-                own_bias: Tensor | None = self._in_order(arrived[3], -2)
-            elif bias is not None and bias.shape[-3] > 1:
-                own_bias = bias[..., first:end, :, :]
-            else:
-                own_bias = bias
-            own_sink, alibi = (x if x is None else x[first:end] for x in (sink, self.inputs.alibi))
-            own = self.inputs._replace(q=q, k=k, v=v, sink=own_sink, bias=own_bias, alibi=alibi)
+            own = {n: x[..., first:end, :, :] if x.shape[-3] > 1 else x for n, x in whole.items()}
+            for (name, (_, axis)), x in zip(by_heads.items(), transfer.wait(), strict=True):
+                own[name] = self._in_order(x, axis)
+            for name, x in (("sink", inputs.sink), ("alibi", inputs.alibi)):
+                own[name] = x if x is None else x[first:end]
             out, lse, part_maximum = attend(
-                self._with_own_scales(own, first, end),
+                self._with_own_scales(inputs._replace(**own), first, end),
                 options._replace(head_offset=options.head_offset + first),
             )
             inbound = [self._by_owner(out, 0)]
@@ -97,6 +100,9 @@ class Ulysses:
     def _by_rank(self, x: Tensor, parts: list[int]) -> Sequence[Tensor]:
         by_rank = torch.unflatten(x, -2, (self.ranks, sum(parts))).movedim(-3, 0)
         return by_rank.split_with_sizes(parts, -2)
+
+    def _gathered(self, start: Callable[..., Any], x: Tensor, token_axis: int) -> Tensor:
+        return self._in_order(all_gather(start, self.ranks, x.movedim(token_axis, 0)), token_axis)
 
     def _in_order(self, x: Tensor, token_axis: int) -> Tensor:
         return x.flatten(0, 1).index_select(0, self.order).movedim(0, token_axis)
