@@ -81,46 +81,51 @@ class KeyCounts {
   std::vector<int> sums_;
 };
 
-/// A bit for each key, under a bit for each word of those, so that empty stretches cost little.
+/// A bit for each key. Each level above has a bit for each word that has any, up to a single word.
 class KeySet {
  public:
-  explicit KeySet(int keys) : keys_(keys / kBits + 1), words_(keys / kBits / kBits + 1) {}
-
-  void insert(int key) {
-    keys_[key / kBits] |= bit(key);
-    words_[key / kBits / kBits] |= bit(key / kBits);
+  explicit KeySet(int keys) : none_(keys) {
+    do {
+      keys /= kBits;
+      levels_.emplace_back(keys + 1);
+    } while (keys > 0);
   }
 
-  /// Visits and removes those in an interval, which is not empty.
-  void take(Interval keys, const auto& visit) {
-    for_bits(words_, {keys.begin / kBits, ceil_div(keys.end, kBits)}, [&](int word) {
-      const Interval part{greater(keys.begin, word * kBits), lesser(keys.end, (word + 1) * kBits)};
-      for_bits(keys_, part, [&](int key) {
-        keys_[word] ^= bit(key);
-        visit(key);
-      });
-      if (keys_[word] == 0) words_[word / kBits] ^= bit(word);
-    });
-  }
-
- private:
-  using Words = std::vector<std::uint64_t>;
-  static constexpr int kBits = 64;
-
-  static std::uint64_t bit(int index) { return std::uint64_t{1} << (index % kBits); }
-
-  static void for_bits(const Words& words, Interval range, const auto& visit) {
-    for (int from = range.begin; from < range.end; from += kBits - from % kBits) {
-      for (auto rest = words[from / kBits] >> (from % kBits); rest != 0; rest &= rest - 1) {
-        const int index = from + std::countr_zero(rest);
-        if (index >= range.end) return;
-        visit(index);
-      }
+  void insert(unsigned index) {
+    for (auto& words : levels_) {
+      words[index / kBits] |= bit(index);
+      index /= kBits;
     }
   }
 
-  Words keys_;
-  Words words_;
+  void erase(unsigned index) {
+    for (auto& words : levels_) {
+      words[index / kBits] &= ~bit(index);
+      index /= kBits;
+      if (words[index] != 0) return;
+    }
+  }
+
+  /// The first key from this one on, or else the count of all keys.
+  [[nodiscard]] int first_from(unsigned index) const {
+    for (std::size_t level = 0; level < levels_.size() && index / kBits < levels_[level].size();
+         ++level, index = index / kBits + 1) {
+      const std::uint64_t rest = levels_[level][index / kBits] >> (index % kBits);
+      if (rest == 0) continue;
+      index += std::countr_zero(rest);
+      while (level > 0) index = index * kBits + std::countr_zero(levels_[--level][index]);
+      return static_cast<int>(index);
+    }
+    return none_;
+  }
+
+ private:
+  static constexpr int kBits = 64;
+
+  static std::uint64_t bit(unsigned index) { return std::uint64_t{1} << (index % kBits); }
+
+  int none_;
+  std::vector<std::vector<std::uint64_t>> levels_;
 };
 
 std::vector<Interval> intervals_of(const std::vector<bool>& marked) {
@@ -170,9 +175,11 @@ std::vector<std::vector<Interval>> find_keys_seen(const Placement& placement, co
           if (query < sight.queries_of(*next).end) unmet.insert(*next);
         }
         sight.for_keys_of(query, mask, [&](Interval keys) {
-          unmet.take(keys, [&](int key) {
+          for (int key = unmet.first_from(keys.begin); key < keys.end;
+               key = unmet.first_from(key)) {
+            unmet.erase(key);
             if (query < sight.queries_of(key).end) seen[rank][key] = true;
-          });
+          }
         });
       };
       for (const Run& run : placement.held[rank]) {
