@@ -12,7 +12,7 @@
 namespace foveal::test {
 namespace {
 
-Case random_case(unsigned seed) {
+Case masked_case(unsigned seed) {
   std::mt19937 random(seed);
   const auto below = [&](int limit) { return static_cast<int>(random() % limit); };
   Case test{.name = "seed " + std::to_string(seed),
@@ -51,7 +51,7 @@ Case random_case(unsigned seed) {
 
 TEST(UserMask, RandomMasks) {
   for (unsigned seed = 0; seed < 32 && !HasFailure(); ++seed) {
-    const Case test = random_case(seed);
+    const Case test = masked_case(seed);
     const Tensors inputs(test, seed % 3 == 0 ? DType::float64 : DType::float32);
     const Reference reference(test, inputs);
     for (const cpu::InstructionSet* isa : cpu::supported_instruction_sets()) {
@@ -67,7 +67,7 @@ TEST(UserMask, RandomMasks) {
 
 TEST(UserMask, BitsDoNotDependOnThreads) {
   for (unsigned seed = 0; seed < 12; ++seed) {
-    const Case test = random_case(seed);
+    const Case test = masked_case(seed);
     const cpu::InstructionSet& isa = *cpu::supported_instruction_sets().front();
     Tensors alone(test, DType::float32);
     Tensors together = alone;
