@@ -143,10 +143,10 @@ def test_a_cuda_graph_follows_a_new_mask(replays, rows):
 @pytest.mark.gpu
 def test_a_new_mask_causes_no_wait_and_no_compilation():
     """Waits are PyTorch's own. One in the C++ library would break a graph's capture."""
-    specs = [SPANS, Mask("tree"), Mask("diffusion"), BOOLEANS, Mask("all", "k")]
+    specs = [SPANS, BOOLEANS, Mask("tree"), Mask("diffusion"), Mask("all", "bhqk")]
     cases = [CASE.but(queries=dense(2, 700), mask=mask) for mask in specs]
     inputs = [make_inputs(case, "cuda") for case in cases]
-    run(cases[0], inputs[0])
+    list(map(run, cases[:2], inputs))  # One of each form loads the kernels.
     before = _core.compilations()
     torch.cuda.set_sync_debug_mode("error")
     try:
