@@ -17,6 +17,8 @@ from foveal._core import Runs
 Strategy: TypeAlias = Literal["p2p", "all_gather", "a2a", "a2a+p2p"]
 Layout: TypeAlias = Literal["balanced", "contiguous", "zigzag", "document_zigzag", "striped"]
 
+# The last axes that each side of Spans may have.
+_SPAN_AXES: dict[str, list[tuple[int, ...]]] = {"query": [(1, 2), (2, 2)], "key": [(2,)]}
 _read = Reader()
 
 
@@ -56,9 +58,7 @@ def read_spans(read: Reader, mask: object, as_int32: Callable[[Any], bytes]) -> 
         raise read.wrong_type("mask", mask, "Spans or None. Pass booleans to attention")
     rows: tuple[int, ...] = ()
     sides = []
-    for side, x, forms in zip(
-        Spans._fields, read.mask(mask)[1:], ([(1, 2), (2, 2)], [(2,)]), strict=True
-    ):
+    for (side, forms), x in zip(_SPAN_AXES.items(), read.mask(mask)[1:], strict=True):
         if x is None:
             sides.append(b"")
             continue

@@ -11,11 +11,13 @@ import torch
 import torch.distributed as dist
 from benchmarks.context_parallel import imagined_ranks
 from torch._dynamo.testing import CompileCounter
+from torch.distributed.tensor import Shard
 from torch.testing import assert_close
 
-from context_parallel.test_dispatch import compiled, ways
+from context_parallel.test_dispatch import compiled, mesh_of, spread, ways
 from foveal.torch import ContextParallel, Spans, attention, masks
 from foveal.torch._context_parallel import handles
+from harness.fp8 import encode
 
 TOKENS = 38
 
@@ -103,6 +105,20 @@ def spans_serve_a_batch_with_or_without_its_axis():
             assert_close(results(cp, 2), results(None, 2, mask=whole))
 
 
+def spans_beside_e4m3_input_and_dtensors():
+    spans, mesh = random_spans(6), mesh_of(2, 2)
+    whole = torch.randn(3, TOKENS, 4, 8, generator=torch.Generator().manual_seed(0))
+    codes, scales = zip(*(encode(x, per_head=True) for x in whole), strict=True)
+    plain = ContextParallel([TOKENS], group=mesh.get_group("outer"))
+    own = spans._replace(query=plain.shard(spans.query))
+    for cp, mask in ((plain, own), (plain.with_mask(spans), None)):
+        out = attention(*map(cp.shard, codes), fp8=scales, mask=mask, cp=cp)
+        assert_close(cp.unshard(out), attention(*codes, fp8=scales, mask=spans))
+        by_head = (spread(cp.shard(x), mesh["inner"], [Shard(1)]) for x in whole)
+        out = attention(*by_head, mask=mask, cp=cp).full_tensor()
+        assert_close(cp.unshard(out), attention(*whole, mask=spans))
+
+
 def one_graph_serves_all_spans():
     gc.collect()
     alive = len(handles._contexts)
@@ -154,6 +170,7 @@ ON_GLOO = [
     only_keys_that_the_spans_show_travel,
     layers_with_other_masks_share_a_layout,
     spans_serve_a_batch_with_or_without_its_axis,
+    spans_beside_e4m3_input_and_dtensors,
     one_graph_serves_all_spans,
     mistakes_with_masks,
 ]

@@ -128,6 +128,7 @@ ON_GPU = [
     LONG_HIDDEN.but(name="long-raw", dims=(128, 128), causal=True, raw_max_logit=True),
 ]
 _MASKED_128 = {"heads": (4, 2), "dims": (128, 128), "sink": 2, "dlse": True}
+# As ON_GPU. The small cases share their kernels, which raw_max_logit would not.
 MASKED_ON_GPU = [
     *(x.but(dtype=torch.bfloat16, raw_max_logit=False) for x in MASKED),
     _case("long-tree", dense(8500), causal=True, mask=Mask("tree", size=300), **_MASKED_128),
