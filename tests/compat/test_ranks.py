@@ -13,6 +13,7 @@ import torch.distributed as dist
 
 from foveal.compat.transformer_engine import DotProductAttention
 from foveal.torch import attention
+from harness.bias import Bias
 from harness.case import Side
 from harness.megatron_front import MaskType, build, differentiate_slot, packed_seq_params
 from harness.ranks import run_ranks
@@ -60,8 +61,9 @@ def across(case, inputs, run, group=None, deal=own_rows):
     results = run(dataclasses.replace(inputs, **shards))
     for name, at in axes.items():
         result = "out" if name == "dout" else "d" + name
-        whole = torch.zeros_like(getattr(inputs, name))
-        results[result] = whole.index_copy_(at, rows, results[result])
+        if result in results:  # A bias that stands for a mask has no gradient.
+            whole = torch.zeros_like(getattr(inputs, name))
+            results[result] = whole.index_copy_(at, rows, results[result])
     shares = [x for name, x in results.items() if name != "max_logit"]
     sums = torch.cat([x.flatten().float() for x in shares])
     dist.all_reduce(sums, group=group)
@@ -99,6 +101,20 @@ def its_own_configurations_at_a_128th_of_the_length():
     for config in in_turn(CONTEXT_PARALLEL):
         config = config.shrunk(128)
         check_types(config, config.case(2 * RANKS), TYPES)
+
+
+def an_arbitrary_mask_holds_this_ranks_queries():
+    def run(own):
+        return differentiate(config, own, module, attention_mask=own.bias.isinf())
+
+    config = SMALL.but(mask="arbitrary")
+    case = config.case().but(bias=Bias("b1qk", gradient=False, holes=0.4))
+    inputs = inputs_for(config, case)
+    inputs.bias.masked_fill_(inputs.bias.isfinite(), 0)
+    module = module_for(config, inputs)
+    for comm_type in TYPES:
+        module.set_context_parallel_group(group_for(comm_type), [*range(RANKS)], None, comm_type)
+        judge(config, case, inputs, across(case, inputs, run))
 
 
 def padding_in_a_batch_and_after_a_pack():
@@ -221,6 +237,7 @@ def refusals():
 ON_GLOO = [
     its_own_configurations_at_a_128th_of_the_length,
     padding_in_a_batch_and_after_a_pack,
+    an_arbitrary_mask_holds_this_ranks_queries,
     layers_share_one_read_until_the_offsets_change,
     megatron_finds_its_groups,
     contiguous_shards,

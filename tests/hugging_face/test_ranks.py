@@ -200,6 +200,10 @@ def mistakes_are_named():
         model(**own, attention_mask=torch.zeros(1, 1, cp.rows, cp.rows))
     with pytest.raises(ValueError, match="chunks"):
         build("llama4_text")(**own)
+    # Only the first rank has a prefix.
+    types = torch.full_like(own["input_ids"], dist.get_rank() == 0)
+    with pytest.raises(ValueError, match="token_type_ids"):
+        build("hrm_text", prefix_lm=True, head_dim=8)(**own, token_type_ids=types)
 
 
 def test_two_ranks(tmp_path):

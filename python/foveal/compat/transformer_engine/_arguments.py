@@ -232,6 +232,6 @@ def _usual_slopes(q: Tensor) -> Tensor:
     return torch.exp2(torch.where(i <= n, i, i - n - 0.5) * (-8 / n))
 
 
-def with_hidden_pairs(bias: Tensor | None, mask: object, q: Tensor) -> Tensor:
-    """The bias, with `-inf` where an `"arbitrary"` mask hides a key."""
-    return torch.where(_check_boolean(mask), -math.inf, q.new_zeros(()) if bias is None else bias)
+def visible_pairs(mask: object) -> Tensor:
+    """`attention`'s `mask` for an `"arbitrary"` one, in which True hides."""
+    return ~unexpanded(_check_boolean(mask))

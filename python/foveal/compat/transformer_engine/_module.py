@@ -219,8 +219,9 @@ class DotProductAttention(nn.Module):
         bias, alibi = _arguments.read_bias(
             q, self.softmax_scale, core_attention_bias_type, core_attention_bias, alibi_slopes
         )
+        visible = None
         if mask_type == "arbitrary":
-            bias = _arguments.with_hidden_pairs(bias, attention_mask, q)
+            visible = _arguments.visible_pairs(attention_mask)
         elif "padding" not in mask_type and isinstance(attention_mask, Tensor):
             _ignored_mask.warn_if_it_matters(attention_mask, mask_type)
 
@@ -230,6 +231,7 @@ class DotProductAttention(nn.Module):
             causal="causal" in mask_type,
             window=_arguments.window_under(mask_type, to_python(window_size) or self.window_size),
             align=_arguments.alignment(mask_type, bottom_right_diagonal),
+            mask=visible,
             scale=self.softmax_scale,
             softcap=softcap or None,
             bias=bias,
