@@ -8,6 +8,8 @@ import numpy as np
 import pytest
 from flax.linen import logical_axis_rules
 from maxtext.common.common_types import AttentionType, ReorderStrategy
+from maxtext.configs.maxtext_engine_types import CompileConfig
+from maxtext.configs.types import RLConfig
 from maxtext.layers.attention_op import AttentionOp
 from maxtext.utils import max_utils, maxtext_utils
 from tiny_maxtext import configure
@@ -16,9 +18,20 @@ CONTEXT = {"ici_context_parallelism": 2}
 IDS = np.tile(np.repeat([1, 2, 0], [11, 16, 5]), (4, 1))
 POSITIONS = np.tile(np.concatenate([np.arange(11), np.arange(16), np.arange(5)]), (4, 1))
 IMAGES = np.tile(np.repeat([False, True, False, True, False], [2, 7, 5, 4, 14]), (4, 1))
+ROWS = np.tile(np.arange(32), (4, 1))
+# Padding on the left, in a text and on the right; none; all; and MaxText's fill with a pad id of 7.
+HOLES = np.stack(
+    [
+        np.repeat([0, 1, 0, 1, 0, 1, 0], [2, 8, 1, 8, 3, 6, 4]),
+        np.ones(32, int),
+        np.zeros(32, int),
+        np.repeat([1, 0, 1, 7], [12, 1, 12, 7]),
+    ]
+)
+UNPACKED = {"packing": False}
 
 
-def attend(kernel, keys, layer, mode="train", kv_heads=2, **call):
+def attend(kernel, keys, layer, mode="train", kv_heads=2, ids=IDS, **call):
     """The output and all gradients, padding included."""
     config = configure("llama", attention=kernel, **keys)
     mesh = maxtext_utils.get_mesh_from_config(config)
@@ -27,7 +40,7 @@ def attend(kernel, keys, layer, mode="train", kv_heads=2, **call):
     random = np.random.default_rng(0)
     shapes = [(4, 32, 4, 8), (4, 32, kv_heads, 8), (4, 32, kv_heads, 8), (4,)]
     arrays = [random.standard_normal(shape, np.float32) / 2 for shape in shapes]
-    rows = {"inputs_segmentation": IDS, "inputs_position": POSITIONS}
+    rows = {"inputs_segmentation": ids, "inputs_position": POSITIONS if ids is IDS else ROWS}
     if (devices := max_utils.reordered_cp_size(config, mesh)) > 1:
         rows = max_utils.reorder_causal_load_balanced(
             rows, devices, ReorderStrategy.DUAL_CHUNK_SWAP
@@ -59,8 +72,19 @@ WINDOW = {"attention_type": "local_sliding", "sliding_window_size": 3}
             WINDOW,
             {"bidirectional_mask": IMAGES},
         ),
+        ({}, CHUNK, {"bidirectional_mask": IMAGES}),
+        (UNPACKED, {}, {"ids": HOLES}),
+        (UNPACKED, {"attention_type": "full"}, {"ids": HOLES}),
+        (UNPACKED | CONTEXT, CHUNK, {"ids": HOLES}),
+        (UNPACKED, WINDOW, {"ids": HOLES, "bidirectional_mask": IMAGES}),
+        ({"eod_mask_loss": True, "reset_attention_mask": False}, WINDOW, {"ids": HOLES}),
+        ({"config_class": RLConfig}, {}, {"ids": HOLES}),
     ],
-    ids=["chunks", "reordered-chunks", "softcap", "one-key-head", "image-spans"],
+    ids=[
+        *("chunks", "reordered-chunks", "softcap", "one-key-head", "images-across-devices"),
+        *("images-across-chunks", "holes", "holes-in-an-encoder", "holes-in-reordered-chunks"),
+        *("holes-and-images", "holes-at-document-ends", "holes-in-rl"),
+    ],
 )
 def test_masks_are_those_of_dot_product(keys, layer, call):
     actual, expected = (attend(kernel, keys, layer, **call) for kernel in ("foveal", "dot_product"))
@@ -99,6 +123,9 @@ OVERLAP = {"foveal_overlap": "full", "ici_tensor_sequence_parallelism": 2}
         ({"context_parallel_strategy": "tree"}, "context_parallel_strategy is 'tree'"),
         ({"ici_context_usp_ulysses_parallelism": 2}, "expected context_parallel_strategy=usp"),
         ({"ulysses_qkv": "device"}, "does not support saving ulysses_qkv"),
+        ({"compile_topology": "v5e-16"}, "compile_topology=v5e-16, which is no GPU"),
+        ({"config_class": RLConfig, "ulysses_qkv": "device"}, "saving ulysses_qkv"),
+        ({"config_class": CompileConfig, "foveal_overlap": "mlp"}, "parallelism above 1"),
         ({"foveal_overlap": "all"}, "'disabled', 'mlp' or 'full'"),
         ({"foveal_overlap": "mlp"}, "needs ici_tensor_sequence_parallelism above 1"),
         (OVERLAP | {"shard_mode": "explicit"}, "does not support shard_mode=explicit"),

@@ -1,6 +1,7 @@
 """Five steps of real MaxText on packed rows, against `attention=dot_product` in float32."""
 
 import json
+import os
 import re
 import subprocess
 import sys
@@ -21,6 +22,11 @@ OVERLAPPED = {
     "kimi": {"disabled": set(), "mlp": MLP, "full": MLP | LATENT | OUT},
 }
 SEQUENCE_PARALLEL = {"ici_tensor_sequence_parallelism": 2}
+USP = {
+    "context_parallel_strategy": "usp",
+    "ici_context_parallelism": 2,
+    "ici_context_usp_ulysses_parallelism": 2,
+}
 
 
 def matching(model, both=None, **keys):
@@ -86,6 +92,20 @@ def test_context_parallelism(model, strategy, keys, collective):
     assert any("attend_across_devices" in scope for scope in operations(program, collective))
 
 
+@pytest.mark.parametrize(
+    ("model", "keys"),
+    [
+        ("kimi", {}),
+        ("gpt-oss", {"context_parallel_strategy": "ring", "ici_context_parallelism": 4}),
+        ("llama", USP),
+        ("llama", {"ici_context_parallelism": 4, "shard_mode": "explicit"}),
+    ],
+    ids=["kimi", "gpt-oss-ring", "llama-usp", "llama-explicit"],
+)
+def test_the_pad_id_inside_a_text(model, keys):
+    matching(model, {"packing": False, "holes": True}, **keys)
+
+
 @pytest.mark.parametrize("mode", ["disabled", "mlp", "full"])
 @pytest.mark.parametrize("model", MODELS)
 def test_overlap(model, mode):
@@ -131,3 +151,19 @@ def test_the_manuals_command(tmp_path):
     subprocess.run([sys.executable, *words], check=True, cwd=tmp_path, timeout=600)
     losses = [json.loads(line)["learning/loss"] for line in metrics.read_text().splitlines()]
     np.testing.assert_allclose(losses, run("llama").metrics["learning/loss"], rtol=0, atol=1e-5)
+
+
+def test_ahead_of_time_compilation(tmp_path):
+    """For a GPU's topology, MaxText compiles for the devices that it finds."""
+    keys = {"compile_topology": "a3", "compile_topology_num_slices": 1}
+    settings = arguments("llama", attention="foveal", compiled_trainstep_file="step", **keys)
+    command = "-m", "foveal", "run", "-m", "maxtext.trainers.pre_train.train_compile"
+    environment = os.environ | {"JAX_NUM_CPU_DEVICES": "8"}
+    subprocess.run(
+        [sys.executable, *command, *settings],
+        check=True,
+        cwd=tmp_path,
+        env=environment,
+        timeout=600,
+    )
+    assert b"foveal_backward" in (tmp_path / "step").read_bytes()

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from flax import nnx
 from flax.linen import logical_axis_rules
-from maxtext.configs import pyconfig
+from maxtext.configs import pyconfig, types
 from maxtext.trainers.pre_train import train
 from maxtext.utils import sharding, train_utils
 from maxtext.utils.globals import MAXTEXT_CONFIGS_DIR
@@ -75,13 +75,18 @@ def arguments(model, **keys):
     return [OFFLINE, *(f"{name}={value}" for name, value in keys.items())]
 
 
-def configure(model, **keys):
+def configure(model, config_class=types.MaxTextConfig, **keys):
     # `pyconfig.initialize` would write each error to /dev/termination-log.
-    return pyconfig.HyperParameters(pyconfig._initialize_pydantic(["", *arguments(model, **keys)]))
+    words = ["", *arguments(model, **keys)]
+    if config_class is types.RLConfig:  # It lacks some of pre-training's keys, and is never run.
+        known = [word for word in words[2:] if word.split("=")[0] in config_class.model_fields]
+        words = ["", os.path.join(MAXTEXT_CONFIGS_DIR, "post_train/rl.yml"), *known]
+    return pyconfig.HyperParameters(pyconfig._initialize_pydantic(words, config_class))
 
 
 @functools.cache
-def run(model, **keys):
+def run(model, holes=False, **keys):
+    """With `holes`, an eighth of the vocabulary counts as the pad id."""
     config = configure(model, **keys)
     jax.config.update(
         "jax_remove_size_one_mesh_axis_from_type", config.remove_size_one_mesh_axis_from_type
@@ -94,9 +99,10 @@ def run(model, **keys):
     )
     history = []
     with jax.set_mesh(mesh), logical_axis_rules(config.logical_axis_rules):
-        batch = jax.device_put(
-            loader.load_next_batch(), sharding.get_input_data_sharding(config, mesh)
-        )
+        batch = dict(loader.load_next_batch())
+        if holes:
+            batch["inputs_segmentation"] = np.int32(np.asarray(batch["inputs"]) % 8 != 0)
+        batch = jax.device_put(batch, sharding.get_input_data_sharding(config, mesh))
         compiled = step.lower(state, batch).compile()
         for _ in range(config.steps):
             state, metrics = compiled(state, batch)

@@ -27,6 +27,7 @@ from torchtitan.distributed.context_parallel import (
     PTRRFlexAttentionCPLoadBalancer,
 )
 from torchtitan.models.common.attention import FlexInnerAttention
+from torchtitan.models.common.linear import Linear
 from torchtitan.models.deepseek_v3.model import DeepSeekV3Model
 from torchtitan.models.gpt_oss import flavors as gpt_oss
 from torchtitan.models.kimi_k2_7 import KimiK25Model
@@ -79,7 +80,7 @@ def switched(config, snippet=0, strategy="p2p"):
     return names["config"]
 
 
-def step(config, query_gain=1.0):
+def step(config, query_gain=1.0, compiled=False):
     """The loss, the gradients, and the weights after the optimizer's hooks."""
     _clear_sharding_prop_cache()  # It holds the previous engine's meshes.
     with tempfile.TemporaryDirectory() as folder:
@@ -100,6 +101,10 @@ def step(config, query_gain=1.0):
             whole, parameter.device_mesh, parameter.placements, src_data_rank=None
         )
         parameter.detach().copy_(own)
+
+    for block in model.layers.values() if compiled else ():
+        # FSDP's hooks stay outside the graph, as in torchtitan's own regions.
+        block.forward = torch.compile(block.forward, fullgraph=True)
 
     tokens, labels = torch.randint(1000, (2, TOKENS), generator=generator)
     batch = TokenizedTrainingMicrobatch(
@@ -154,6 +159,18 @@ def test_a_step_matches_flex_attention(family):
         with counted_calls() as calls:
             assert_near(step(switched(recipe(family, attn_backend))), expected)
         assert len(calls) == LAYERS  # The default remat policy keeps attention's results.
+
+
+@pytest.mark.usefixtures("one_rank")
+@pytest.mark.parametrize("family", ["llama3", "gpt_oss"])
+def test_blocks_compile_whole(family):
+    config = switched(recipe(family))
+    config.activation_remat = None
+    for _, linear, *_ in config.model.traverse(Linear.Config):
+        linear.inplace_wgrad_accum = False  # torchtitan cannot compile that.
+    with counted_calls() as calls:
+        assert_near(step(config, compiled=True), step(recipe(family)))
+    assert len(calls) == LAYERS
 
 
 def assert_same_with_the_clip(ours, theirs):

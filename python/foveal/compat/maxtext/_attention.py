@@ -1,4 +1,4 @@
-"""`attention=foveal`: what MaxText's `AttentionOp` asks for, as one call in a `shard_map`."""
+"""`attention=foveal`: what MaxText's `AttentionOp` asks for, in a `shard_map`."""
 
 import functools
 import inspect
@@ -17,6 +17,7 @@ from maxtext.utils import max_utils
 from maxtext.utils.sharding import mesh_axes_for_dim
 
 from foveal.compat.maxtext._settings import NAME, STRATEGIES, refuse
+from foveal.compat.maxtext._spans import masks_of, may_have_holes
 from foveal.compat.maxtext._token_order import RingOrdered, layout_of
 from foveal.jax import ContextParallel, attention
 from foveal.jax._operator.gradient import also_named
@@ -87,22 +88,21 @@ def _attend(
     options: dict[str, Any] = {"scale": 1.0, "softcap": op.attn_logits_soft_cap or None, "cp": cp}
     # The max logits feed QK-Clip, which must see how large they are before the softcap.
     options["raw_max_logit"] = record_max_logits
-    if bidirectional_mask is not None:
-        mask = op.generate_attention_mask(
-            query, key, decoder_segment_ids, model_mode, bidirectional_mask=bidirectional_mask
-        )
-        arrays["bias"] = jnp.where(mask[:, 0] == 0, 0, -jnp.inf).astype(query.dtype)
+    window = _window(op, kind)
+    has_holes = decoder_segment_ids is not None and may_have_holes(op.config)
+    takes_spans = has_holes or bidirectional_mask is not None
+    if bidirectional_mask is None:
+        options |= {"causal": kind != "full", "window": window}
     else:
-        options |= {"causal": kind != "full", "window": _window(op, kind)}
-        if kind == "chunk":
-            positions = segment_positions if is_reordered else None
-            decoder_segment_ids = _by_chunk(op, query, decoder_segment_ids, positions)
-        if decoder_segment_ids is not None:
-            # MaxText's padding attends to itself, which a router's statistics can see.
-            arrays["segment_ids"] = decoder_segment_ids + 1
+        arrays["images"] = bidirectional_mask
+    if kind == "chunk" and not takes_spans:
+        positions = segment_positions if is_reordered else None
+        decoder_segment_ids = _by_chunk(op, query, decoder_segment_ids, positions)
+    if decoder_segment_ids is not None:
+        arrays["ids"] = decoder_segment_ids
 
     specs = dict.fromkeys("qkv", P(batch, tokens, heads, None))
-    specs |= {"sink": P(heads), "segment_ids": P(batch, tokens), "bias": P(batch, None, tokens)}
+    specs |= {"sink": P(heads), "ids": P(batch, tokens), "images": P(batch, tokens)}
 
     @jax.shard_map(
         mesh=op.mesh,
@@ -110,9 +110,18 @@ def _attend(
         out_specs=(specs["q"], P(batch, heads)),
     )
     def on_device(shards: dict[str, Any]) -> tuple[Array, Array | None]:
+        ids, images = shards.pop("ids", None), shards.pop("images", None)
+        if takes_spans:
+            masks = masks_of(ids, images, kind, window, has_holes, cp)
+        else:  # MaxText's padding attends to itself, which a router's statistics can see.
+            masks = [{"segment_ids": None if ids is None else ids + 1}]
+        call: Any = functools.partial(attention, return_stats=record_max_logits, **options)
         with also_named("context"):  # What MaxText's remat policies call attention's results.
-            result: Any = attention(**shards, **options, return_stats=record_max_logits)
-        return (result[0], result[1].max_logit[None]) if record_max_logits else (result, None)
+            results = [call(**shards, **mask) for mask in masks]
+        if not record_max_logits:
+            return functools.reduce(jnp.add, results), None
+        peak = functools.reduce(jnp.maximum, (stats.max_logit for _, stats in results))
+        return functools.reduce(jnp.add, (out for out, _ in results)), peak[None]
 
     out: Array
     out, max_logits = on_device(

@@ -4,7 +4,8 @@ import functools
 from typing import Any, Literal
 
 from maxtext.common.common_types import ReorderStrategy, ShardMode
-from maxtext.configs import pyconfig, types
+from maxtext.configs import maxtext_engine_types, pyconfig, types
+from maxtext.utils.accelerator_to_spec_map import get_system_characteristics
 
 from foveal.compat.maxtext._settings import AXIS, NAME, OVERLAP_RULES, STRATEGIES, refuse
 
@@ -13,7 +14,9 @@ _OTHER_MODEL_CODE = ("use_batch_split_schedule", "use_m3_model")
 _OTHER_GEMMS = ("use_sliced_mla_proj", "query_proj_kernel_gather_once")
 
 
-class Config(types.MaxTextConfig):  # type: ignore[misc]
+class _WithFoveal(types.BaseModel):  # type: ignore[misc]
+    """It goes before one of MaxText's classes, whose fields it reads."""
+
     foveal_overlap: Literal["disabled", "mlp", "full"] = "disabled"
 
     def __init__(self, **keys: Any) -> None:
@@ -47,6 +50,10 @@ class Config(types.MaxTextConfig):  # type: ignore[misc]
                 "ici_context_usp_ulysses_parallelism or its dcn form is set; expected "
                 "context_parallel_strategy=usp with it"
             )
+        if (topology := self.compile_topology) and (
+            self.internal_compile or get_system_characteristics(topology).platform != "gpu"
+        ):
+            refuse({f"compile_topology={topology}, which is no GPU": True})
         refuse(
             {name: getattr(self, name) for name in (*_OTHER_MODEL_CODE, "use_indexer")}
             | {"local_context_parallel_strategy": self.local_context_parallel_strategy}
@@ -76,6 +83,21 @@ class Config(types.MaxTextConfig):  # type: ignore[misc]
                 raise ValueError(f"{setting} does not support {name}; turn one of them off")
 
 
+class Config(_WithFoveal, types.MaxTextConfig):  # type: ignore[misc]
+    pass
+
+
+class CompileConfig(_WithFoveal, maxtext_engine_types.CompileConfig):  # type: ignore[misc]
+    pass
+
+
+class RLConfig(_WithFoveal, types.RLConfig):  # type: ignore[misc]
+    pass
+
+
+_IN_PLACE_OF = {ours.__bases__[1]: ours for ours in (Config, CompileConfig, RLConfig)}
+
+
 def _take_context_parallel_keys(keys: dict[str, Any]) -> dict[str, Any]:
     strategy = str(keys.pop("context_parallel_strategy", "all_gather")).lower()
     if strategy not in STRATEGIES:
@@ -91,8 +113,6 @@ def install() -> None:
 
     @functools.wraps(original)
     def initialize(argv: Any = None, config_class: type = types.MaxTextConfig, **keys: Any) -> Any:
-        return original(
-            argv, Config if config_class is types.MaxTextConfig else config_class, **keys
-        )
+        return original(argv, _IN_PLACE_OF.get(config_class, config_class), **keys)
 
     pyconfig._initialize_pydantic = initialize
