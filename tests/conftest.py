@@ -1,6 +1,7 @@
 import importlib.util
 import os
 import runpy
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -13,7 +14,10 @@ os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
 os.environ["JAX_NUM_CPU_DEVICES"] = "4"
 if not torch.cuda.is_available():
     # Optimising XLA's machine code would take a third of the JAX tests' time.
-    os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+    flags = "--xla_backend_optimization_level=0"
+    if importlib.util.find_spec("jaxlib") and version("jaxlib").startswith("0.10."):
+        flags += " --xla_cpu_use_fusion_emitters=false"  # Compiles in a third of the time.
+    os.environ.setdefault("XLA_FLAGS", flags)
 
 collect_ignore = ["stacks"]  # `make test-stacks` runs those.
 collect_ignore_glob = [] if importlib.util.find_spec("transformers") else ["hugging_face"]
