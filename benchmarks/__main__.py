@@ -5,6 +5,7 @@ Suites:
   breadth    other ordinary shapes: odd head sizes and groups, softcap, cross-attention
   small      short sequences and decoding, against scaled_dot_product_attention
   masks      trees, image spans, block diffusion and boolean masks
+  wide       heads of 512, and of 576 with the values inside the keys
   random     realistic shapes from a seeded generator
   sweep      other lengths, head groups, windows and packs
   overheads  the cost of `sink` and `return_stats`, workspace and host time

@@ -107,6 +107,8 @@ def _reference(problem: Problem, kv_head: int, start: int, sink: bool) -> dict[s
         dsink -= ((sinks - lse).exp() * delta).sum((1, 2))
 
     by_row = {"out": out, "dq": dq, "dk": dk[None], "dv": dv[None]}
+    if workload.values_in_keys:
+        by_row["dk"][..., : workload.dim_v] += by_row.pop("dv")
     if dbias is not None and start == 0:
         by_row["dbias"] = dbias
     by_head = {"dsink": dsink, "max_logit": max_logit} if start == 0 else {}

@@ -43,11 +43,14 @@ def foveal_with(problem: Problem, *, sink: bool, stats: bool, **more: Any) -> At
         options["mask"] = problem.mask.argument
     if workload.dropout:
         options |= {"dropout": workload.dropout, "seed": DROPOUT_SEED}
+    v: Tensor | None = problem.v
+    if workload.values_in_keys:
+        v, options["value_dim"] = None, workload.dim_v
 
     def forward() -> dict[str, Tensor]:
         if not stats:
-            return {"out": attention(problem.q, problem.k, problem.v, **options)}
-        out, statistics = attention(problem.q, problem.k, problem.v, return_stats=True, **options)
+            return {"out": attention(problem.q, problem.k, v, **options)}
+        out, statistics = attention(problem.q, problem.k, v, return_stats=True, **options)
         return {"out": out, "max_logit": statistics.max_logit}
 
     return Attention(problem, forward, sink)

@@ -32,6 +32,8 @@ class Problem:
             rows(*workload.key_shape, workload.kv_heads, dim).requires_grad_(trains)
             for dim in (workload.dim, workload.dim_v)
         )
+        if workload.values_in_keys:
+            self.v = self.k[..., : workload.dim_v]
         self.dout = rows(*workload.token_shape, workload.heads, workload.dim_v)
         # Near the size of lse, where a dropped sink shows in bf16.
         sink = 4 + torch.randn(workload.heads, generator=generator, device=device)
@@ -105,6 +107,8 @@ class Attention:
         if problem.workload.forward_only:
             return {}
         leaves = {"dq": problem.q, "dk": problem.k, "dv": problem.v}
+        if problem.workload.values_in_keys:
+            del leaves["dv"]
         if self.sink:
             leaves["dsink"] = problem.sink
         if problem.bias is not None:

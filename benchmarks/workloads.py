@@ -53,6 +53,7 @@ class Workload:
     # As a padded batch with rows this long. Without `segment_ids`, each holds one document.
     row_length: int | None = None
     mask: str = ""  # One of `masks.MASKS`.
+    values_in_keys: bool = False  # Foveal gets `v=None`, and peers a view of k.
 
     def __post_init__(self) -> None:
         if self.key_length and (self.packed or self.causal or self.bias or self.dropout):
@@ -63,6 +64,8 @@ class Workload:
             raise ValueError("row_length takes no bias or dropout")
         if self.mask and (self.window is not None or self.key_length or self.row_length):
             raise ValueError("mask takes no window, key_length or row_length")
+        if self.values_in_keys and self.row_length:
+            raise ValueError("values_in_keys takes no row_length")
 
     @property
     def tokens(self) -> int:
@@ -85,7 +88,8 @@ class Workload:
     @property
     def qkv_elements(self) -> int:
         keys = sum(self.key_lengths)
-        return self.tokens * self.heads * self.dim + keys * self.kv_heads * (self.dim + self.dim_v)
+        columns = self.dim + (0 if self.values_in_keys else self.dim_v)
+        return self.tokens * self.heads * self.dim + keys * self.kv_heads * columns
 
     def visible_pairs(self) -> int:
         """How many (query, key) pairs one head scores, without `mask`."""
@@ -138,6 +142,7 @@ def _listed(key: str) -> list[Workload]:
             forward_only=row.get("forward_only", False),
             segment_ids=row.get("segment_ids", False),
             mask=row.get("mask", ""),
+            values_in_keys=row.get("values_in_keys", False),
         )
         for row in _DEFINITIONS[key]
     ]
@@ -283,6 +288,7 @@ SUITES: dict[str, Callable[[], list[Workload]]] = {
     "breadth": partial(_listed, "breadth"),
     "small": partial(_listed, "small"),
     "masks": partial(_listed, "masks"),
+    "wide": partial(_listed, "wide"),
     "random": random_workloads,
     "sweep": sweep_workloads,
     "overheads": model_workloads,

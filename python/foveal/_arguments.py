@@ -81,6 +81,7 @@ class Keywords(TypedDict, total=False):
     deterministic: bool
     backend: Backend
     raw_max_logit: bool
+    value_dim: int | None
 
 
 class RingStepRows(NamedTuple):
@@ -139,9 +140,11 @@ class Reader:
             raise self.wrong_type(name, value, accepted)
 
     def check_operands(self, q: object, k: object, v: object) -> None:
-        for name, tensor in (("q", q), ("k", k), ("v", v)):
+        for name, tensor in (("q", q), ("k", k)):
             if not isinstance(tensor, self.tensor_types):  # A call would cost host time.
                 raise self.wrong_type(name, tensor, "a tensor")
+        if not (isinstance(v, self.tensor_types) or v is None):
+            raise self.wrong_type("v", v, "a tensor, or None for values inside the keys")
 
     def check_per_head(self, name: str, values: object) -> None:
         if not isinstance(values, self.tensor_types):
@@ -174,13 +177,14 @@ class Reader:
                 self.check_tensor(name, spans, "a tensor or None")
         return None, mask.query, mask.key
 
-    def fp8_scales(self, fp8: object) -> tuple[Any, ...]:
-        """The tensors or numbers of `FP8_SCALES`, or nothing."""
+    def fp8_scales(self, fp8: object, with_v: bool) -> tuple[Any, ...]:
+        """The tensors or numbers of `FP8_SCALES`, one for each operand, or nothing."""
         if not isinstance(fp8, (tuple, list)):
             return ()
-        if len(fp8) != 3:
-            raise self.wrong_type("fp8", fp8, _FP8_FORMS)
-        return tuple(self._fp8_scale(name, x) for name, x in zip(FP8_SCALES, fp8, strict=True))
+        if len(fp8) != 2 + with_v:
+            accepted = _FP8_FORMS if with_v else "(q_scale, k_scale), since v is None"
+            raise self.wrong_type("fp8", fp8, accepted)
+        return tuple(self._fp8_scale(name, x) for name, x in zip(FP8_SCALES, fp8, strict=False))
 
     def _fp8_scale(self, name: str, scale: object) -> object:
         if isinstance(scale, self.tensor_types):
@@ -208,6 +212,7 @@ class Reader:
         backend: object,
         deterministic: object,
         raw_max_logit: object,
+        value_dim: object,
     ) -> Options:
         """Written out in the fields' order, since a loop or keywords would cost host time."""
         if not isinstance(align, str):
@@ -235,6 +240,7 @@ class Reader:
             backend,
             self.flag("deterministic", deterministic),
             self.flag("raw_max_logit", raw_max_logit),
+            None if value_dim is None else self.integer("value_dim", value_dim),
         )
 
     def _scalar(self, name: str, value: object, kinds: tuple[type, ...], accepted: str) -> Any:

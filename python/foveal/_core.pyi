@@ -65,7 +65,7 @@ class Problem:
         dlse: _Tensor | None,
         dq: _Tensor,
         dk: _Tensor,
-        dv: _Tensor,
+        dv: _Tensor | None,
         dsink: _Tensor | None,
         dbias: _Tensor | None,
         resources: _Resources,

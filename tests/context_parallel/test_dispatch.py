@@ -109,13 +109,15 @@ def dtensors_are_accurate(device="cpu"):
     mesh = mesh_of(2, 2, device=device)
 
     def attend(placements, q, k, v, **options):
-        whole = (DTensor.from_local(x, mesh, [WHOLE] * 2) for x in (q, k, v))
-        out, stats = attention(*(x.redistribute(placements=placements) for x in whole), **options)
+        whole = (DTensor.from_local(x, mesh, [WHOLE] * 2) for x in (q, k, v) if x is not None)
+        q, k, *v = (x.redistribute(placements=placements) for x in whole)
+        out, stats = attention(q, k, *v or [None], **options)
         assert out.placements == stats.lse.placements == placements
         return out.full_tensor(), Stats(*(x.full_tensor() for x in stats))
 
     for case, placements in (
         (EVERYTHING, (WHOLE, Shard(1))),
+        (EVERYTHING.but(heads=(12, 1), values_in_keys=True), (WHOLE, Shard(1))),
         (EVERYTHING_BATCHED, (BY_ROW, BY_HEAD)),
     ):
         case = case.but(dtype=torch.bfloat16)
@@ -176,6 +178,7 @@ def compiled_calls_are_accurate(device="cpu"):
     cases = EVERYTHING_BATCHED.but(dtype=torch.bfloat16), fp8, EVERYTHING, fp8
     if device == "cpu":  # A GPU would compile more kernels for these.
         cases = cases[0].but(mask=Mask("both")), fp8, EVERYTHING_MASKED, fp8.but(mask=Mask("two"))
+        cases = *cases[:3], cases[3].but(dims=(16, 8), values_in_keys=True)
     for way, case in zip(ways(device), cases, strict=True):
         found = differentiate_across(case, device=device, function=compiled(attention), **way)
         assert_accurate(case, *found)

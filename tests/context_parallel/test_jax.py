@@ -61,8 +61,9 @@ def across(cp, check_vma=True, function=attention):
             given |= {
                 f"spans_{n}": x for n, x in given.pop("mask")._asdict().items() if x is not None
             }
+        given |= {"q": q, "k": k, "v": v}
         options = {name: x for name, x in given.items() if not isinstance(x, jax.Array)}
-        arrays = {"q": q, "k": k, "v": v} | {n: x for n, x in given.items() if n not in options}
+        arrays = {n: x for n, x in given.items() if n not in options}
         axes = dict.fromkeys(arrays.keys() & {"q", "k", "v", "segment_ids", "spans_query"}, axis)
         for name in arrays.keys() & {"bias", "mask"}:
             if arrays[name].shape[-2:-1] == (cp.total_length,):
@@ -134,6 +135,8 @@ def test_every_option_at_once(ranks, strategy):
         ("no-tokens", 2, "a2a", "zigzag"),
         ("bias-by-key", (2, 2), "a2a+p2p", "striped"),
         ("everything-raw", (2, 2), "a2a+p2p", "zigzag"),
+        ("everything-in-keys", 3, "all_gather", "zigzag"),
+        ("fp8-in-keys", (2, 2), "a2a+p2p", "striped"),
     ],
     ids=str,
 )

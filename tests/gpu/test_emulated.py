@@ -119,9 +119,25 @@ def test_waves_share_the_columns_of_wide_heads(on_gpu):
     on_gpu("gfx942", check, WIDE.but(dims=(520, 264), bias=Bias("1hqk"), **EVERY_SCORE), "cpu")
 
 
-def test_wide_heads_in_a_ring(on_gpu):
-    in_ring_steps = partial(test_ring_steps.check, strategy="p2p", layout="zigzag")
-    on_gpu("sm_80", in_ring_steps, WIDE.but(queries=dense(48)), "cpu", 2)
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_wide_values_in_keys_in_a_ring(on_gpu, deterministic):
+    each = WIDE.but(queries=dense(48), values_in_keys=True, deterministic=deterministic)
+    on_gpu("sm_80", partial(test_ring_steps.check, strategy="p2p", layout="zigzag"), each, "cpu", 2)
+
+
+@pytest.mark.parametrize(
+    ("gpu", "each"),
+    [
+        ("sm_89", FUSED.but(dims=(128, 96))),
+        ("gfx942", SHORT.but(dims=(32, 12), heads=(6, 2))),
+        ("gfx942", SINKS.but(dims=(21, 21), heads=(2, 2))),
+        ("gfx942", SINKS.but(dims=(64, 32), fp8=True)),
+        ("gfx942", SINKS.but(dims=(64, 32), fp8="head")),
+    ],
+    ids=["fused", "deterministic", "padded", "fp8", "e4m3"],
+)
+def test_values_in_keys(on_gpu, gpu, each):
+    on_gpu(gpu, check, each.but(values_in_keys=True), "cpu")
 
 
 def launched(folder, act):

@@ -78,6 +78,7 @@ class Case:
     _: dataclasses.KW_ONLY
     heads: tuple = (4, 2)  # Query heads, key heads.
     dims: tuple = (64, 64)  # D, Dv.
+    values_in_keys: bool = False  # v=None
     dtype: torch.dtype = torch.bfloat16
     causal: bool = False
     window: tuple | None = None
@@ -117,7 +118,9 @@ class Case:
         names += ("raw_max_logit",) if self.raw_max_logit else ()
         names += ("softcap",) if self.softcap else ()
         names += ("dropout", "seed", "batch_offset", "head_offset") if self.dropout else ()
-        return {name: getattr(self, name) for name in names}
+        options = {name: getattr(self, name) for name in names}
+        narrower = self.values_in_keys and self.dims[1] < self.dims[0]
+        return options | ({"value_dim": self.dims[1]} if narrower else {})
 
     @property
     def with_dbias(self):
@@ -138,7 +141,7 @@ class Case:
 class Inputs:
     q: torch.Tensor
     k: torch.Tensor
-    v: torch.Tensor
+    v: torch.Tensor | None
     dout: torch.Tensor
     sink: torch.Tensor | None = None
     dlse: torch.Tensor | None = None
@@ -191,6 +194,8 @@ def make_inputs(case, device):
     if isinstance(case.fp8, str):
         encoded = [encode(x, per_head=case.fp8 == "head") for x in (inputs.q, inputs.k, inputs.v)]
         (inputs.q, inputs.k, inputs.v), inputs.fp8 = zip(*encoded, strict=True)
+    if case.values_in_keys:
+        inputs.v, inputs.fp8 = None, inputs.fp8 and inputs.fp8[:2]
     return inputs
 
 

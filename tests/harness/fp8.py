@@ -35,13 +35,14 @@ def encode(x, per_head=False):
 
 def on_quantized_values(case, inputs):
     """The inputs of the problem without fp8 that means the same."""
-    operands = inputs.q, inputs.k, inputs.v
+    operands = {name: x for name in "qkv" if (x := getattr(inputs, name)) is not None}
     if inputs.fp8 is None:
-        sides = case.queries, case.key_side, case.key_side
-        q, k, v = (quantized(x, side.padding()) for x, side in zip(operands, sides, strict=True))
+        sides = {"q": case.queries, "k": case.key_side, "v": case.key_side}
+        values = {name: quantized(x, sides[name].padding()) for name, x in operands.items()}
     else:
-        q, k, v = (x.double() * s[..., None] for x, s in zip(operands, inputs.fp8, strict=True))
-    return dataclasses.replace(inputs, q=q, k=k, v=v, fp8=None)
+        scales = dict(zip(operands, inputs.fp8, strict=True))
+        values = {name: x.double() * scales[name][..., None] for name, x in operands.items()}
+    return dataclasses.replace(inputs, **values, fp8=None)
 
 
 def with_a_giant(tokens):

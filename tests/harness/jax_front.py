@@ -52,6 +52,7 @@ def differentiate(case, arrays, function=attention):
     leaves = {name: arrays[name] for name in ("q", "k", "v", "sink") if name in arrays}
     leaves |= {"bias": arrays["bias"]} if case.with_dbias else {}
     fixed = {n: x for n, x in arrays.items() if n not in (*leaves, "dout", "dlse")}
+    fixed |= {"v": None} if case.values_in_keys else {}
 
     def forward(leaves):
         out, stats = function(**leaves, **fixed, **case.options, return_stats=True)
@@ -77,6 +78,6 @@ def check(case, device):
         return assert_accurate(case, inputs, run(case, inputs))
     # JAX refuses to differentiate e4m3 input.
     arrays = arrays_of(inputs, device)
-    codes = {name: arrays.pop(name) for name in "qkv"}
+    codes = {name: arrays.pop(name) for name in "qkv" if name in arrays}
     results = differentiate(case, arrays, partial(attention, **codes))
     assert_accurate(case, inputs, to_torch(results, device), without=("dq", "dk", "dv"))

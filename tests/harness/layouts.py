@@ -10,6 +10,9 @@ UNADDRESSABLE = ("columns_first", "every_other_column", "odd_address", "odd_stri
 
 
 def arrange(layout, q, k, v, dout):
+    if v is None:
+        q, k, _, dout = arrange(layout, q, k, k, dout)
+        return q, k, None, dout
     if layout == "fused_qkv":
         fused = torch.cat([q, k, v], -2)
         return *fused.split([x.shape[-2] for x in (q, k, v)], -2), dout

@@ -91,7 +91,7 @@ def differentiate_across(case, group, device="cpu", function=attention, held=Fal
     with poisoned():
         results = differentiate(case, own, partial(function, cp=cp))
 
-    for name in ("out", "lse", "dq", "dk", "dv"):
+    for name in [x for x in ("out", "lse", "dq", "dk", "dv") if x in results]:
         padding = results[name][~cp.valid]
         assert (padding == (-math.inf if name == "lse" else 0)).all(), f"padding of {name}: {case}"
         results[name] = cp.unshard(results[name], axis)

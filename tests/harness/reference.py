@@ -191,6 +191,8 @@ class _Totals:
         for name in ("dk", "dv"):
             per_key_head = results[name].unflatten(1, (self.case.heads[1], -1)).sum(2)
             results[name] = per_key_head.unflatten(0, self.case.key_side.shape)
+        if self.case.values_in_keys:
+            results["dk"][..., : self.case.dims[1]] += results.pop("dv")
         if "dbias" in results:
             results["dbias"] = results["dbias"].view(self.bias.shape)
         return results
@@ -200,7 +202,8 @@ def solve(case, inputs):
     device = inputs.q.device
     scale = case.dims[0] ** -0.5 if case.scale is None else case.scale
     group = case.heads[0] // case.heads[1]
-    q, k, v, dout = (x.flatten(0, -3) for x in (inputs.q, inputs.k, inputs.v, inputs.dout))
+    v = inputs.k[..., : case.dims[1]] if case.values_in_keys else inputs.v
+    q, k, v, dout = (x.flatten(0, -3) for x in (inputs.q, inputs.k, v, inputs.dout))
     exact, baseline, squares = (_Totals(case, inputs) for _ in range(3))
     pairs_seen = _Totals(case.but(dims=(1, 1)), inputs)
     largest = torch.zeros((), dtype=torch.float64, device=device)
@@ -253,7 +256,7 @@ def solve(case, inputs):
         largest = largest.maximum(results["lse"].nan_to_num(neginf=0).abs().max())
 
     rounded = baseline.finish()
-    rounded |= {name: rounded[name].to(case.dtype).double() for name in ("dk", "dv")}
+    rounded |= {name: rounded[name].to(case.dtype).double() for name in {"dk", "dv"} & {*rounded}}
     if case.with_dbias:
         rounded["dbias"] = rounded["dbias"].to(inputs.bias.dtype).double()
     counts = pairs_seen.finish()

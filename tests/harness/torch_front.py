@@ -42,12 +42,12 @@ def _if_given(inputs):
 def differentiate(case, inputs, function=attention):
     """Every result of one forward and one backward pass, by name."""
     q, k, v, dout = arrange(case.layout, inputs.q, inputs.k, inputs.v, inputs.dout)
-    leaves = {"dq": q, "dk": k, "dv": v} | ({} if inputs.sink is None else {"dsink": inputs.sink})
+    leaves = {"dq": q, "dk": k, "dv": v, "dsink": inputs.sink}
     leaves |= {"dbias": inputs.bias} if case.with_dbias else {}
-    leaves = {name: x.detach().requires_grad_() for name, x in leaves.items()}
-    q, k, v, *_ = leaves.values()
-    if inputs.fp8:
-        q.grad_dtype = k.grad_dtype = v.grad_dtype = case.dtype
+    leaves = {name: x.detach().requires_grad_() for name, x in leaves.items() if x is not None}
+    q, k, v = map(leaves.get, ("dq", "dk", "dv"))
+    for x in (q, k, v)[: len(inputs.fp8 or ())]:
+        x.grad_dtype = case.dtype
     options = {"alibi": inputs.alibi, **_if_given(inputs), **inputs.documents, **case.options}
     options["bias"] = leaves.get("dbias", inputs.bias)
     out, stats = function(q, k, v, sink=leaves.get("dsink"), return_stats=True, **options)

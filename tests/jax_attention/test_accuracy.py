@@ -17,6 +17,7 @@ from harness.tables import masks as mask_tables
 from harness.tables import plain as tables
 from harness.tables import raw_max_logit as raw_tables
 from harness.tables import scores as score_tables
+from harness.tables import wide as wide_tables
 
 pytestmark = pytest.mark.jax
 
@@ -65,6 +66,17 @@ def test_raw_max_logit(case, where):
 )
 def test_mask(case, where):
     jax_front.check(case.but(layout="contiguous"), where)
+
+
+@pytest.mark.parametrize(
+    ("case", "where"),
+    [
+        *on_device("cpu", wide_tables.IN_KEYS[1::4]),
+        *on_device("cuda", wide_tables.SMALL[::3] + wide_tables.IN_KEYS[5:7]),
+    ],
+)
+def test_wide_heads_and_values_in_keys(case, where):
+    jax_front.check(case, where)
 
 
 def with_scores(on):

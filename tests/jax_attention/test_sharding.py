@@ -41,6 +41,7 @@ SPLITS = {
     "pack": (PACK, None, BOTH, BOTH),
     "one-key-head": (BATCH.but(heads=(4, 1)), "data", "model", None),
     "key-heads-on-half": (BATCH.but(heads=(8, 2)), None, BOTH, "data"),
+    "values-in-keys": (BATCH.but(heads=(8, 2), values_in_keys=True), None, BOTH, "data"),
 }
 
 
@@ -144,9 +145,11 @@ def test_shard_map_takes_traced_offsets_and_sums_dbias(manual):
         check(case, mesh, specs_of(case, "data", "model", "model"), mapped)
 
 
-@pytest.mark.parametrize("mode", ["auto", "explicit"])
-def test_two_key_heads_serve_four_devices(mode):
-    case = BATCH.but(heads=(8, 2))
+@pytest.mark.parametrize(
+    ("mode", "values_in_keys"), [("auto", False), ("explicit", False), ("auto", True)]
+)
+def test_two_key_heads_serve_four_devices(mode, values_in_keys):
+    case = BATCH.but(heads=(8, 2), values_in_keys=values_in_keys)
     compiled, _ = check(case, make_mesh(mode, (1, 4)), specs_of(case, None, "model", None))
     assert moves(compiled) == []
 

@@ -40,6 +40,7 @@ FORMS = {
     "cross": CROSS,
     "decode": replace(CROSS, lengths=(1, 1), forward_only=True, sink=True),
     "softcap": replace(PACK, softcap=1.5),
+    "values-in-keys": replace(PACK, values_in_keys=True),
     "window": SMALL["batch-window"],
 }
 

@@ -55,7 +55,7 @@ class _Wrapper(Protocol):
 _Array: TypeAlias = Array | np.ndarray[Any, Any] | _Wrapper
 _Sides: TypeAlias = _Array | tuple[_Array, _Array] | None
 _Lengths: TypeAlias = _Array | tuple[_Array | None, _Array | None] | None
-_Fp8: TypeAlias = bool | tuple[_Array | float, _Array | float, _Array | float]
+_Fp8: TypeAlias = bool | tuple[_Array | float, ...]
 
 _DETERMINISM_FLAG = re.compile(
     r"--(xla_gpu_deterministic_ops|xla_gpu_exclude_nondeterministic_ops)(?:=(\S*))?(?!\S)"
@@ -92,21 +92,27 @@ class _Options(Keywords, total=False):
 
 @overload
 def attention(
-    q: _Array, k: _Array, v: _Array, *, return_stats: Literal[False] = False, **_: Unpack[_Options]
+    q: _Array,
+    k: _Array,
+    v: _Array | None,
+    *,
+    return_stats: Literal[False] = False,
+    **_: Unpack[_Options],
 ) -> Array: ...
 @overload
 def attention(
-    q: _Array, k: _Array, v: _Array, *, return_stats: Literal[True], **_: Unpack[_Options]
+    q: _Array, k: _Array, v: _Array | None, *, return_stats: Literal[True], **_: Unpack[_Options]
 ) -> tuple[Array, Stats]: ...
 @overload
 def attention(
-    q: _Array, k: _Array, v: _Array, *, return_stats: bool, **_: Unpack[_Options]
+    q: _Array, k: _Array, v: _Array | None, *, return_stats: bool, **_: Unpack[_Options]
 ) -> Array | tuple[Array, Stats]: ...
 def attention(
     q: _Array,
     k: _Array,
-    v: _Array,
+    v: _Array | None,
     *,
+    value_dim: int | None = None,
     cu_seqlens: _Sides = None,
     seqlens: _Lengths = None,
     segment_ids: _Sides = None,
@@ -175,6 +181,7 @@ def attention(
         backend=backend,
         deterministic=deterministic,
         raw_max_logit=raw_max_logit,
+        value_dim=value_dim,
     )
     if _xla_is_deterministic():
         options = options._replace(deterministic=True)
@@ -189,7 +196,7 @@ def attention(
         operands["sink"] = _per_head("sink", sink, operands["q"])
     if alibi is not None:
         operands["alibi"] = _fixed_slopes(_per_head("alibi", alibi, operands["q"]))
-    for name, factor in zip(FP8_SCALES, read.fp8_scales(fp8), strict=False):
+    for name, factor in zip(FP8_SCALES, read.fp8_scales(fp8, v is not None), strict=False):
         operands[name] = _fp8_scale(name, factor, operands[name[0]])
     # A CPU takes all that a GPU does. Lowering, which knows the platform, checks the rest.
     on_any_platform = (

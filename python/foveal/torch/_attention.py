@@ -29,7 +29,7 @@ from foveal.torch._private import disable_dynamo, transforms
 
 _Sides: TypeAlias = Tensor | tuple[Tensor, Tensor] | None
 _Lengths: TypeAlias = Tensor | tuple[Tensor | None, Tensor | None] | None
-_Fp8: TypeAlias = bool | tuple[Tensor | float, Tensor | float, Tensor | float]
+_Fp8: TypeAlias = bool | tuple[Tensor | float, ...]
 
 _NO_MASK = _NO_SCALES = (None, None, None)
 _OTHER_IDS = dict.fromkeys(
@@ -67,21 +67,27 @@ class _Options(Keywords, total=False):
 
 @overload
 def attention(
-    q: Tensor, k: Tensor, v: Tensor, *, return_stats: Literal[False] = False, **_: Unpack[_Options]
+    q: Tensor,
+    k: Tensor,
+    v: Tensor | None,
+    *,
+    return_stats: Literal[False] = False,
+    **_: Unpack[_Options],
 ) -> Tensor: ...
 @overload
 def attention(
-    q: Tensor, k: Tensor, v: Tensor, *, return_stats: Literal[True], **_: Unpack[_Options]
+    q: Tensor, k: Tensor, v: Tensor | None, *, return_stats: Literal[True], **_: Unpack[_Options]
 ) -> tuple[Tensor, Stats]: ...
 @overload
 def attention(
-    q: Tensor, k: Tensor, v: Tensor, *, return_stats: bool, **_: Unpack[_Options]
+    q: Tensor, k: Tensor, v: Tensor | None, *, return_stats: bool, **_: Unpack[_Options]
 ) -> Tensor | tuple[Tensor, Stats]: ...
 def attention(
     q: Tensor,
     k: Tensor,
-    v: Tensor,
+    v: Tensor | None,
     *,
+    value_dim: int | None = None,
     cu_seqlens: _Sides = None,
     seqlens: _Lengths = None,
     segment_ids: _Sides = None,
@@ -128,7 +134,9 @@ def attention(
     Args:
         q: `[B, Sq, H, D]`, or packed `[Tq, H, D]`, with any strides.
         k: `[B, Sk, Hkv, D]`, or packed. Query head `h` uses key head `h // (H / Hkv)`.
-        v: `[B, Sk, Hkv, Dv]`, or packed.
+        v: `[B, Sk, Hkv, Dv]`, or packed. With `None` the values are the first columns of k, as in
+            absorbed latent attention, and k's gradient includes theirs.
+        value_dim: With `v=None`, how many columns those are; all by default.
         cu_seqlens: Packed only: the `[N + 1]` ascending storage offsets of N documents. Start
             them at 0: rows before the first offset are padding, so a bare `cumsum` of the lengths
             loses the first document.
@@ -160,6 +168,7 @@ def attention(
         fp8: `True` quantises q, k and v to e4m3, which Hopper's forward pass multiplies faster.
             For q, k and v that are `float8_e4m3fn` already, `(q_scale, k_scale, v_scale)`: what
             their values are multiplied by, each a number or one per head. `out` is then bfloat16.
+            With `v=None` there is no `v_scale`.
         backend: Forces a back end; `None` picks the fastest for q's device.
         cp: Attend across ranks, in place of the three document arguments. q, k, v and the query
             axes of `bias` and `mask` hold this rank's rows.
@@ -194,6 +203,7 @@ def attention(
         backend=backend,
         deterministic=deterministic,
         raw_max_logit=raw_max_logit,
+        value_dim=value_dim,
     )
     # On the device, so that each replay of a CUDA graph draws anew.
     draws = seed is None and options.dropout > 0
@@ -224,7 +234,7 @@ def _with_cp(cp: ContextParallel, with_stats: bool, inputs: Inputs, options: Opt
         raise _read.wrong_type("cp", cp, "a foveal.torch.ContextParallel or None")
     if inputs.q.device.type not in ("cpu", "cuda"):  # The ranks could not even tell each other.
         raise ValueError(f"q is on {inputs.q.device}; with cp, expected a CPU or CUDA device")
-    if any(x.is_nested for x in inputs[:3]):
+    if any(x.is_nested for x in inputs.operands.values()):
         raise ValueError("q, k or v is nested; with cp, expected this rank's rows of a pack")
     if transforms():
         raise NotImplementedError(
@@ -243,8 +253,8 @@ def _widened(ids: Tensor) -> Tensor:
     return ids.to(_OTHER_IDS[ids.dtype]) if ids.dtype in _OTHER_IDS else ids
 
 
-def _wants_wider_gradient(x: Tensor) -> bool:
-    if x.dtype is not torch.float8_e4m3fn or not torch.is_grad_enabled():
+def _wants_wider_gradient(x: Tensor | None) -> bool:
+    if x is None or x.dtype is not torch.float8_e4m3fn or not torch.is_grad_enabled():
         return False
     for _ in transforms():  # vmap's wrappers hide that the tensor inside requires a gradient.
         x = x if x.requires_grad else torch.func.debug_unwrap(x, recurse=False)
@@ -252,12 +262,14 @@ def _wants_wider_gradient(x: Tensor) -> bool:
 
 
 def _fp8_scales(
-    fp8: _Fp8, operands: tuple[Tensor, Tensor, Tensor], cp: ContextParallel | None
+    fp8: _Fp8, given: tuple[Tensor | None, ...], cp: ContextParallel | None
 ) -> tuple[Tensor | None, ...]:
+    operands = [x for x in given if x is not None]
+    factors = _read.fp8_scales(fp8, with_v=len(operands) == 3)
     scales = []
     wrapped = transforms() or any(is_distributed(x) or x.is_nested for x in operands)
     indirect = cp is not None or wrapped
-    for name, scale, x in zip(FP8_SCALES, _read.fp8_scales(fp8), operands, strict=False):
+    for name, scale, x in zip(FP8_SCALES, factors, operands, strict=False):
         # Autograd rounds each gradient to its tensor's dtype, unless that is a leaf with another.
         if _wants_wider_gradient(x) and (indirect or not x.is_leaf or x.grad_dtype is x.dtype):
             raise ValueError(
@@ -270,7 +282,7 @@ def _fp8_scales(
         if not scale.is_floating_point():
             raise not_floating(name, scale.dtype)
         scales.append(scale.detach().float())
-    return tuple(scales) or _NO_SCALES
+    return *scales, *_NO_SCALES[len(scales) :]
 
 
 def _per_head(name: str, values: Tensor, q: Tensor) -> Tensor:

@@ -58,6 +58,8 @@ CASES = [
     EVERYTHING.but(name="everything-fp8", fp8=True),
     _case("fp8", _ROWS, causal=True, sink=20, gain=2.0, fp8=True),
     EVERYTHING.but(name="everything-raw", bias=Bias("hqk", holes=0.8), raw_max_logit=True),
+    EVERYTHING.but(name="everything-in-keys", dims=(21, 13), values_in_keys=True),
+    _case("fp8-in-keys", _ROWS, heads=(12, 1), fp8=True, deterministic=True, values_in_keys=True),
 ]
 EVERYTHING_SPANNED = EVERYTHING.but(name="everything-spans", mask=Mask("both-bands", size=4))
 EVERYTHING_MASKED = EVERYTHING_BATCHED.but(name="everything-booleans", mask=Mask("random", "bhqk"))
@@ -110,6 +112,9 @@ ON_GPU = [
     _case("80", _MIXED, causal=True, dims=(80, 80), sink=2),
     _case("fused-96", dense(5000), dims=(96, 96), heads=(4, 2), dlse=True),
     _case("256", _MIXED, causal=True, dims=(256, 256), sink=2, dlse=True),
+    _case("wide", _MIXED, causal=True, dims=(512, 512), heads=(4, 2), sink=2, dlse=True),
+    _case("wide-in-keys", _MIXED, causal=True, dims=(576, 512), heads=(8, 1), values_in_keys=True),
+    _case("fused-in-keys", dense(5000), dims=(128, 128), heads=(4, 2), values_in_keys=True),
     _case("192-128-long", _MIXED, causal=True, dims=(192, 128), heads=(12, 12)),
     _case("odd-sizes", _UNEVEN, causal=True, dims=(21, 13), sink=0, dlse=True),
     EVERYTHING.but(name="everything-128", queries=_MIXED, window=(600, 0), dims=(128, 128)),

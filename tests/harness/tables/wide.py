@@ -1,4 +1,5 @@
-"""The cases with heads wider than 256. Those of a GPU share the kernels of a few families."""
+"""The cases with heads wider than 256, and with values inside the keys. Those of a GPU share the
+kernels of a few families."""
 
 import itertools
 
@@ -8,6 +9,7 @@ from harness.bias import Bias
 from harness.case import Case, dense, packed, padded, segments
 from harness.tables.plain import MASKS, RAGGED
 from harness.tables.scores import EVERY_SCORE
+from harness.user_mask import Mask
 
 SQUARE, LATENT = (512, 512), (576, 512)
 BETWEEN = [(264, 264), (320, 320), (384, 256), (512, 64), (64, 512), (520, 8), (571, 509)]
@@ -42,8 +44,34 @@ def _small():
     yield _case("fp16", _SHORT, causal=True, sink=2, **_FP16)
     yield _case("options", _SHORT, causal=True, sink=2, raw_max_logit=True, **_SCORED)
     yield _case("options-cross", *cross, **_SCORED | {"bias": Bias("b11k", holes=0.3)})
+    yield _case("spans", _SHORT, dims=LATENT, causal=True, sink=2, mask=Mask("both"))
+    yield _case("booleans", *cross, dims=LATENT, mask=Mask("blocks", "bhqk"))
     yield _case("fp8", _SHORT, dims=SQUARE, causal=True, fp8=True)
     yield _case("e4m3", _SHORT, dims=SQUARE, heads=(4, 2), causal=True, fp8="head")
+
+
+def _in_keys(name, *sides, **options):
+    return _case(f"{name}-in-keys", *sides, values_in_keys=True, **options)
+
+
+def _small_in_keys():
+    cross = padded(70, [70, 0, 37]), padded(150, [131, 9, 150])
+    for dims in (SQUARE, LATENT, (64, 64), (128, 64), (256, 256), (21, 13), (32, 12)):
+        yield _in_keys("pack", _SHORT, dims=dims, heads=(4, 2), causal=True, sink=3, dlse=True)
+    for heads in (64, 128):
+        side = packed([21, 2, 9], gap=1)
+        yield _in_keys(f"h{heads}", side, dims=LATENT, heads=(heads, 1), causal=True)
+    yield _in_keys("cross", *cross, dims=LATENT, heads=(3, 3), **MASKS["kept"])
+    yield _in_keys("between", _SHORT, dims=(320, 264), layout="gaps")
+    yield _in_keys("narrow-values", _SHORT, dims=(576, 64), causal=True)
+    yield _in_keys("deterministic", _SHORT, dims=LATENT, heads=(6, 1), deterministic=True)
+    yield _in_keys("options", _SHORT, causal=True, sink=2, **_SCORED)
+    yield _in_keys("spans", _SHORT, dims=LATENT, heads=(8, 1), mask=Mask("two-bands"))
+    yield _in_keys("tiny", dense(9, 11), dims=(64, 32), causal=True)
+    yield _in_keys("copied", _SHORT, dims=(64, 40), layout="columns_first")
+    for dims in (SQUARE, (128, 128), (128, 64)):
+        yield _in_keys("fp8", _SHORT, dims=dims, causal=True, fp8=True)
+        yield _in_keys("e4m3", _SHORT, dims=dims, heads=(4, 2), causal=True, fp8="head")
 
 
 def _medium():
@@ -61,10 +89,24 @@ def _medium():
         yield _case(f"long-h{heads}", dense(1, 600), dims=LATENT, heads=(heads, 1), causal=True)
     yield _case("long-fp16", long, **MASKS["kept-chunk"], **_FP16)
     yield _case("long-options", packed([900, 300], gap=5), causal=True, **_SCORED)
+    yield _case("long-spans", long, dims=LATENT, heads=(8, 1), mask=Mask("both", size=200))
     yield _case("long-fp8", long, dims=SQUARE, causal=True, fp8=True)
+    for dims in (SQUARE, LATENT, (128, 128), (192, 128), (256, 256)):
+        yield _in_keys("long", long, dims=dims, heads=(8, 2), causal=True, sink=5)
+        yield _in_keys("long-deterministic", long, dims=dims, heads=(4, 1), deterministic=True)
+    yield _in_keys("long-h64", dense(1, 900), dims=LATENT, heads=(64, 1), causal=True)
+    yield _in_keys("few-queries", dense(2, 1), dense(2, 9000), dims=LATENT, heads=(128, 1))
 
 
-SMALL = list(_small())
+IN_KEYS = list(_small_in_keys())
+SMALL = [*_small(), *IN_KEYS]
 MEDIUM = list(_medium())
-_SANITIZED = ("v512-cross", "d320v320-between", "d512v512-pack", "h64", "v512-options")
+_SANITIZED = (
+    "v512-cross",
+    "d320v320-between",
+    "d512v512-pack",
+    "h64",
+    "v512-options",
+    "h64-in-keys",
+)
 SANITIZED = [case for case in SMALL if case.name.endswith(_SANITIZED)]

@@ -125,7 +125,7 @@ def _largest_magnitudes(cp: ContextParallel, operands: Arrays) -> Arrays:
         ids = operands["segment_ids_q"]
         real = jnp.broadcast_to(real, ids.shape) & (ids != 0)
     own = {}
-    for name in FP8_SCALES:
+    for name in (name for name in FP8_SCALES if name[0] in operands):
         sizes = jnp.abs(jax.lax.stop_gradient(operands[name[0]])).astype(jnp.float32)
         counts = jnp.broadcast_to(real[..., None, None], sizes.shape) & jnp.isfinite(sizes)
         own[name] = jnp.where(counts, sizes, 0).max((-3, -1))

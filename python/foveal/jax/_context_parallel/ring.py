@@ -15,7 +15,14 @@ from foveal import _context_parallel as rules
 from foveal.jax._collectives import permute, vary_alike
 from foveal.jax._context_parallel.context import ContextParallel
 from foveal.jax._context_parallel.schedule import Round, Table, make_schedule
-from foveal.jax._operator.call import Arrays, Call, output_dtype, so_far, statistics_dtype
+from foveal.jax._operator.call import (
+    Arrays,
+    Call,
+    keys_and_values,
+    output_dtype,
+    so_far,
+    statistics_dtype,
+)
 from foveal.jax._operator.mapping import mappable
 from foveal.jax._operator.sharding import launch_sharded
 
@@ -45,12 +52,16 @@ class _Pass:
         self.call = call._replace(ring=None, ring_step=(placement.stride, cp.total_length))
         self.operands, self.axes, self.rank = operands, ring.axes, jax.lax.axis_index(ring.axes)
         self.axis = 0 if call.packed else 1
-        self.own_keys = {name: operands[name].swapaxes(0, self.axis) for name in "kv"}
+        self.own_keys = {
+            name: operands[name].swapaxes(0, self.axis) for name in keys_and_values(operands)
+        }
         self.totals: Arrays = {}
 
     def forward(self) -> Arrays:
         own = self.schedule.own
-        types = self.call._replace(ring_step=None).result_types({n: self.operands[n] for n in "qv"})
+        types = self.call._replace(ring_step=None).result_types(
+            {n: self.operands[n] for n in ("q", *self.own_keys)}
+        )
         for name, result in types.items():
             self.totals[name] = self._filled(result.shape, -np.inf)
         self.totals |= self._carried("out", types["out"].shape)
@@ -90,7 +101,9 @@ class _Pass:
                 totals[f"d{name}"] = self._filled(x.swapaxes(0, self.axis).shape, 0)
             for pieces in round_.ring_steps:
                 totals = self._ring_step(keys, own, pieces, totals)
-            partials = {name: totals.pop(name).swapaxes(0, self.axis) for name in ("dk", "dv")}
+            partials = {
+                name: totals.pop(name).swapaxes(0, self.axis) for name in map("d{}".format, keys)
+            }
             self.totals |= totals
             add_arrivals()
             returning.extend(self._return_gradients(round_, partials))
@@ -119,7 +132,7 @@ class _Pass:
             permute(_take(self.own_keys, sent.rows_of(self.rank)), self.axes, pairs)
             for pairs, sent in round_.hops
         ]
-        return {name: jnp.concatenate([keys[name] for keys in arrivals]) for name in "kv"}
+        return {name: jnp.concatenate([keys[name] for keys in arrivals]) for name in self.own_keys}
 
     def _return_gradients(self, round_: Round, partials: Arrays) -> list[tuple[jax.Array, Arrays]]:
         """For each hop, the local key rows, and the partial dk and dv that arrive for them."""

@@ -9,7 +9,7 @@ from jax import Array
 from foveal._arguments import FP8_SCALES
 from foveal._context_parallel import head_parts
 from foveal.jax._operator import counters as _counters
-from foveal.jax._operator.call import Arrays
+from foveal.jax._operator.call import Arrays, keys_and_values
 
 
 class Ulysses:
@@ -47,7 +47,7 @@ class Ulysses:
             return jax.lax.dynamic_slice_in_dim(x, first, heads.stop - heads.start, axis)
 
         operands["q"] = self._shard_heads(operands["q"], heads, tokens + 1, tokens)
-        for name in "kv":
+        for name in keys_and_values(operands):
             repeated = jnp.repeat(operands[name], self.copies, -2)
             operands[name] = self._shard_heads(repeated, key_heads, tokens + 1, tokens)
         for name in operands.keys() & {"sink", "alibi"}:

@@ -45,6 +45,11 @@ PRIMAL_OF = {f"d{name}": name for name in (*DIFFERENTIABLE, "out", "lse")}
 AXES |= {gradient: AXES[name] for gradient, name in PRIMAL_OF.items()}
 
 
+def keys_and_values(operands: Mapping[str, Any]) -> tuple[str, ...]:
+    """Their names."""
+    return ("k", "v") if "v" in operands else ("k",)
+
+
 def so_far(result: str) -> str:
     """The operand that a ring step updates in place to give this result."""
     return f"{result}_so_far"
@@ -107,7 +112,8 @@ class Call(NamedTuple):
         if self.ring_step:
             totals = {name: operands[so_far(name)] for name in self.results}
             return {name: jax.ShapeDtypeStruct(x.shape, x.dtype) for name, x in totals.items()}
-        sizes, q = self.sizes(operands), operands["q"]
+        q = operands["q"]
+        sizes = {"dim_v": self.options.value_dim or q.shape[-1]} | self.sizes(operands)
 
         def describe(name: str) -> Any:
             axes = self.axes(name)

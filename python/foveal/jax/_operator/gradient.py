@@ -12,7 +12,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.custom_derivatives import SymbolicZero
 
 from foveal.jax._collectives import vary_alike
-from foveal.jax._operator.call import DIFFERENTIABLE, PRIMAL_OF, Arrays, Call
+from foveal.jax._operator.call import DIFFERENTIABLE, PRIMAL_OF, Arrays, Call, keys_and_values
 from foveal.jax._operator.mapping import mappable
 from foveal.jax._operator.sharding import launch_sharded
 
@@ -57,7 +57,9 @@ def _attend(call: Call, operands: Arrays) -> Arrays:
 def _forward(call: Call, primals: dict[str, Any]) -> tuple[Arrays, _Residuals]:
     operands = {name: primal.value for name, primal in primals.items()}
     encoded = operands["q"].dtype == jnp.float8_e4m3fn
-    if encoded and (moved := [name for name in "qkv" if primals[name].perturbed]):
+    if encoded and (
+        moved := [name for name in "qkv" if name in primals and primals[name].perturbed]
+    ):
         raise ValueError(
             f"{moved[0]} has dtype float8_e4m3fn and is differentiated, but that cannot hold a "
             "gradient; expected 16-bit input with fp8=True"
@@ -71,7 +73,7 @@ def _forward(call: Call, primals: dict[str, Any]) -> tuple[Arrays, _Residuals]:
     if call.alias is not None:
         kept = {name: checkpoint_name(x, call.alias) for name, x in kept.items()}
     perturbed = (name for name in DIFFERENTIABLE if name in primals and primals[name].perturbed)
-    wanted = dict.fromkeys(f"d{name}" for name in ("q", "k", "v", *perturbed))
+    wanted = dict.fromkeys(f"d{name}" for name in ("q", *keys_and_values(primals), *perturbed))
     return results | kept, (operands | kept, wanted)
 
 

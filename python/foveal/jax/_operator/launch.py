@@ -73,6 +73,8 @@ def _lower(platform: str, *arrays: jax.Array, call: Call, names: tuple[str, ...]
     dim = operands["q"].shape[-1]
     if dim % multiple and call.options.scale is None:
         call = call._replace(options=call.options._replace(scale=dim**-0.5))
+    if size := call.options.value_dim:  # More of k's columns pad it, and their dout is zero.
+        call = call._replace(options=call.options._replace(value_dim=size + -size % multiple))
 
     def padded(name: str, array: jax.Array) -> jax.Array:
         if "dim" not in AXES[name] and "dim_v" not in AXES[name]:

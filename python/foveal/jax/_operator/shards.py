@@ -9,7 +9,7 @@ from jax.sharding import AbstractMesh, Mesh, PartitionSpec
 
 from foveal.jax._collectives import largest
 from foveal.jax._operator import counters as _counters
-from foveal.jax._operator.call import Arrays, Call
+from foveal.jax._operator.call import Arrays, Call, keys_and_values
 from foveal.jax._operator.mapping import launch_mapped
 
 # For axes of the arrays, the mesh axes that split them.
@@ -58,7 +58,10 @@ def launch_shard(call: Call, mesh: Mesh | AbstractMesh, split: Split, operands: 
     sharing = split["heads"][len(split["kv_heads"]) :]
     if sharing and held > 1:
         own = jax.lax.axis_index(sharing) // (_devices(mesh, sharing) // held)
-        one_head = {name: jax.lax.dynamic_index_in_dim(operands[name], own, -2) for name in "kv"}
+        one_head = {
+            name: jax.lax.dynamic_index_in_dim(operands[name], own, -2)
+            for name in keys_and_values(operands)
+        }
         for name in operands.keys() & {"k_scale", "v_scale"}:
             one_head[name] = jax.lax.dynamic_index_in_dim(operands[name], own, -1)
         results = launch_mapped(call, operands | one_head)

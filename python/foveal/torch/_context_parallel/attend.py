@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from foveal import _context_parallel as rules
-from foveal._arguments import DOCUMENT_ARRAYS, MASK_ARRAYS, Options, argument_of
+from foveal._arguments import DOCUMENT_ARRAYS, FP8_SCALES, MASK_ARRAYS, Options, argument_of
 from foveal.torch._context_parallel.agreement import agreed
 from foveal.torch._context_parallel.collectives import (
     DifferentiableAllToAll,
@@ -95,14 +95,14 @@ def needs_largest_magnitudes(cp: ContextParallel, inputs: Inputs, options: Optio
 
 def _with_largest_magnitudes(cp: ContextParallel, inputs: Inputs) -> Inputs:
     """Each head's amax over all ranks, which FP8 ring steps take in place of scales."""
-    operands = inputs.q, inputs.k, inputs.v
+    operands = inputs.operands.values()
     finite = (x.detach().nan_to_num(0, 0, 0) for x in operands)
     rows = torch.cat([torch.linalg.vector_norm(x, math.inf, -1) for x in finite], -1)
     rows = rows.float().nan_to_num(0, 0)
     real = cp._valid_on(rows.device)[..., None]
     largest = maximum(cp._groups, rows.where(real, 0).amax(-2))
-    q, k, v = largest.split_with_sizes([x.shape[-2] for x in operands], -1)
-    return inputs._replace(q_scale=q, k_scale=k, v_scale=v)
+    scales = largest.split_with_sizes([x.shape[-2] for x in operands], -1)
+    return inputs._replace(**dict(zip(FP8_SCALES, scales, strict=False)))
 
 
 def with_documents(cp: ContextParallel, inputs: Inputs, options: Options) -> Inputs:

@@ -33,15 +33,16 @@ class _Ring:
         self, group: dist.ProcessGroup, schedule: Schedule, inputs: Inputs, options: Options
     ) -> None:
         self.group, self.schedule, self.given = group, schedule, inputs
+        self.value_size = inputs.value_size(options)
         inputs, self.options = launch.addressable_inputs(launch.with_quick_bias(inputs), options)
         self.inputs = inputs
         self.axis, self.pending = inputs.token_axis, ExitStack()
-        self.own_keys = [x.movedim(self.axis, 0) for x in (inputs.k, inputs.v)]
+        self.own_keys = [x.movedim(self.axis, 0) for x in (inputs.k, inputs.v) if x is not None]
         self.wide = launch.statistics_dtype(inputs.q)
 
     def forward(self) -> Results:
         q, own = self.inputs.q, self.schedule.own
-        out = self._result(self.inputs.v.shape[-1])
+        out = self._result(self.inputs.value_size(self.options))
         lse = q.new_full(q.shape[:-1], -math.inf, dtype=self.wide)
         max_logit = q.new_full(q.shape[-2:-1], -math.inf, dtype=self.wide)
 
@@ -54,7 +55,7 @@ class _Ring:
                 lambda: attend(self.own_keys, [own]),
                 lambda round_, keys: attend(keys, round_.ring_steps),
             )
-        return launch.unpadded(out, self.given.v), lse, max_logit
+        return launch.unpadded(out, self.value_size), lse, max_logit
 
     def backward(
         self,
@@ -69,25 +70,26 @@ class _Ring:
         if torch.are_deterministic_algorithms_enabled():
             self.options = self.options._replace(deterministic=True)
         given = launch.addressable(out), lse, launch.addressable(dout), dlse
-        q, k, v, sink, bias = self.inputs[:5]
+        q, *keys = self.inputs.operands.values()
+        sink, bias = self.inputs.sink, self.inputs.bias
         own, (first_half, second_half) = self.schedule.own, self.schedule.halves
-        dq, dk, dv = self._result(q.shape[-1]), self._zeros(k), self._zeros(v)
+        dq, sums = self._result(q.shape[-1]), [*map(self._zeros, keys)]
         dsink = self._zeros(sink) if with_dsink and sink is not None else None
         dbias = self._zeros(bias) if with_dbias and bias is not None else None
-        own_dkv = [x.movedim(self.axis, 0) for x in (dk, dv)]
+        own_dkv = [x.movedim(self.axis, 0) for x in sums]
         returning: list[tuple[Round[Tensor], AllToAll]] = []
 
         def attend_own(queries: Tensor) -> None:
             # Every real query sees its own key, so the halves touch each once, as dsink needs.
             arguments = self._ring_step(self.own_keys, queries, own)
-            launch.backward_ring_step(*arguments, *given, dq, dk, dv, dsink, dbias)
+            launch.backward_ring_step(*arguments, *given, dq, *_pair(sums), dsink, dbias)
 
         def attend(round_: Round[Tensor], keys: list[Tensor]) -> None:
             dkv = [*map(self._zeros, keys)]
             views = [x.movedim(0, self.axis) for x in dkv]
             for pieces in round_.ring_steps:
                 arguments = self._ring_step(keys, own, pieces)
-                launch.backward_ring_step(*arguments, *given, dq, *views, None, dbias)
+                launch.backward_ring_step(*arguments, *given, dq, *_pair(views), None, dbias)
             if round_.order is not None:
                 dkv = [torch.empty_like(x).index_copy_(0, round_.order, x) for x in dkv]
             splits = round_.received_rows, round_.sent_rows
@@ -101,7 +103,7 @@ class _Ring:
             if returning:
                 _add_arrivals(own_dkv, *returning.pop())
         dtype = launch.output_dtype(q)
-        dq, dk, dv = (x.to(dtype) for x in map(launch.unpadded, (dq, dk, dv), self.given[:3]))
+        dq, dk, dv = (x.to(dtype) for x in launch.unpadded_gradients(self.given, dq, *sums))
         dbias = dq.new_empty(0) if dbias is None or bias is None else dbias.to(bias.dtype)
         return dq, dk, dv, lse.new_empty(0) if dsink is None else dsink, dbias
 
@@ -129,7 +131,7 @@ class _Ring:
     def _ring_step(
         self, keys: list[Tensor], query_pieces: Tensor, key_pieces: Tensor
     ) -> tuple[Inputs, Options, RingStepRows]:
-        k, v = (x.movedim(0, self.axis) for x in keys)
+        k, v = _pair([x.movedim(0, self.axis) for x in keys])
         rows = query_pieces, key_pieces, self.schedule.stride, self.schedule.total, *self.progress
         return self.inputs._replace(k=k, v=v), self.options, RingStepRows(*rows)
 
@@ -144,6 +146,11 @@ class _Ring:
 
     def _zeros(self, like: Tensor) -> Tensor:
         return like.new_zeros(like.shape, dtype=self.wide)
+
+
+def _pair(tensors: list[Tensor]) -> tuple[Tensor, Tensor | None]:
+    """k and v, or their gradients. Values inside the keys have no tensor."""
+    return tensors[0], tensors[1] if len(tensors) > 1 else None
 
 
 def _add_arrivals(dkv: list[Tensor], round_: Round[Tensor], transfer: AllToAll) -> None:

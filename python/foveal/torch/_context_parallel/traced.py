@@ -28,10 +28,11 @@ def attend_traced(
     context, (ulysses, a2a_ranks, in_ring) = handles.arguments_for(cp), attend.split_of(cp)
     rows = 0
     if ulysses:  # Bad shapes would fail in the traced code, before `_prepare` could name them.
-        rules.check_rows(cp.rows, q=inputs.q.shape, k=inputs.k.shape, v=inputs.v.shape)
+        rules.check_rows(cp.rows, **{name: x.shape for name, x in inputs.operands.items()})
         rows = a2a_ranks * cp.rows if in_ring else cp._total
     shared = ["device_seed"] if inputs.device_seed is not None else []
-    shared += FP8_SCALES if attend.needs_largest_magnitudes(cp, inputs, options) else ()
+    if attend.needs_largest_magnitudes(cp, inputs, options):
+        shared += FP8_SCALES[: len(inputs.operands)]
     order, *values = _prepare(
         *context,
         rows,

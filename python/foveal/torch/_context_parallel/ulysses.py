@@ -37,12 +37,12 @@ class Ulysses:
         self, start: Callable[..., Any], attend: Attend, options: Options, with_stats: bool
     ) -> Results:
         """`start(*tensors)` starts an all-to-all. max_logit is -inf for other ranks' heads."""
-        q, k, v = self.inputs[:3]
-        if self.copies > 1:
-            k, v = (x.unsqueeze(-2).expand(*x.shape[:-1], self.copies, -1) for x in (k, v))
-            k, v = k.flatten(-3, -2), v.flatten(-3, -2)
+        q = self.inputs.q
         # What travels by heads, with its token axis, and what every rank gets whole.
-        by_heads = {"q": (q, self.axis), "k": (k, self.axis), "v": (v, self.axis)}
+        by_heads = {
+            name: (x if name == "q" else self._copied(x), self.axis)
+            for name, x in self.inputs.operands.items()
+        }
         whole: dict[str, Any] = {}
         for name, x in (("bias", self.inputs.bias), ("mask", self.inputs.mask)):
             if x is None:
@@ -89,13 +89,18 @@ class Ulysses:
 
     def _with_own_scales(self, own: Inputs, first: int, end: int) -> Inputs:
         """The FP8 scales for the query heads from `first` to `end`."""
-        for name, x in zip(FP8_SCALES, (own.q, own.k, own.v), strict=True):
+        for name, x in zip(FP8_SCALES, own.operands.values(), strict=False):
             scale = getattr(own, name)
             if scale is not None and scale.ndim:
                 by_query_head = scale.repeat_interleave(self.heads // scale.shape[-1], -1)
                 step = (end - first) // x.shape[-2]
                 own = own._replace(**{name: by_query_head[..., first:end:step]})
         return own
+
+    def _copied(self, x: Tensor) -> Tensor:
+        if self.copies == 1:
+            return x
+        return x.unsqueeze(-2).expand(*x.shape[:-1], self.copies, -1).flatten(-3, -2)
 
     def _by_rank(self, x: Tensor, parts: list[int]) -> Sequence[Tensor]:
         by_rank = torch.unflatten(x, -2, (self.ranks, sum(parts))).movedim(-3, 0)

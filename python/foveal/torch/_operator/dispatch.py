@@ -89,7 +89,7 @@ class FovealAttention(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None, dmax_logit: None) -> Any:
         out, lse, *tensors = ctx.saved_tensors
-        *_, with_dsink, with_dbias = ctx.needs_input_grad
+        *_, with_dv, with_dsink, with_dbias = ctx.needs_input_grad
         (_, kernel), options = ctx.call
         if dout is None:
             dout = torch.zeros_like(out)
@@ -97,7 +97,7 @@ class FovealAttention(torch.autograd.Function):
             with_dsink, with_dbias, out, lse, dout, dlse, *flatten(tensors, options)
         )
         dsink, dbias = dsink if with_dsink else None, dbias if with_dbias else None
-        return None, None, None, None, dq, dk, dv, dsink, dbias
+        return None, None, None, None, dq, dk, dv if with_dv else None, dsink, dbias
 
 
 # `Function.apply` without its Python half, which serves only functorch's transforms.
@@ -146,10 +146,9 @@ def autocast(inputs: Inputs) -> Inputs:
         return inputs
     q, k, v, bias = inputs.q, inputs.k, inputs.v, inputs.bias
     dtype = torch.get_autocast_dtype(device)
-    if not (q.dtype is k.dtype is v.dtype is dtype):
-        q, k, v = (x.to(dtype) if x.dtype in _CAST else x for x in (q, k, v))
-        inputs = inputs._replace(q=q, k=k, v=v)
-    if bias is not None and bias.dtype in _HALVES and q.dtype is dtype:
+    if not (q.dtype is k.dtype is dtype and (v is None or v.dtype is dtype)):
+        inputs = inputs.changed(lambda x: x.to(dtype) if x.dtype in _CAST else x)
+    if bias is not None and bias.dtype in _HALVES and inputs.q.dtype is dtype:
         inputs = inputs._replace(bias=bias.to(dtype))
     return inputs
 

@@ -37,7 +37,7 @@ def attention(attend: Attend, inputs: Inputs, options: Options) -> Results:
         batch_offset=options.batch_offset + shards.first[_BATCH],
         head_offset=options.head_offset + shards.first[_HEADS],
     )
-    out, lse, max_logit = attend(Inputs(**own), options)
+    out, lse, max_logit = attend(inputs._replace(**own), options)
     if not max_logit.numel():  # Nobody asked for the statistics.
         return shards.like_q(out), lse, max_logit
     return shards.like_q(out), shards.like_q(lse), shards.largest(max_logit)

@@ -13,7 +13,7 @@ class Inputs(NamedTuple):
 
     q: Tensor
     k: Tensor
-    v: Tensor
+    v: Tensor | None
     sink: Tensor | None = None
     bias: Tensor | None = None
     cu_seqlens_q: Tensor | None = None
@@ -34,6 +34,21 @@ class Inputs(NamedTuple):
     @property
     def token_axis(self) -> int:
         return self.q.ndim - 3
+
+    @property
+    def operands(self) -> dict[str, Tensor]:
+        """q, k and v, if there is one."""
+        return {"q": self.q, "k": self.k} | ({} if self.v is None else {"v": self.v})
+
+    def changed(self, change: Callable[[Tensor], Tensor]) -> "Inputs":
+        """With each of the operands changed."""
+        v = None if self.v is None else change(self.v)
+        return self._replace(q=change(self.q), k=change(self.k), v=v)
+
+    def value_size(self, options: Options) -> int:
+        if self.v is not None:
+            return self.v.shape[-1]
+        return self.k.shape[-1] if options.value_dim is None else options.value_dim
 
 
 # Exported programs list the operator's arguments by position. So the tensors and the options that

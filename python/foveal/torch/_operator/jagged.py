@@ -17,8 +17,9 @@ def attention(attend: Attend, inputs: Inputs, options: Options) -> Results:
                 f"{argument_of(name)} is nested, or describes documents "
                 "beside nested input; expected only q, k and v to be nested, with their own lengths"
             )
-    q, k, v = (_checked(name, x) for name, x in zip("qkv", inputs[:3], strict=True))
-    if v.offsets() is not k.offsets() or v.lengths() is not k.lengths():
+    q, k = _checked("q", inputs.q), _checked("k", inputs.k)
+    v = None if inputs.v is None else _checked("v", inputs.v)
+    if v is not None and (v.offsets() is not k.offsets() or v.lengths() is not k.lengths()):
         message = "v has other sequence lengths or offsets than k; expected the same"
         if v.shape[0] != k.shape[0]:
             raise ValueError(message)
@@ -26,7 +27,7 @@ def attention(attend: Attend, inputs: Inputs, options: Options) -> Results:
     pack = inputs._replace(
         q=q.values(),
         k=k.values(),
-        v=v.values(),
+        v=None if v is None else v.values(),
         cu_seqlens_q=q.offsets(),
         cu_seqlens_k=k.offsets(),
         seqlens_q=q.lengths(),

@@ -79,8 +79,11 @@ def addressable(tensor: Tensor) -> Tensor:
 def addressable_inputs(inputs: Inputs, options: Options) -> tuple[Inputs, Options]:
     if options.scale is None:  # The default must not follow a padded head size.
         options = options._replace(scale=inputs.q.shape[-1] ** -0.5)
-    q, k, v = map(addressable, (inputs.q, inputs.k, inputs.v))
-    return inputs._replace(q=q, k=k, v=v), options
+    inputs, size = inputs.changed(addressable), options.value_dim
+    # Here the padding is more of k's columns. Their results are cut off, and their dout is zero.
+    if size is not None and not _core.addressable(inputs.k[..., :size]):
+        options = options._replace(value_dim=size + -size % _GPU_HEAD_MULTIPLE)
+    return inputs, options
 
 
 def with_quick_bias(inputs: Inputs) -> Inputs:
@@ -93,11 +96,17 @@ def with_quick_bias(inputs: Inputs) -> Inputs:
     return inputs._replace(bias=own.contiguous().expand_as(bias))
 
 
-def unpadded(result: Tensor, like: Tensor) -> Tensor:
-    size = like.shape[-1]
+def unpadded(result: Tensor, size: int) -> Tensor:
     if result.shape[-1] == size:
         return result
     return result[..., :size].clone(memory_format=torch.contiguous_format)
+
+
+def unpadded_gradients(inputs: Inputs, *gradients: Tensor) -> list[Tensor]:
+    """dq, dk and dv, which is empty if there is no v."""
+    pairs = zip(gradients, inputs.operands.values(), strict=False)
+    results = [unpadded(gradient, x.shape[-1]) for gradient, x in pairs]
+    return [*results, results[0].new_empty(0)] if inputs.v is None else results
 
 
 def _resources(workspace: Tensor) -> _core._Resources:
@@ -119,9 +128,9 @@ def _quick_allocator(q: Tensor) -> _Allocator:
     return (suits and quick) or _plain_allocator(q)
 
 
-def _empty_results(empty: _Allocator, q: Tensor, v: Tensor, with_max_logit: bool) -> Results:
+def _empty_results(empty: _Allocator, q: Tensor, size: int, with_max_logit: bool) -> Results:
     *rows, heads, _ = q.shape
-    size, wide = v.shape[-1], statistics_dtype(q)
+    wide = statistics_dtype(q)
     row, batch = heads * size, rows[-1] * heads
     skipped = 2 - len(rows)  # A pack has no batch axis.
     return (
@@ -133,7 +142,8 @@ def _empty_results(empty: _Allocator, q: Tensor, v: Tensor, with_max_logit: bool
 
 def _empty_gradients(with_dsink: bool, with_dbias: bool, inputs: Inputs) -> _Gradients:
     q, bias, dtype = inputs.q, inputs.bias, output_dtype(inputs.q)
-    dq, dk, dv = (q.new_empty(x.shape, dtype=dtype) for x in (q, inputs.k, inputs.v))
+    shapes = q.shape, inputs.k.shape, (0,) if inputs.v is None else inputs.v.shape
+    dq, dk, dv = (q.new_empty(shape, dtype=dtype) for shape in shapes)
     dsink = q.new_empty(q.shape[-2] if with_dsink else 0, dtype=statistics_dtype(q))
     if with_dbias and bias is not None:
         return dq, dk, dv, dsink, bias.new_empty(bias.shape)
@@ -146,10 +156,12 @@ def forward(with_max_logit: bool, inputs: Inputs, options: Options) -> Results:
     problem = check(inputs, options)
     if not problem.addressable():
         out, lse, max_logit = forward(with_max_logit, *addressable_inputs(inputs, options))
-        return unpadded(out, inputs.v), lse, max_logit
+        return unpadded(out, inputs.value_size(options)), lse, max_logit
 
     empty = _quick_allocator(inputs.q)
-    out, lse, max_logit = _empty_results(empty, inputs.q, inputs.v, with_max_logit)
+    out, lse, max_logit = _empty_results(
+        empty, inputs.q, inputs.value_size(options), with_max_logit
+    )
     workspace = empty((problem.forward_workspace_bytes(),), (1,), torch.uint8)
     problem.forward(out, lse, max_logit if with_max_logit else None, _resources(workspace))
     return out, lse, max_logit
@@ -165,7 +177,8 @@ def backward(
     inputs: Inputs,
     options: Options,
 ) -> _Gradients:
-    """Returns dq, dk, dv, dsink and dbias. The last two are empty unless they were asked for."""
+    """Returns dq, dk, dv, dsink and dbias. dv is empty without v, and the last two unless they
+    were asked for."""
     # Read here, so that a compiled graph follows the switch too.
     if torch.are_deterministic_algorithms_enabled():
         options = options._replace(deterministic=True)
@@ -175,13 +188,18 @@ def backward(
         dq, dk, dv, dsink, dbias = backward(
             with_dsink, with_dbias, out, lse, dout, dlse, *addressable_inputs(inputs, options)
         )
-        return unpadded(dq, inputs.q), unpadded(dk, inputs.k), unpadded(dv, inputs.v), dsink, dbias
+        dq, dk, dv = unpadded_gradients(inputs, dq, dk, dv)
+        return dq, dk, dv, dsink, dbias
 
     out, dout = addressable(out), addressable(dout)
     dq, dk, dv, dsink, dbias = _empty_gradients(with_dsink, with_dbias, inputs)
     workspace = out.new_empty(problem.backward_workspace_bytes(), dtype=torch.uint8)
-    optional = dsink if with_dsink else None, dbias if with_dbias else None
-    problem.backward(out, lse, dout, dlse, dq, dk, dv, *optional, _resources(workspace))
+    optional = (
+        None if inputs.v is None else dv,
+        dsink if with_dsink else None,
+        dbias if with_dbias else None,
+    )
+    problem.backward(out, lse, dout, dlse, dq, dk, *optional, _resources(workspace))
     return dq, dk, dv, dsink, dbias
 
 
@@ -213,8 +231,9 @@ def traced_forward(with_max_logit: bool, inputs: Inputs, options: Options) -> Re
     return result_shapes(with_max_logit, inputs, options)
 
 
-def result_shapes(with_max_logit: bool, inputs: Inputs, _: Options) -> Results:
-    return _empty_results(_plain_allocator(inputs.q), inputs.q, inputs.v, with_max_logit)
+def result_shapes(with_max_logit: bool, inputs: Inputs, options: Options) -> Results:
+    size = inputs.value_size(options)
+    return _empty_results(_plain_allocator(inputs.q), inputs.q, size, with_max_logit)
 
 
 def traced_backward(with_dsink: bool, with_dbias: bool, *arguments: Any) -> _Gradients:

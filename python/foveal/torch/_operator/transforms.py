@@ -60,7 +60,11 @@ class FovealTransformed(torch.autograd.Function):
             wanted.sink, wanted.bias, out, lse, dout, dlse, *flatten(tensors, ctx.options)
         )
         gradients = Inputs(
-            dq, dk, dv, dsink if wanted.sink else None, dbias if wanted.bias else None
+            dq,
+            dk,
+            dv if wanted.v else None,
+            dsink if wanted.sink else None,
+            dbias if wanted.bias else None,
         )
         return None, None, *gradients
 
