@@ -76,6 +76,9 @@ struct Problem {
   /// Without v, and only then: the values are this many first columns of k, by default all. They
   /// have k's scale, and their gradient is added to dk.
   std::optional<std::int64_t> value_dim{};
+  /// Implies `deterministic`. A document's results keep their bits whatever shares the call, and a
+  /// query's whichever of its document's queries do. Refuses dropout and fp8.
+  bool invariant = false;
 };
 
 /// What forward() writes and backward() reads.

@@ -5,6 +5,7 @@ The rules on values live in C++.
 
 import math
 import numbers
+import os
 from collections.abc import Callable
 from typing import Any, Generic, Literal, NamedTuple, TypeAlias, TypedDict, TypeVar
 
@@ -21,6 +22,8 @@ NO_ALIBI_GRADIENT = (
     "alibi is differentiated, but its slopes get no gradient and so will not learn. To learn them, "
     "pass -slopes * abs(distance) as bias. To keep them fixed, pass {}"
 )
+# For every call of the process, so that it reaches those that an adapter makes.
+_ALWAYS_INVARIANT = os.environ.get("FOVEAL_INVARIANT", "") not in ("", "0")
 
 Window: TypeAlias = tuple[int | None, int | None] | None
 Align: TypeAlias = Literal["end", "start"]
@@ -65,6 +68,7 @@ class Options(NamedTuple):
     deterministic: bool = False
     raw_max_logit: bool = False
     value_dim: int | None = None
+    invariant: bool = False
 
 
 class Keywords(TypedDict, total=False):
@@ -82,6 +86,7 @@ class Keywords(TypedDict, total=False):
     backend: Backend
     raw_max_logit: bool
     value_dim: int | None
+    invariant: bool
 
 
 class RingStepRows(NamedTuple):
@@ -213,6 +218,7 @@ class Reader:
         deterministic: object,
         raw_max_logit: object,
         value_dim: object,
+        invariant: object,
     ) -> Options:
         """Written out in the fields' order, since a loop or keywords would cost host time."""
         if not isinstance(align, str):
@@ -241,6 +247,7 @@ class Reader:
             self.flag("deterministic", deterministic),
             self.flag("raw_max_logit", raw_max_logit),
             None if value_dim is None else self.integer("value_dim", value_dim),
+            self.flag("invariant", invariant) or _ALWAYS_INVARIANT,
         )
 
     def _scalar(self, name: str, value: object, kinds: tuple[type, ...], accepted: str) -> Any:

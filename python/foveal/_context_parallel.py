@@ -130,6 +130,19 @@ def check_heads(heads: int, ranks: int) -> None:
         )
 
 
+def check_invariant(strategy: str, kv_heads: int, a2a_ranks: int, ranks: int) -> None:
+    if a2a_ranks < ranks:
+        raise ValueError(
+            f'invariant is given with the strategy "{strategy}"; expected "a2a", since the others '
+            "add up a row's terms rank by rank"
+        )
+    if kv_heads % ranks:
+        raise ValueError(
+            f"k has {kv_heads} heads; with invariant, a2a expects a multiple of its {ranks} ranks, "
+            "since it would otherwise add up dk and dv rank by rank"
+        )
+
+
 def head_parts(
     heads: int, kv_heads: int, ranks: int, overlap: bool
 ) -> tuple[int, list[tuple[slice, slice]]]:

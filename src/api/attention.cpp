@@ -161,7 +161,8 @@ Call lower(const Problem& problem, const RingStepRows* ring_step) {
                   static_cast<const i64*>(data_of(problem.device_seed)), problem.batch_offset,
                   problem.head_offset, static_cast<const i64*>(data_of(problem.device_offsets))},
       .sink = data_of(problem.sink),
-      .deterministic = problem.deterministic,
+      .deterministic = problem.deterministic || problem.invariant,
+      .invariant = problem.invariant,
       .fp8 = fp8_of(problem),
       .backend = problem.backend};
 }

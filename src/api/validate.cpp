@@ -174,6 +174,17 @@ void check_fp8_scale(const char* name, const Tensor& scale, const Tensor& operan
   check_matches(name, scale, shape_of(scale), DType::float32, operand.device);
 }
 
+void check_invariant(const Problem& problem) {
+  if (problem.dropout > 0) {
+    refuse("dropout is ", problem.dropout, " with invariant; expected 0, since its mask follows ",
+           "the storage rows");
+  }
+  if (problem.fp8) {
+    refuse("fp8 is given with invariant; expected only one of the two, since a head's scale spans ",
+           "documents");
+  }
+}
+
 void check_backend(Backend backend, const Device& device) {
   if (backend == Backend::cpu && device.kind != DeviceKind::cpu) {
     refuse("backend is \"cpu\" with q on ", device, "; expected None, or CPU tensors");
@@ -217,6 +228,7 @@ void validate(const Problem& problem, const RingStepRows* ring_step) {
   if (problem.v.given()) {
     check_fp8_scale("v_scale", problem.v_scale, problem.v, problem.fp8, ring_step != nullptr);
   }
+  if (problem.invariant) check_invariant(problem);
   check_backend(problem.backend, q.device);
   if (ring_step != nullptr) {
     check_pieces("query_pieces", ring_step->query_pieces, q.device);

@@ -36,6 +36,7 @@ struct Call {
   Dropout dropout;
   const void* sink = nullptr;  ///< [heads], statistics dtype, or null.
   bool deterministic = false;  ///< Gradients must be bitwise repeatable. The forward always is.
+  bool invariant = false;      ///< The order of a row's sums follows from its document alone.
   Fp8 fp8{};
   Backend backend = Backend::automatic;
   bool load_only = false;  ///< A GPU loads the call's kernels, and runs nothing.

@@ -77,8 +77,10 @@ std::vector<Document> pair_runs(const Call& call) {
 
 /// A large block reuses each tile of keys more often, but a small problem needs small blocks to
 /// keep many threads busy.
-int lanes_per_block(const Shape& shape) {
+int lanes_per_block(const Call& call) {
+  if (call.invariant) return 128;  // Blocks group the terms of dk and dv.
   constexpr int kEnoughItems = 32;
+  const Shape& shape = call.shape;
   const i64 total = static_cast<i64>(shape.batch) * shape.q_rows * shape.heads;
   int lanes = 256;
   while (lanes > 64 && total / lanes < kEnoughItems) lanes /= 2;
@@ -87,7 +89,7 @@ int lanes_per_block(const Shape& shape) {
 
 }  // namespace
 
-Plan::Plan(const Call& call) : q_rows(call.shape.q_rows) {
+Plan::Plan(const Call& call) : q_rows(call.shape.q_rows), block_lanes(lanes_per_block(call)) {
   std::vector<Document> documents =
       call.queries.segment_ids.given ? pair_runs(call) : pair_slots(call);
   std::erase_if(documents, [](const Document& document) { return document.pairs() == 0; });
@@ -110,7 +112,8 @@ Plan::Plan(const Call& call) : q_rows(call.shape.q_rows) {
     }
     most_keys = std::max(most_keys, key_count);
 
-    Block block{.batch = batch, .diagonal = call.mask.diagonal(queries, keys)};
+    Block block{
+        .batch = batch, .diagonal = call.mask.diagonal(queries, keys), .first_key = keys.begin};
     if (!call.ring_step.given()) {
       add_blocks(call.shape, rows, block);
       continue;
@@ -129,8 +132,7 @@ void Plan::add_blocks(const Shape& shape, Interval rows, Block& block) {
   // Of about equal size, in whole panels.
   const i64 group = shape.group();
   const i64 total = rows.size() * group;
-  const i64 size =
-      ceil_div<i64>(total, ceil_div<i64>(total, lanes_per_block(shape)) * kLanes) * kLanes;
+  const i64 size = ceil_div<i64>(total, ceil_div<i64>(total, block_lanes) * kLanes) * kLanes;
   for (i64 offset = (total - 1) / size * size; offset >= 0; offset -= size) {
     block.lanes = static_cast<int>(std::min(size, total - offset));
     block.first_lane = rows.begin * group + offset;

@@ -16,6 +16,7 @@ struct Block {
   int lanes = 0;
   i64 first_lane = 0;
   int diagonal = 0;      ///< Of its document.
+  int first_key = 0;     ///< Likewise.
   bool follows = false;  ///< Whether the block before it in the plan is of the same document.
 };
 
@@ -28,6 +29,7 @@ struct Plan {
   }
 
   int q_rows = 0;
+  int block_lanes = 0;               ///< The most that a block may have.
   std::vector<VisibleKeys> visible;  ///< [batch, q_rows]; empty for padding.
   i64 blind_rows = 0;                ///< How many of them are empty.
 

@@ -31,6 +31,7 @@ struct Inputs {
         bias(call.bias),
         dropout(call.dropout),
         reads_rows(call.reads_rows() || call.user_mask.given()),
+        invariant(call.invariant),
         sink(static_cast<const Real*>(call.sink)),
         user_mask(call, steps.mark_lanes, plan.most_lanes, tile_keys()) {}
 
@@ -39,8 +40,10 @@ struct Inputs {
   [[nodiscard]] int tile_keys() const { return std::min(kTileKeys, plan.most_keys); }
 
   /// Where the tile that starts at key `first` must end. Options that read global rows find them
-  /// from the tile's first, so their tiles stay within a piece.
-  [[nodiscard]] int tile_limit(int first) const {
+  /// from the tile's first, so their tiles stay within a piece. An invariant call's tiles lie
+  /// on a grid from the document's first key, whichever queries share the block.
+  [[nodiscard]] int tile_limit(const Block& block, int first) const {
+    if (invariant) return first + kTileKeys - (first - block.first_key) % kTileKeys;
     return std::min(first + kTileKeys, reads_rows ? ring_step.keys.piece_end(first) : Piece::kEnd);
   }
 
@@ -65,6 +68,7 @@ struct Inputs {
   Bias bias;
   Dropout dropout;
   bool reads_rows;
+  bool invariant;
   const Real* sink;
   VisibleLanes user_mask;  ///< Each thread has a copy.
 };
@@ -168,7 +172,7 @@ class TileWalk {
         end_[lane] = (visible(lane).*part).end;
       }
       for (int first = all.begin; first < all.end;) {
-        const Interval tile{first, std::min(in_.tile_limit(first), all.end)};
+        const Interval tile{first, std::min(in_.tile_limit(block(), first), all.end)};
         first = tile.end;
         user_mask_.load(tile);
         bool loaded = false;

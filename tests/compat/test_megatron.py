@@ -37,6 +37,12 @@ def test_matches_float64(config, mask_type):
     judge(config, case, inputs, results)
 
 
+def test_batch_invariant_mode_makes_the_calls_invariant():
+    module = build(PLAIN, {"batch_invariant_mode": True, "attention_dropout": 0.5})
+    with pytest.raises(ValueError, match=r"dropout is 0\.5 with invariant"):
+        module(torch.ones(24, 2, 4, 16), *torch.ones(2, 24, 2, 2, 16), None)
+
+
 def test_latent_attention_brings_its_own_sizes_and_scale():
     config = PLAIN.but(dim=24, dim_v=8)
     case = config.case().but(scale=0.4)
@@ -136,7 +142,6 @@ def test_dropout_and_determinism_come_from_the_config():
     [
         ({"fp8_dot_product_attention": True}, "config.fp8_dot_product_attention is True"),
         ({"fp8_multi_head_attention": True}, "config.fp8_multi_head_attention is True"),
-        ({"batch_invariant_mode": True}, "config.batch_invariant_mode is True"),
         ({"attention_cp_layout": "striped"}, "config.attention_cp_layout is 'striped'"),
         ({"context_parallel_size": 2}, "pg_collection.cp is None"),
     ],

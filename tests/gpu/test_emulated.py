@@ -24,6 +24,7 @@ from harness.tables import schedules
 from harness.tables.plain import RAGGED
 from harness.tables.scores import EVERY_SCORE
 from harness.torch_front import check
+from numerics.invariance import Document, assert_invariant
 
 pytestmark = pytest.mark.skipif(
     not (shutil.which(emulation.COMPILER) and emulation.HIP_HEADER.exists()),
@@ -170,6 +171,12 @@ def test_tiny_documents(on_gpu, each):
 def test_a_deterministic_call_splits_a_group_of_heads(on_gpu, folder):
     each = Case("split", RAGGED, heads=(6, 2), causal=True, deterministic=True)
     assert "foveal_round_dk_dv" in launched(folder, lambda: on_gpu("gfx942", check, each, "cpu"))
+
+
+@pytest.mark.parametrize("pairs", [None, "spans"])
+def test_invariant_results(on_gpu, pairs):
+    each = Case("invariant", dense(290), causal=True, window=(70, 0), invariant=True, **SMALL)
+    on_gpu("gfx942", assert_invariant, Document(each, pairs), "cpu", [0, 1, 3, 5])
 
 
 def test_more_elements_of_dbias_than_warps(on_gpu):

@@ -97,6 +97,7 @@ class Case:
     head_offset: int = 0
     deterministic: bool = False
     raw_max_logit: bool = False
+    invariant: bool = False
     fp8: bool | str = False  # "tensor" or "head": e4m3 input, with such scales.
     dlse: bool = False  # Whether a gradient flows through lse.
     gain: float = 1.0  # The standard deviation of q, k and v.
@@ -115,7 +116,7 @@ class Case:
     def options(self):
         names = ("causal", "window", "chunk", "keep_first", "align", "scale", "deterministic")
         names += ("fp8",) if self.fp8 is True else ()
-        names += ("raw_max_logit",) if self.raw_max_logit else ()
+        names += tuple(name for name in ("raw_max_logit", "invariant") if getattr(self, name))
         names += ("softcap",) if self.softcap else ()
         names += ("dropout", "seed", "batch_offset", "head_offset") if self.dropout else ()
         options = {name: getattr(self, name) for name in names}

@@ -83,6 +83,14 @@ def test_deterministic_reaches_attention(deterministic, clipped, monkeypatch):
     assert [call.kwargs["deterministic"] for call in spy.mock_calls] == [bool(deterministic)] * 2
 
 
+@pytest.mark.parametrize("option", ["invariant"])
+def test_numerics_reach_attention(option, monkeypatch):
+    spy = mock.Mock(wraps=_attention.attention)
+    monkeypatch.setattr(_attention, "attention", spy)
+    build("llama")(tokens(), **{option: True})
+    assert [call.kwargs[option] for call in spy.mock_calls] == [True] * 2
+
+
 @pytest.mark.parametrize(
     ("given", "message"),
     [

@@ -18,7 +18,7 @@ from foveal.compat.transformer_engine._arguments import choose
 
 __all__ = ["DotProductAttention", "with_foveal"]
 
-_UNSUPPORTED = ("fp8_dot_product_attention", "fp8_multi_head_attention", "batch_invariant_mode")
+_UNSUPPORTED = ("fp8_dot_product_attention", "fp8_multi_head_attention")
 _ARRAYS = ("cu_seqlens_q", "cu_seqlens_kv", "cu_seqlens_q_padded", "cu_seqlens_kv_padded")
 _PACKED_MASK_TYPES = {
     "no_mask": "padding",
@@ -87,6 +87,7 @@ class DotProductAttention(transformer_engine.DotProductAttention):
         )
         self.config = config
         self.deterministic |= config.deterministic_mode
+        self.invariant = getattr(config, "batch_invariant_mode", False)
         self.current_max_attn_logits: Tensor | None = None
         self.reset_parameters()
 

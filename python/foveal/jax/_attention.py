@@ -137,6 +137,7 @@ def attention(
     cp: ContextParallel | None = None,
     return_stats: bool = False,
     raw_max_logit: bool = False,
+    invariant: bool = False,
 ) -> Array | tuple[Array, Stats]:
     """Exact softmax attention within documents, in memory linear in the tokens.
 
@@ -182,6 +183,7 @@ def attention(
         deterministic=deterministic,
         raw_max_logit=raw_max_logit,
         value_dim=value_dim,
+        invariant=invariant,
     )
     if _xla_is_deterministic():
         options = options._replace(deterministic=True)

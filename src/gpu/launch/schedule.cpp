@@ -58,7 +58,7 @@ Launch key_launch(const Call& call, const Variant* variant) {
   const i64 bytes_per_head =
       is_fused(variant->pass) ? typical_reach(call, call.queries, shape.q_rows) * shape.dim * 8 : 0;
   // A ring step adds to the caller's dk and dv, so it has no place for parts in a fixed order.
-  const bool may_split = !(call.deterministic && call.ring_step.given());
+  const bool may_split = !(call.deterministic && call.ring_step.given()) && !call.invariant;
   if (differs_between_heads(call.user_mask)) return {variant, may_split ? 1 : shape.group(), 0};
   int heads = shape.group();
   while (may_split && heads > 1 &&
@@ -100,7 +100,7 @@ int key_splits(const Call& call, const Launch& forward) {
   const i64 blocks = i64{shape.batch} * ceil_div(shape.q_rows, work.block_rows);
   const i64 items = std::max<i64>(blocks, call.queries.slots) * work.heads;
   const i64 at_once = kSms * work.blocks;
-  if (items == 0 || items >= at_once || call.ring_step.given()) return 1;
+  if (items == 0 || items >= at_once || call.ring_step.given() || call.invariant) return 1;
   const i64 tiles = typical_reach(call, call.keys, shape.k_rows) / work.tile_rows;
   const auto cost = [&](i64 splits) {
     return ceil_div(items * splits, at_once) * (ceil_div(tiles, splits) + kItemCost) +

@@ -176,7 +176,9 @@ class Lister {
       const i64 tile = first + (i64{thread_index()} << log2);
       const int own = static_cast<int>(clamped<i64>(tiles - tile, 0, 1 << log2));
       const int begin = own > 0 ? range.begin + static_cast<int>(tile) * work_.tile_rows : 0;
-      const u32 edges = own > 0 ? edges_of({begin, begin + own * work_.tile_rows}) : kHidden;
+      u32 edges = own > 0 ? edges_of({begin, begin + own * work_.tile_rows}) : kHidden;
+      // A softmax may round its first tile differently, so that must be the same for any block.
+      if (anchored() && tile == 0 && edges == kHidden) edges = ListedTile::with_edges(0).bits;
       const int place = block_scan<kMaskThreads>(edges != kHidden ? 1 : 0, listed);
       if (edges == kHidden) continue;
       list[TileLists::kFirst + place] = ListedTile::with_edges(begin, edges).bits;
@@ -197,11 +199,17 @@ class Lister {
  private:
   static constexpr u32 kHidden = ~0U;
 
+  /// Whether the tiles keep the start that the planner gave them, which no other query can change.
+  [[nodiscard]] FOVEAL_DEVICE bool anchored() const {
+    return params_.invariant && work_.of_queries;
+  }
+
   /// Tiles start at the first row that the item sees. Key splits must keep their common grid.
   [[nodiscard]] FOVEAL_DEVICE Interval streamed_range() const {
     const int first = item_.band_begin;
     const Interval seen = common({first, first + item_.tiles * work_.tile_rows}, residents_.hull());
     if (seen.empty()) return {};
+    if (anchored()) return {first, seen.end};
     const bool aligns = work_.of_queries && params_.aligns_keys;
     const int step = params_.splits.count > 1 ? work_.tile_rows : aligns ? 8 : 1;
     return {seen.begin - (seen.begin - first) % step, seen.end};

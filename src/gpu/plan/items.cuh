@@ -37,12 +37,17 @@ FOVEAL_DEVICE int padding_from(const Side& side, int index, int reach) {
 /// How a side's runs are cut into blocks of resident rows. Blocks start where their document does.
 /// But tiny documents that lie side by side form a *stretch*, which is cut at multiples of the
 /// block size, whatever its documents are.
+///
+/// An invariant call has no stretches, and cuts queries where their *position* is a multiple of the
+/// block size. The first block may then lack rows, and its tiles start as if it had them. So a
+/// query meets the same tiles in training, in a chunked prefill and in decoding.
 class Blocks {
  public:
   FOVEAL_DEVICE Blocks(const PlanParams& params, const WorkList& work)
       : own(work.of_queries ? params.queries : params.keys),
         other(work.of_queries ? params.keys : params.queries),
         of_queries_(work.of_queries),
+        by_position_(params.invariant && work.of_queries && params.mask.align_end),
         size_(work.block_rows),
         tiny_(params.shares_items ? work.block_rows / 2 : -1) {}
 
@@ -52,7 +57,7 @@ class Blocks {
     const Run run = own.runs[index];
     if (run.partner < 0) return 0;
     if (!other.map.is_identity() && other.map.local(other.runs[run.partner].rows).empty()) return 0;
-    if (!in_stretch(index)) return ceil_div(own.map.local(run.rows).size(), size_);
+    if (!in_stretch(index)) return ceil_div(lacking(run) + own.map.local(run.rows).size(), size_);
     const int first = joins(index) ? ceil_div(run.rows.begin, size_) : run.rows.begin / size_;
     return ceil_div(run.rows.end, size_) - first;
   }
@@ -60,15 +65,18 @@ class Blocks {
   struct Block {
     Interval rows;
     int last_run;
+    int lacking = 0;  ///< Rows before its first.
   };
 
   /// Under a causal mask the heaviest of a document's come first.
   [[nodiscard]] FOVEAL_DEVICE Block get(int index, int number) const {
     const Interval rows = own.map.local(own.runs[index].rows);
     if (!in_stretch(index)) {
-      if (of_queries_) number = ceil_div(rows.size(), size_) - 1 - number;
-      const int begin = rows.begin + number * size_;
-      return {{begin, begin + lesser(size_, rows.end - begin)}, index};
+      const int origin = rows.begin - lacking(own.runs[index]);
+      if (of_queries_) number = ceil_div(rows.end - origin, size_) - 1 - number;
+      const int begin = origin + number * size_;
+      const int first = greater(begin, rows.begin);
+      return {{first, begin + lesser(size_, rows.end - begin)}, index, first - begin};
     }
     const int begin =
         number == 0 && !joins(index) ? rows.begin : ceil_div(rows.begin + number, size_) * size_;
@@ -81,6 +89,13 @@ class Blocks {
   const Side& other;
 
  private:
+  /// The rows that a run's first block lacks.
+  [[nodiscard]] FOVEAL_DEVICE int lacking(const Run& run) const {
+    if (!by_position_ || run.rows.empty()) return 0;
+    const int rest = (other.runs[run.partner].rows.size() - run.rows.size()) % size_;
+    return rest < 0 ? rest + size_ : rest;
+  }
+
   /// Whether a run continues the stretch of the one before it.
   [[nodiscard]] FOVEAL_DEVICE bool joins(int index) const {
     if (tiny_ < 0 || index == 0 || index == *own.run_count) return false;
@@ -96,6 +111,7 @@ class Blocks {
   }
 
   bool of_queries_;
+  bool by_position_;
   int size_;
   int tiny_;  // The most rows of a tiny document.
 };
@@ -134,7 +150,7 @@ FOVEAL_DEVICE Item make_item(const PlanParams& params, const WorkList& work, con
   const Side& own = blocks.own;
   const Side& other = blocks.other;
   const Run run = own.runs[index];
-  const auto [rows, last] = blocks.get(index, number);
+  const auto [rows, last, lacking] = blocks.get(index, number);
 
   Item item{};
   item.batch = run.batch;
@@ -148,6 +164,9 @@ FOVEAL_DEVICE Item make_item(const PlanParams& params, const WorkList& work, con
                       : cover_keys(params.mask, part, streamed, resident);
   };
   Coverage seen = cover({block.begin, lesser(block.end, run.rows.end)}, run.rows, partner);
+  if (lacking > 0 && !seen.band.empty()) {
+    seen.band.begin = params.mask.keys_seen_by(block.begin - lacking, run.rows, partner).band.begin;
+  }
   const Run last_run = own.runs[last];
   if (last != index) {
     seen.band.end = cover({last_run.rows.begin, block.end}, last_run.rows, last_run.rows).band.end;

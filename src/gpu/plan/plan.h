@@ -143,6 +143,7 @@ struct PlanParams {
   MaskRule mask;
   bool has_user_mask;
   MaskPlan user_mask;
+  bool invariant;    ///< A query's tiles follow from its position alone. See Blocks.
   bool aligns_keys;  ///< Start tiles of keys at multiples of 8, where a bias is quickest to read.
   int key_group =
       1;  ///< Tiles of keys must start at multiples of this, even before their document.

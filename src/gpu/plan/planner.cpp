@@ -69,12 +69,13 @@ PlanParams reserve_plan(const Call& call, Workspace& workspace) {
   PlanParams plan{};
   plan.shape = shape;
   plan.mask = call.mask;
-  plan.aligns_keys = call.bias.given;
+  plan.invariant = call.invariant;
+  plan.aligns_keys = call.bias.given && !call.invariant;
   plan.queries = reserve_side(call.queries, shape.batch, workspace);
   plan.keys = reserve_side(call.keys, shape.batch, workspace);
   if (same(call.queries, call.keys)) {
     plan.keys = plan.queries;
-    plan.shares_items = call.mask.keep_first == 0 && !call.ring_step.given();
+    plan.shares_items = call.mask.keep_first == 0 && !call.ring_step.given() && !call.invariant;
   }
   plan.queries.rows = shape.q_rows;
   plan.keys.rows = shape.k_rows;
@@ -90,8 +91,9 @@ void reserve_work(PlanParams& plan, WorkList work, Workspace& workspace) {
   const Side& side = work.of_queries ? plan.queries : plan.keys;
   const i64 rows = i64{plan.shape.batch} * side.rows;
   const i64 runs = most_runs(side.boundaries, plan.shape.batch);
+  const i64 partial = plan.invariant ? 2 * runs : runs;
   const i64 items =
-      std::min(rows, runs + ceil_div<i64>(side.rows, work.block_rows) * plan.shape.batch) *
+      std::min(rows, partial + ceil_div<i64>(side.rows, work.block_rows) * plan.shape.batch) *
       plan.splits.count;
   work.queue = workspace.take<Queue>(1);
   work.in_storage_order = workspace.take<Item>(items);

@@ -36,6 +36,7 @@ from torchtitan.trainer import Trainer
 from torchtitan.training_engine import TrainingEngine
 
 from foveal.compat.torchtitan import _convert, with_foveal
+from foveal.torch import attention
 from harness.calls import counted_calls
 from harness.ranks import run_ranks
 
@@ -232,6 +233,17 @@ def test_the_given_config_is_not_changed_and_converts_twice():
         (127, 0),
         (-1, 0),
     ]
+
+
+def test_batch_invariant_makes_the_calls_invariant():
+    config = recipe("llama3")
+    config.debug.batch_invariant = True
+    config.training.mixed_precision_param = "bfloat16"
+    inner = with_foveal(config).model.layers[0].attention.inner_attention.build()
+    q, k, v = torch.randn(3, 600, 2, 8)
+    inner.window, ids = (200, 0), torch.ones(600, dtype=torch.int32)
+    expected = attention(q, k, v, causal=True, window=(200, 0), invariant=True)
+    assert torch.equal(inner(q, k, v, attention_metadata=ids), expected)
 
 
 class OwnMask(FlexInnerAttention):

@@ -31,6 +31,7 @@ class FovealAttention(QKClipFlexInnerAttention):
         window: tuple[int, int] = (-1, 0)
         qk_clip: bool = False
         strategy: Strategy = "p2p"
+        invariant: bool = False
 
         @property
         def is_full_attention(self) -> bool:
@@ -43,6 +44,7 @@ class FovealAttention(QKClipFlexInnerAttention):
     def __init__(self, config: Config) -> None:
         super().__init__(config)
         self.window, self.qk_clip, self.strategy = config.window, config.qk_clip, config.strategy
+        self.invariant = config.invariant
 
     def forward(
         self,
@@ -78,6 +80,7 @@ class FovealAttention(QKClipFlexInnerAttention):
             causal=self.window[1] == 0,
             window=self.window,
             scale=scale,
+            invariant=self.invariant,
             return_stats=clips or out_transform is not None,
             **documents,
         )

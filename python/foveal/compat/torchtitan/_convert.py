@@ -62,19 +62,19 @@ def with_foveal(
     _check_settings(given, across_ranks)
 
     converted = copy.deepcopy(given)
+    settings = {"strategy": strategy, "invariant": given.debug.batch_invariant}
     for layer in (*converted.model.layers, *(getattr(converted.model, "mtp_layers", None) or ())):
         for _, outer, _, _ in layer.traverse(titan.Attention.Config):
             if not isinstance(outer, titan.LinearAttention.Config):
-                outer.inner_attention = _convert(outer.inner_attention, across_ranks, strategy)
+                outer.inner_attention = _convert(outer.inner_attention, across_ranks, settings)
     converted.__post_init__()
     result: _Config = converted
     return result
 
 
 def _check_settings(config: Any, across_ranks: bool) -> None:
-    for name in ("batch_invariant", "spmd_typechecking"):
-        if getattr(config.debug, name):
-            raise ValueError(f"debug.{name} is True; expected False, since Foveal lacks it")
+    if config.debug.spmd_typechecking:
+        raise ValueError("debug.spmd_typechecking is True; expected False, since Foveal lacks it")
     if not across_ranks:
         return
     if not config.training.disable_cuda_graphs and cuda_graphs_supported():
@@ -90,7 +90,7 @@ def _check_settings(config: Any, across_ranks: bool) -> None:
         )
 
 
-def _convert(inner: Any, across_ranks: bool, strategy: Any) -> Any:
+def _convert(inner: Any, across_ranks: bool, settings: dict[str, Any]) -> Any:
     kind = inner._owner
     if kind in _LATENT:
         if kind is cp_mla.AllGatherKVMLAFlexAttention:  # It projected all ranks' tokens.
@@ -98,7 +98,7 @@ def _convert(inner: Any, across_ranks: bool, strategy: Any) -> Any:
         return (FovealCPLatentAttention if across_ranks else titan.MLAAttention).Config(
             wkv_b=inner.wkv_b,
             packed_kv_head_dim=inner.packed_kv_head_dim,
-            inner_attention=_convert(inner.inner_attention, False, strategy),
+            inner_attention=_convert(inner.inner_attention, False, settings),
             sharding_config=inner.sharding_config,
         )
     qk_clip = kind is QKClipFlexInnerAttention
@@ -116,5 +116,5 @@ def _convert(inner: Any, across_ranks: bool, strategy: Any) -> Any:
             "sliding-window or latent attention, whose masks Foveal knows"
         )
     return (FovealCPAttention if across_ranks else FovealAttention).Config(
-        window=window, qk_clip=qk_clip, strategy=strategy, sharding_config=inner.sharding_config
+        window=window, qk_clip=qk_clip, sharding_config=inner.sharding_config, **settings
     )

@@ -28,6 +28,7 @@ class DotProductAttention(nn.Module):
     """
 
     softmax_offset: nn.Parameter | None
+    invariant = False
 
     def __init__(
         self,
@@ -240,6 +241,7 @@ class DotProductAttention(nn.Module):
             dropout=dropout,
             head_offset=self._tp_rank * heads,
             deterministic=self.deterministic,
+            invariant=self.invariant,
             return_stats=self.return_max_logit,
             raw_max_logit=self._feeds_a_clip(),
             **documents,

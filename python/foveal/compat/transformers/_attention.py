@@ -30,6 +30,7 @@ def attend(
     s_aux: Tensor | None = None,
     position_bias: Tensor | None = None,
     deterministic: bool | None = None,
+    invariant: bool = False,
     cp: ContextParallel | None = None,
     foveal_windows: Windows | None = None,
     **others: Any,
@@ -80,6 +81,7 @@ def attend(
         "sink": s_aux,
         "dropout": dropout,
         "deterministic": bool(deterministic),
+        "invariant": invariant,
         "cp": cp,
     }
     recorder = recorder_of(module) if module.training else None

@@ -90,6 +90,8 @@ def _spread(cp: ContextParallel, run: _Run, call: Call, operands: Arrays) -> Arr
     a2a_axes = by_strategy.get(cp.strategy, ()) if ranks > 1 else cp._axes
     pooled = math.prod(map(jax.lax.axis_size, a2a_axes))
     ring_axes = cp._axes[: len(cp._axes) - len(a2a_axes)]
+    if call.options.invariant:
+        rules.check_invariant(cp.strategy, operands["k"].shape[-2], pooled, ranks)
     if pooled < ranks:
         known = "segment_ids_q" not in operands
         call = call._replace(ring=Ring(cp, ring_axes, pooled, known))

@@ -75,6 +75,8 @@ def prepare(
     with agreed(groups, device) as fields:
         inputs = with_documents(cp, inputs, options)
         rules.check_heads(inputs.q.shape[-2], a2a_ranks)
+        if options.invariant:
+            rules.check_invariant(cp._strategy, inputs.k.shape[-2], a2a_ranks, cp._ranks)
         fields |= _description(cp, inputs, options, with_stats, differentiable)
         fields["compiled"] = compiled and ulysses  # Which changes its all-to-alls.
     if inputs.device_seed is not None:
