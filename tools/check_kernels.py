@@ -29,9 +29,11 @@ def is_main(variant: str) -> bool:
     """In bf16, every tiling, with no score options or with all. At head size 128, also the most
     common options, fp16 and ring steps. With fp8, each plain tiling and one with everything, and
     the backward for e4m3 input at head size 128. Raw max logits with a softcap, and with all. Of
-    the derived head sizes, each without options, and 96 with all and in a ring step. With a mask,
-    the usual head sizes."""
+    the derived head sizes, each without options, and 96 with all and in a ring step. With a mask
+    or precise, the usual head sizes."""
     options = "-".join(word for word in variant.split("-") if word in _OPTIONS)
+    if variant.startswith("precise_dq"):
+        return variant.endswith(("-64x64-bf16", "-128x128-bf16", "-192x128-bf16"))
     if variant.endswith("-mask") and "x" in variant:
         return bool(_MAIN_MASKS.fullmatch(variant))
     if re.search(r"-(?!64x|128x|192x128|256x)\d+x", variant):

@@ -79,6 +79,9 @@ struct Problem {
   /// Implies `deterministic`. A document's results keep their bits whatever shares the call, and a
   /// query's whichever of its document's queries do. Refuses dropout and fp8.
   bool invariant = false;
+  /// backward() removes the error that dq and dk get from the rounding of out, which keys and
+  /// values with a large common part magnify. It takes longer. forward() ignores it.
+  bool precise = false;
 };
 
 /// What forward() writes and backward() reads.

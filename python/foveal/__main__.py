@@ -76,6 +76,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     warm.add_argument("--fp8", action="store_true", help="also compile for calls with fp8")
     warm.add_argument("--mask", action="store_true", help="also compile for calls with a mask")
+    warm.add_argument("--precise", action="store_true", help="also compile for calls with precise")
     warm.add_argument(
         "--jobs",
         type=_positive,
@@ -104,7 +105,8 @@ def _main() -> None:
     wanted = arguments.head_size, arguments.dtype, arguments.scores, arguments.cp, arguments.fp8
     try:
         for target in arguments.target or _info.default_targets():
-            _warm.warm(target, _warm.needed(target, *wanted, arguments.mask), arguments.jobs)
+            variants = _warm.needed(target, *wanted, arguments.mask, arguments.precise)
+            _warm.warm(target, variants, arguments.jobs)
     except RuntimeError as error:
         sys.exit(f"python -m foveal warm: error: {error}")
 

@@ -22,8 +22,9 @@ NO_ALIBI_GRADIENT = (
     "alibi is differentiated, but its slopes get no gradient and so will not learn. To learn them, "
     "pass -slopes * abs(distance) as bias. To keep them fixed, pass {}"
 )
-# For every call of the process, so that it reaches those that an adapter makes.
+# For every call of the process, so that they reach those that an adapter makes.
 _ALWAYS_INVARIANT = os.environ.get("FOVEAL_INVARIANT", "") not in ("", "0")
+_ALWAYS_PRECISE = os.environ.get("FOVEAL_PRECISE", "") not in ("", "0")
 
 Window: TypeAlias = tuple[int | None, int | None] | None
 Align: TypeAlias = Literal["end", "start"]
@@ -69,6 +70,7 @@ class Options(NamedTuple):
     raw_max_logit: bool = False
     value_dim: int | None = None
     invariant: bool = False
+    precise: bool = False
 
 
 class Keywords(TypedDict, total=False):
@@ -87,6 +89,7 @@ class Keywords(TypedDict, total=False):
     raw_max_logit: bool
     value_dim: int | None
     invariant: bool
+    precise: bool
 
 
 class RingStepRows(NamedTuple):
@@ -99,6 +102,7 @@ class RingStepRows(NamedTuple):
     accumulator: Any = None
     keys_met: Any = None
     segments: Any = None
+    corrections: Any = None
 
 
 def argument_of(field: str) -> str:
@@ -219,6 +223,7 @@ class Reader:
         raw_max_logit: object,
         value_dim: object,
         invariant: object,
+        precise: object,
     ) -> Options:
         """Written out in the fields' order, since a loop or keywords would cost host time."""
         if not isinstance(align, str):
@@ -248,6 +253,7 @@ class Reader:
             self.flag("raw_max_logit", raw_max_logit),
             None if value_dim is None else self.integer("value_dim", value_dim),
             self.flag("invariant", invariant) or _ALWAYS_INVARIANT,
+            self.flag("precise", precise) or _ALWAYS_PRECISE,
         )
 
     def _scalar(self, name: str, value: object, kinds: tuple[type, ...], accepted: str) -> Any:

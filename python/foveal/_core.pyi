@@ -25,6 +25,7 @@ _Tensor: TypeAlias = _Framework | _Described
 # Workspace address, workspace bytes, GPU stream, CPU threads.
 _Resources: TypeAlias = tuple[int, int, int, int]
 
+EXCESS_COLUMNS: int
 FIRST_ROCM_DEVICE: int
 # The tables of src/bindings/problem.h.
 INPUT_NAMES: tuple[str, ...]

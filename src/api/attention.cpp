@@ -163,6 +163,7 @@ Call lower(const Problem& problem, const RingStepRows* ring_step) {
       .sink = data_of(problem.sink),
       .deterministic = problem.deterministic || problem.invariant,
       .invariant = problem.invariant,
+      .precise = problem.precise,
       .fp8 = fp8_of(problem),
       .backend = problem.backend};
 }
@@ -266,6 +267,14 @@ void attach_notes(Call& call, const RingStepRows* ring_step, const Tensor& resul
   call.ring_step.segments = static_cast<int*>(ring_step->segments.data);
 }
 
+void attach_corrections(Call& call, const Tensor& corrections, const Gradients& gradients) {
+  api::Axes shape = api::shape_of(gradients.dq);
+  shape.values[shape.rank - 1] += RingStep::kExcessColumns;
+  api::check_matches("corrections", corrections, shape, sum_dtype(call, call.dtype), call.device);
+  call.ring_step.corrections = view_of(corrections, is_packed(corrections));
+  call.ring_step.sweep = gradients.dk.given() ? Sweep::second : Sweep::first;
+}
+
 }  // namespace
 
 MaskRule api::mask_of(const Visibility& visibility) {
@@ -317,7 +326,12 @@ void api::backward(const Problem& problem, const RingStepRows* ring_step, const 
   if (gradients.dv.given() && call.dv_in_dk) {
     refuse("dv is given without v; expected only dk, which gets the sum of both");
   }
-  const DType dtype = sum_dtype(call, call.dtype);
+  if (ring_step != nullptr && call.precise)
+    attach_corrections(call, ring_step->corrections, gradients);
+  const auto key_buffer = [&](const char* name, const Tensor& tensor, const Tensor& operand) {
+    if (call.ring_step.sweep == Sweep::first) return View{};
+    return gradient_buffer(name, tensor, operand, sum_dtype(call, call.dtype));
+  };
   const BackwardBuffers buffers{
       .out = output_buffer("out", results.out, problem, call.dtype, Access::read),
       .lse = per_row_buffer("lse", results.lse, problem, Access::read),
@@ -325,9 +339,9 @@ void api::backward(const Problem& problem, const RingStepRows* ring_step, const 
       .dlse = gradients.dlse.given() ? per_row_buffer("dlse", gradients.dlse, problem, Access::read)
                                      : View{},
       .dq = gradient_buffer("dq", gradients.dq, problem.q, call.dtype),
-      .dk = gradient_buffer("dk", gradients.dk, problem.k, dtype),
+      .dk = key_buffer("dk", gradients.dk, problem.k),
       .dv = call.dv_in_dk ? view_of(gradients.dk, is_packed(problem.k))
-                          : gradient_buffer("dv", gradients.dv, problem.v, dtype),
+                          : key_buffer("dv", gradients.dv, problem.v),
       .dsink = per_head_buffer("dsink", gradients.dsink, call),
       .dbias = dbias_buffer(gradients.dbias, problem.bias, sum_dtype(call, problem.bias.dtype))};
   attach_notes(call, ring_step, gradients.dq);

@@ -19,6 +19,7 @@ struct RingStepRows {
   Tensor accumulator;  ///< Of out or dq, in the statistics dtype.
   Tensor keys_met;     ///< int32, of q's shape without its last two axes.
   Tensor segments;     ///< int32
+  Tensor corrections;  ///< Only in a precise backward, whose first sweep is given no dk and dv.
 };
 
 /// Loading a kernel waits for the GPU's running kernels and blocks other threads' launches, which

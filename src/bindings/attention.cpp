@@ -11,6 +11,7 @@
 #include "bindings/module.h"
 #include "bindings/problem.h"
 #include "bindings/tensors.h"
+#include "core/ring_step.h"
 
 namespace nb = nanobind;
 
@@ -60,7 +61,8 @@ std::optional<api::RingStepRows> ring_step_from(nb::handle rows) {
                            .total = nb::cast<std::int64_t>(rows.attr("total")),
                            .accumulator = tensor_from(rows.attr("accumulator")),
                            .keys_met = tensor_from(rows.attr("keys_met")),
-                           .segments = tensor_from(rows.attr("segments"))};
+                           .segments = tensor_from(rows.attr("segments")),
+                           .corrections = tensor_from(rows.attr("corrections"))};
 }
 
 void construct(Checked* self, const nb::tuple& inputs, const nb::tuple& options,
@@ -113,6 +115,7 @@ void bind_attention(nb::module_& module) {
   for (int index = 0; const char* name : api::kDTypeNames) dtypes.value(name, DType(index++));
 
   module.attr("FIRST_ROCM_DEVICE") = kFirstRocmDevice;
+  module.attr("EXCESS_COLUMNS") = RingStep::kExcessColumns;
   module.attr("INPUT_NAMES") = names_in(kInputs);
   module.attr("OPTION_NAMES") = names_in(kOptions);
   module.def("addressable", [](nb::handle tensor) { return addressable(tensor_from(tensor)); });
@@ -131,7 +134,7 @@ void bind_attention(nb::module_& module) {
       .def("forward", run_forward, arg("out"), arg("lse"), arg("max_logit").none(),
            arg("resources"))
       .def("backward", run_backward, arg("out"), arg("lse"), arg("dout"), arg("dlse").none(),
-           arg("dq"), arg("dk"), arg("dv").none(), arg("dsink").none(), arg("dbias").none(),
+           arg("dq"), arg("dk").none(), arg("dv").none(), arg("dsink").none(), arg("dbias").none(),
            arg("resources"));
 }
 

@@ -51,6 +51,7 @@ inline constexpr auto kOptions = [](Problem& problem, auto&& field) {
   field("raw_max_logit", problem.raw_max_logit);
   field("value_dim", problem.value_dim);
   field("invariant", problem.invariant);
+  field("precise", problem.precise);
 };
 
 /// Sets an option from `get(T{})`, which returns its value as the type T that it crosses in: bool,

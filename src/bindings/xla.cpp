@@ -118,7 +118,8 @@ std::optional<api::RingStepRows> ring_step_of(const Frame& frame, std::string_vi
                            .total = *total,
                            .accumulator = frame.result(accumulator),
                            .keys_met = frame.result("keys_met"),
-                           .segments = frame.result("segments")};
+                           .segments = frame.result("segments"),
+                           .corrections = frame.result("corrections")};
 }
 
 void run_forward(const Frame& frame) {

@@ -37,6 +37,7 @@ struct Call {
   const void* sink = nullptr;  ///< [heads], statistics dtype, or null.
   bool deterministic = false;  ///< Gradients must be bitwise repeatable. The forward always is.
   bool invariant = false;      ///< The order of a row's sums follows from its document alone.
+  bool precise = false;        ///< The backward corrects delta and dq by each row's sum of dS.
   Fp8 fp8{};
   Backend backend = Backend::automatic;
   bool load_only = false;  ///< A GPU loads the call's kernels, and runs nothing.

@@ -101,6 +101,10 @@ struct RowMap {
   }
 };
 
+/// A precise backward needs each row's whole sum of dS before any dk, so it runs all its steps
+/// twice. The first sweep writes only `corrections` and perhaps dq, and the second all else.
+enum class Sweep : int { only, first, second };
+
 /// If given, the call is one of several ring steps that together cover every visible (query, key)
 /// pair exactly once, and in which every query row takes part at least once.
 ///
@@ -127,6 +131,11 @@ struct RingStep {
   /// Optional: [1 + batch * global rows][4], aligned to four ints. Starts as zeros. A GPU caches
   /// the segment ids' runs here, so that only the first ring step scans the ids.
   int* segments = nullptr;
+  /// Of a precise backward: like the accumulator, with kExcessColumns more. Starts as zeros.
+  View corrections{};
+  Sweep sweep = Sweep::only;
+
+  static constexpr int kExcessColumns = 32;
 
   [[nodiscard]] FOVEAL_SHARED bool given() const { return queries.count > 0; }
 };

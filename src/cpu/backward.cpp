@@ -74,6 +74,9 @@ class BackwardWorker {
     walk_.start(item);
     dq_.clear_panels(walk_.block().lanes);
     walk_.for_each_panel([&](Panel panel) { load(panel); });
+    if (in_.precise) correct_deltas();
+    if (in_.ring_step.sweep == Sweep::first) return;
+    if (!shared_.block_dsink.empty()) add_to_dsink();
     walk_.run([&](const Patch& patch, Matrix<Real> scores) { differentiate(patch, scores); },
               [&](Interval tile) {
                 in_order(item, tile.end, [&] { add_shares(tile); });
@@ -118,21 +121,59 @@ class BackwardWorker {
       delta_[lane] = 0;
       return;
     }
-    const Place place = walk_.query_place(lane);
-    if (shared_.dlse.data != nullptr) delta_[lane] -= element<Real>(shared_.dlse, place);
-    if (!shared_.block_dsink.empty()) {
-      shared_.block_dsink[walk_.block_index() * in_.shape.heads + place.head] -=
-          std::exp(in_.sink[place.head] - lse_[lane]) * delta_[lane];
+    delta_[lane] -= dlse(lane);
+  }
+
+  [[nodiscard]] Real dlse(int lane) const {
+    return shared_.dlse.data != nullptr ? element<Real>(shared_.dlse, walk_.query_place(lane)) : 0;
+  }
+
+  /// Minus the gradient of the lane's sink.
+  [[nodiscard]] Real sink_term(int lane) const {
+    if (in_.sink == nullptr) return 0;
+    return std::exp(in_.sink[walk_.query_place(lane).head] - lse_[lane]) * delta_[lane];
+  }
+
+  void add_to_dsink() {
+    double* of_head = &shared_.block_dsink[walk_.block_index() * in_.shape.heads];
+    for (int lane = 0; lane < walk_.block().lanes; ++lane) {
+      if (lse_[lane] != kBlind) of_head[walk_.query_place(lane).head] -= sink_term(lane);
     }
   }
 
-  void differentiate(const Patch& patch, Matrix<Real> scores) {
+  /// delta comes from the rounded out. Its error is what a row's dS add up to beyond their due.
+  void correct_deltas() {
+    std::vector<double> sums(delta_.size());
+    const auto add_up = [&](const Patch& patch, Matrix<Real> scores) {
+      const Real* row = score_gradients(patch, scores).data;
+      for (int key = 0; key < patch.keys.size(); ++key, row += kLanes) {
+        for (int lane = 0; lane < kLanes; ++lane) sums[patch.panel.first + lane] += row[lane];
+      }
+    };
+    if (in_.ring_step.sweep != Sweep::second) walk_.run(add_up, [](Interval /*tile*/) {});
+    for (int lane = 0; lane < walk_.block().lanes; ++lane) {
+      if (lse_[lane] == kBlind) continue;
+      auto sum = static_cast<Real>(sums[lane]);
+      if (in_.ring_step.given())
+        sum = element<Real>(in_.ring_step.corrections, walk_.query_place(lane)) += sum;
+      delta_[lane] += sum - dlse(lane) - sink_term(lane);
+    }
+  }
+
+  /// Also turns `scores` into weights.
+  Matrix<Real> score_gradients(const Patch& patch, Matrix<Real> scores) {
     const int first = patch.panel.first;
     const Matrix<Real> dscores = dscores_.panel();
     walk_.dot_keys(patch, walk_.values(), in_.shape.dim_v, dout_.panel(first), dscores);
     walk_.drop(patch, dscores);
     in_.steps.softmax_gradient(scores.data, dscores.data, patch.keys.size(), &lse_[first],
                                &delta_[first]);
+    return dscores;
+  }
+
+  void differentiate(const Patch& patch, Matrix<Real> scores) {
+    const int first = patch.panel.first;
+    const Matrix<Real> dscores = score_gradients(patch, scores);
     dbias_.keep(patch, dscores);
     walk_.chain(patch, dscores);
     walk_.drop(patch, scores);

@@ -32,6 +32,7 @@ struct Inputs {
         dropout(call.dropout),
         reads_rows(call.reads_rows() || call.user_mask.given()),
         invariant(call.invariant),
+        precise(call.precise),
         sink(static_cast<const Real*>(call.sink)),
         user_mask(call, steps.mark_lanes, plan.most_lanes, tile_keys()) {}
 
@@ -69,6 +70,7 @@ struct Inputs {
   Dropout dropout;
   bool reads_rows;
   bool invariant;
+  bool precise;
   const Real* sink;
   VisibleLanes user_mask;  ///< Each thread has a copy.
 };

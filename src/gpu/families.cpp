@@ -66,7 +66,8 @@ bool holds(const Platform& platform, const Call& call) {
   Call rounded = call;  // As the backward sees it.
   rounded.fp8 = {.decoded = call.fp8.encoded};
   return platform.find(Pass::forward, call) != nullptr &&
-         platform.find(call.bias.given ? Pass::dbias : Pass::dq, rounded) != nullptr;
+         platform.find(call.bias.given ? Pass::dbias : Pass::dq, rounded) != nullptr &&
+         (!call.precise || platform.find(Pass::precise_dq, rounded) != nullptr);
 }
 
 Platform platform_of(const Call& call) {

@@ -24,6 +24,7 @@ from harness.tables import schedules
 from harness.tables.plain import RAGGED
 from harness.tables.scores import EVERY_SCORE
 from harness.torch_front import check
+from numerics import test_precise
 from numerics.invariance import Document, assert_invariant
 
 pytestmark = pytest.mark.skipif(
@@ -177,6 +178,23 @@ def test_a_deterministic_call_splits_a_group_of_heads(on_gpu, folder):
 def test_invariant_results(on_gpu, pairs):
     each = Case("invariant", dense(290), causal=True, window=(70, 0), invariant=True, **SMALL)
     on_gpu("gfx942", assert_invariant, Document(each, pairs), "cpu", [0, 1, 3, 5])
+
+
+@pytest.mark.parametrize(
+    ("gpu", "each"),
+    [
+        ("gfx942", test_precise.offset("aside", dense(2), dense(8400), heads=(1, 1), sink=-6)),
+        ("sm_89", test_precise.WIDE.but(queries=dense(70), dlse=True, softcap=200.0)),
+    ],
+    ids=["aside", "slices"],
+)
+def test_precise_gradients(on_gpu, gpu, each):
+    on_gpu(gpu, test_precise.check, each, "cpu")
+
+
+def test_precise_gradients_in_a_ring(on_gpu):
+    in_ring_steps = partial(test_precise.check_across, strategy="p2p", layout="zigzag")
+    on_gpu("gfx942", in_ring_steps, test_precise.SINKS.but(queries=dense(150)), "cpu", 2)
 
 
 def test_more_elements_of_dbias_than_warps(on_gpu):

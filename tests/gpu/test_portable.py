@@ -83,7 +83,7 @@ def test_every_call_has_kernels_that_fit(target):
             sizes = map(int, family.partition("-")[0].split("x"))  # Hopper has more of them.
             held = _warm.for_head_sizes(plain, [tuple(sizes)])[0].split("-")[1]
             family = f"{held}-{family.partition('-')[2]}"
-            assert {"forward", "dq"} <= passes[family]
+            assert {"forward", "dq", "precise_dq"} <= passes[family]
             assert "dk_dv" in passes[family] or {"dk", "dv"} <= passes[family]
             assert ("dbias" in passes[family]) == ("bias" in family)
 

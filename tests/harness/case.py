@@ -98,10 +98,12 @@ class Case:
     deterministic: bool = False
     raw_max_logit: bool = False
     invariant: bool = False
+    precise: bool = False
     fp8: bool | str = False  # "tensor" or "head": e4m3 input, with such scales.
     dlse: bool = False  # Whether a gradient flows through lse.
     gain: float = 1.0  # The standard deviation of q, k and v.
     shift: float = 0.0  # Added to q and taken from k.
+    offset: float = 0.0  # Added to k and v.
     layout: str = "contiguous"
     index_dtype: torch.dtype = torch.int32
 
@@ -116,7 +118,9 @@ class Case:
     def options(self):
         names = ("causal", "window", "chunk", "keep_first", "align", "scale", "deterministic")
         names += ("fp8",) if self.fp8 is True else ()
-        names += tuple(name for name in ("raw_max_logit", "invariant") if getattr(self, name))
+        names += tuple(
+            name for name in ("raw_max_logit", "invariant", "precise") if getattr(self, name)
+        )
         names += ("softcap",) if self.softcap else ()
         names += ("dropout", "seed", "batch_offset", "head_offset") if self.dropout else ()
         options = {name: getattr(self, name) for name in names}
@@ -176,8 +180,8 @@ def make_inputs(case, device):
     q_padding, k_padding = (side.padding().to(source) for side in (case.queries, case.key_side))
     inputs = Inputs(
         q=per_row(q_padding, heads, dim, gain=case.gain, shift=case.shift),
-        k=per_row(k_padding, kv_heads, dim, gain=case.gain, shift=-case.shift),
-        v=per_row(k_padding, kv_heads, dim_v, gain=case.gain),
+        k=per_row(k_padding, kv_heads, dim, gain=case.gain, shift=case.offset - case.shift),
+        v=per_row(k_padding, kv_heads, dim_v, gain=case.gain, shift=case.offset),
         dout=per_row(q_padding, heads, dim_v),
         documents=index_arrays(case, device),
     )

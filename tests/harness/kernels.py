@@ -58,8 +58,9 @@ def needed(cases, ring_cases=()):
     """Their variants, and those that serve every head size."""
 
     @cache
-    def families(raw, masked):
+    def families(raw, masked, precise):
         def fitting(some):
+            some = [x for x in some if x.precise >= precise]
             return [x for x in some if x.raw_max_logit >= raw and bool(x.mask) == masked]
 
         return _families(fitting(cases), fitting(ring_cases))
@@ -69,7 +70,7 @@ def needed(cases, ring_cases=()):
         for name in _core.variants(target())
         if not re.search(r"\dx\d", name)
         or re.sub("-raw|-mask|-narrow", "", name).partition("-")[2]
-        in families("-raw" in name, "-mask" in name)
+        in families("-raw" in name, "-mask" in name, name.startswith("precise"))
     ]
 
 

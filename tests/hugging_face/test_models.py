@@ -83,7 +83,7 @@ def test_deterministic_reaches_attention(deterministic, clipped, monkeypatch):
     assert [call.kwargs["deterministic"] for call in spy.mock_calls] == [bool(deterministic)] * 2
 
 
-@pytest.mark.parametrize("option", ["invariant"])
+@pytest.mark.parametrize("option", ["invariant", "precise"])
 def test_numerics_reach_attention(option, monkeypatch):
     spy = mock.Mock(wraps=_attention.attention)
     monkeypatch.setattr(_attention, "attention", spy)

@@ -7,6 +7,9 @@ import pytest
 
 from context_parallel.test_jax import across, jit, make_context
 from foveal.jax import attention
+from harness.case import dense, make_inputs
+from harness.jax_front import arrays_of, differentiate, to_torch
+from numerics.test_precise import SINKS, assert_precise
 
 pytestmark = pytest.mark.jax
 
@@ -26,3 +29,18 @@ def test_invariant_refuses_ring_attention():
     x = jnp.ones((8, 2, 8))
     with pytest.raises(ValueError, match='invariant is given with the strategy "p2p"'):
         across(make_context(8, 2, strategy="p2p"))(x, x, x, invariant=True)
+
+
+@pytest.mark.parametrize(
+    ("strategy", "device"),
+    [(None, "cpu"), ("p2p", "cpu"), pytest.param(None, "cuda", marks=pytest.mark.gpu)],
+)
+def test_precise_gradients(strategy, device):
+    case = SINKS.but(queries=dense(2, 150), dims=(20, 20))
+    inputs = make_inputs(case, device)
+    function = across(make_context(150, 2, strategy=strategy)) if strategy else attention
+    arrays = arrays_of(inputs, device)
+    if strategy:
+        arrays = jax.device_get(arrays)
+    results = jit(lambda arrays: differentiate(case, arrays, function))(arrays)
+    assert_precise(case, inputs, to_torch(results, device))

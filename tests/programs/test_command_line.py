@@ -143,7 +143,9 @@ def test_warm_takes_the_kernels_of_both_bias_dtypes_or_of_neither(monkeypatch):
 
 def test_warm_can_take_every_variant():
     sizes = [*((size, size) for size in range(16, 513, 16)), (192, 128), (576, 512)]
-    names = _warm.needed("sm_90a", sizes, None, _warm.SCORES, cp=True, fp8=True, mask=True)
+    names = _warm.needed(
+        "sm_90a", sizes, None, _warm.SCORES, cp=True, fp8=True, mask=True, precise=True
+    )
     assert names == _core.variants()
 
 
@@ -208,7 +210,7 @@ def test_warm_takes_the_smallest_kernels_that_hold_a_head(sizes, kernel):
     shared = {name for name in _core.variants() if name.startswith("row") and "-fp16" in name}
     assert len(expected) >= 3
     assert set(
-        _warm.needed("sm_90a", [sizes], ["fp16"], _warm.SCORES, True, mask=True)
+        _warm.needed("sm_90a", [sizes], ["fp16"], _warm.SCORES, True, mask=True, precise=True)
     ) == expected | shared | {"plan", "plan-ring", "plan-mask"}
 
 

@@ -137,6 +137,7 @@ def attention(
     cp: ContextParallel | None = None,
     return_stats: bool = False,
     raw_max_logit: bool = False,
+    precise: bool = False,
     invariant: bool = False,
 ) -> Array | tuple[Array, Stats]:
     """Exact softmax attention within documents, in memory linear in the tokens.
@@ -184,6 +185,7 @@ def attention(
         raw_max_logit=raw_max_logit,
         value_dim=value_dim,
         invariant=invariant,
+        precise=precise,
     )
     if _xla_is_deterministic():
         options = options._replace(deterministic=True)

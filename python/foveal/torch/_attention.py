@@ -112,6 +112,7 @@ def attention(
     cp: ContextParallel | None = None,
     return_stats: bool = False,
     raw_max_logit: bool = False,
+    precise: bool = False,
     invariant: bool = False,
 ) -> Tensor | tuple[Tensor, Stats]:
     """Exact softmax attention within documents, in memory linear in the tokens.
@@ -176,6 +177,8 @@ def attention(
         return_stats: Return `(out, Stats(lse, max_logit))`.
         raw_max_logit: Make `max_logit` the largest visible `scale * dot(q, k)`, before softcap,
             bias and ALiBi. That is the part which QK-Clip can shrink.
+        precise: Keep dq and dk accurate where keys and values have a large common part, at the
+            cost of a slower backward pass.
         invariant: Implies `deterministic`. A document's results keep their bits whatever shares
             the call, and a query's `out` and `lse` in training, chunked prefill and decoding.
 
@@ -208,6 +211,7 @@ def attention(
         raw_max_logit=raw_max_logit,
         value_dim=value_dim,
         invariant=invariant,
+        precise=precise,
     )
     # On the device, so that each replay of a CUDA graph draws anew.
     draws = seed is None and options.dropout > 0

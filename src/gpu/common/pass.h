@@ -11,8 +11,8 @@ namespace foveal::gpu {
 
 constexpr int kMaxFoldLog2 = 3;  ///< With up to 8 heads folded, a thread's rows share a head.
 
-/// In the first three, queries are resident and keys streamed (see plan/plan.h); then the reverse.
-enum class Pass : int { forward, dq, dbias, dk_dv, dq_dk_dv, dk, dv };
+/// In the first four, queries are resident and keys streamed (see plan/plan.h); then the reverse.
+enum class Pass : int { forward, dq, precise_dq, dbias, dk_dv, dq_dk_dv, dk, dv };
 
 FOVEAL_SHARED constexpr bool queries_resident(Pass pass) { return pass <= Pass::dbias; }
 FOVEAL_SHARED constexpr bool needs_dp(Pass pass) {
@@ -89,7 +89,7 @@ struct PassParams {  // NOLINT(clang-analyzer-optin.performance.Padding): groupe
 
   // Forward.
   View result;
-  const float* sink;
+  const float* sink;  ///< Also for Pass::precise_dq.
   float* max_logit;
 
   // Backward.
@@ -97,6 +97,7 @@ struct PassParams {  // NOLINT(clang-analyzer-optin.performance.Padding): groupe
   RowStatistics* statistics;
   FoldedRows statistics_rows;
   DqAccumulator dq_accum;
+  int first_column;  ///< Of dq, where a launch makes only Variant::dq_columns of them.
   bool deterministic;
   bool add_key_gradients;     ///< dk and dv are fp32 accumulators that several items add to.
   bool own_key_accumulators;  ///< Each group of heads_per_item has its own, as a head of those.

@@ -89,6 +89,8 @@ FOVEAL_DEVICE void write_statistics(const StatisticsParams& params, i64 thread) 
   }
   dot = sum_over_lanes(dot, 1, 4);
   if (live && place.part == 0) {
+    if (params.corrections.data != nullptr)
+      dot += place.in<const float>(params.corrections, shape.q_rows)[shape.dim];
     params.statistics[params.rows.index(place.flat_row, place.head)] =
         row_statistics(lse, dot, dlse);
   }

@@ -58,7 +58,8 @@ struct StatisticsParams {
   const VisibleKeys* visible_keys;
   RowStatistics* statistics;
   FoldedRows rows;
-  bool in_ring;  ///< Most rows may see nothing.
+  bool in_ring;      ///< Most rows may see nothing.
+  View corrections;  ///< RingStep's, once they are complete.
 };
 
 struct RoundQueryParams {

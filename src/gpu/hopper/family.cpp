@@ -77,6 +77,7 @@ class HopperVariant final : public Variant {
               int{t.value_operand_in_registers}, t.early_groups, static_cast<int>(t.ping_pong)});
     if (narrow) program.name += "-narrow";
     writes_statistics = t.writes_statistics();
+    dq_columns = t.launch_columns();
     // A bias, a slope, a scale or a stream of query words serves a whole tile, of one head.
     folds_heads = !options.reads_rows() && !options.decoded;
     dq_layout.panel_columns = t.dq_columns();

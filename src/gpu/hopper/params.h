@@ -41,6 +41,11 @@ struct Tiling {
   [[nodiscard]] FOVEAL_SHARED constexpr int dq_columns() const {
     return dim <= kPanelColumns ? dim : ceil_div(dim, 32) * 16;
   }
+  /// Those of dq that one launch of a pass with resident queries makes. P K takes as many registers
+  /// again, so wide heads need two launches.
+  [[nodiscard]] FOVEAL_SHARED constexpr int launch_columns() const {
+    return pass == Pass::precise_dq && dim > 160 ? 2 * kPanelColumns : dim;
+  }
   [[nodiscard]] FOVEAL_SHARED constexpr int block_rows() const {
     return warpgroups * kWarpgroupRows;
   }

@@ -137,6 +137,7 @@ int matrix_registers(const Tiling& t) {
                        (t.value_operand_in_registers ? t.dim_v / 4 : 0);
   if (t.pass == Pass::forward) return resident + t.dim_v / 2 + t.tile_rows * 3 / 4;
   if (t.pass == Pass::dq) return resident + t.dim / 2 + t.tile_rows;
+  if (t.pass == Pass::precise_dq) return resident + t.launch_columns() + t.tile_rows;
   const int statistics = t.tile_rows > 80 ? 16 : 0;  // A wide tile of queries has more of them.
   return resident + (t.dim + t.dim_v) / 2 + t.tile_rows + statistics;
 }
@@ -154,7 +155,7 @@ int shared_bytes(const Tiling& t) {
 
 /// Gives it the widest tiles that fit the registers, and shared memory with that many stages.
 Tiling with_widest_tiles(Tiling t, int stages) {
-  int registers = t.pass == Pass::dq ? 192 : 208;
+  int registers = t.pass == Pass::dq || t.pass == Pass::precise_dq ? 192 : 208;
   if (t.warpgroups == 3) registers = t.pass == Pass::forward ? 120 : 128;
   t.score_stages = t.value_stages = stages;
   t.tile_rows = 128;
@@ -210,6 +211,18 @@ std::vector<Tiling> derived(int size) {
   return tilings;
 }
 
+/// From a tiling of Pass::dq. The second accumulator takes the registers of the resident operands.
+Tiling precise(Tiling t, Options options) {
+  t.pass = Pass::precise_dq;
+  t.warpgroups = 2;
+  t.ping_pong = Section::gemms;
+  t.score_operand_in_registers = t.value_operand_in_registers = t.dim <= 64 && !options.any();
+  if (t.dim <= 128 && !options.any() && !options.mask) return with_widest_tiles(t, 4);
+  if (options.any()) t.tile_rows = std::min(t.tile_rows, options.softcap && t.dim > 64 ? 48 : 64);
+  while (matrix_registers(t) > 192) t.tile_rows -= 16;
+  return t;
+}
+
 }  // namespace
 
 std::vector<Tiling> tilings_for(Options options) {
@@ -219,6 +232,9 @@ std::vector<Tiling> tilings_for(Options options) {
   for (const int size : kOtherSizes) {
     const std::vector<Tiling> more = options.any() ? trimmed(table, size) : derived(size);
     tilings.insert(tilings.end(), more.begin(), more.end());
+  }
+  for (const Tiling& tiling : std::vector(tilings)) {
+    if (tiling.pass == Pass::dq && tiling.dim <= 256) tilings.push_back(precise(tiling, options));
   }
   return tilings;
 }

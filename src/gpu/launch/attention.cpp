@@ -29,6 +29,7 @@ void launch_attention(const Launcher& launcher, const Call& call, const PlanPara
   params.shape = shape;
   params.fold_log2 = launch.fold_log2;
   params.heads_per_item = launch.heads_per_item;
+  params.first_column = launch.first_column;
   params.deterministic = call.deterministic;
   set_scores(params, call);
   params.ring_step = plan.ring_step;

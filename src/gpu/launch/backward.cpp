@@ -97,7 +97,8 @@ Backward::Backward(const Call& call, const Platform& platform, Workspace& worksp
 
 void Backward::launch(const Launcher& launcher, const BackwardBuffers& buffers) {
   const Shape& shape = call_.shape;
-  plan_.queries.fills[0] = {buffers.dq, shape.heads, shape.dim};
+  if (call_.ring_step.sweep != Sweep::second)
+    plan_.queries.fills[0] = {buffers.dq, shape.heads, shape.dim};
   plan_.keys.fills[0] = key_fill(call_, buffers.dk, shape.dim);
   if (!call_.dv_in_dk) plan_.keys.fills[1] = key_fill(call_, buffers.dv, shape.dim_v);
   launch_plan(launcher, call_, plan_);
@@ -115,6 +116,7 @@ void Backward::launch_schedule(const Launcher& launcher, const Schedule& schedul
                                const WorkList* lists, const BackwardBuffers& buffers) const {
   const Shape& shape = call_.shape;
   const Choice choice = lists->choice;
+  const Sweep sweep = call_.ring_step.sweep;
   const FoldedRows rows = folded_rows(shape, schedule);
   const i64 pairs = query_rows(shape) * shape.heads;
   const Accumulators floats(call_, schedule.back());
@@ -134,12 +136,14 @@ void Backward::launch_schedule(const Launcher& launcher, const Schedule& schedul
                                     plan_.visible_keys,
                                     plan_.statistics,
                                     rows,
-                                    call_.ring_step.given()});
+                                    call_.ring_step.given(),
+                                    sweep == Sweep::second ? call_.ring_step.corrections : View{}});
   }
 
   PassParams params{};
   params.lse = buffers.lse;
   params.dlse = buffers.dlse;
+  params.sink = static_cast<const float*>(call_.sink);
   params.dq = buffers.dq;
   params.dk = floats.key_parts > 0 ? floats.key_view(shape, dk, shape.dim) : buffers.dk;
   params.dv = floats.key_parts > 0 ? floats.key_view(shape, dv, shape.dim_v) : buffers.dv;
@@ -153,8 +157,10 @@ void Backward::launch_schedule(const Launcher& launcher, const Schedule& schedul
   params.dq_accum.panel_rows = pairs;
   for (const Launch& launch : schedule) {
     params.work = *lists++;
+    if (sweep == (params.work.of_queries ? Sweep::second : Sweep::first)) continue;
     launch_attention(launcher, call_, plan_, launch, params, buffers.out, buffers.dout);
   }
+  if (sweep == Sweep::first) return;
 
   if (floats.dq > 0) {
     launch_rowwise(launcher, "foveal_round_dq",

@@ -16,13 +16,15 @@ struct PassCode {
 };
 
 /// In the order of Pass.
-constexpr std::array<PassCode, 7> kPasses{{{"forward", "forward.cu", "foveal_forward"},
-                                           {"dq", "query_gradient.cu", "foveal_query_gradient"},
-                                           {"dbias", "bias_gradient.cu", "foveal_bias_gradient"},
-                                           {"dk_dv", "key_gradient.cu", "foveal_key_gradient"},
-                                           {"dq_dk_dv", "key_gradient.cu", "foveal_key_gradient"},
-                                           {"dk", "key_gradient.cu", "foveal_key_gradient"},
-                                           {"dv", "key_gradient.cu", "foveal_key_gradient"}}};
+constexpr std::array<PassCode, 8> kPasses{
+    {{"forward", "forward.cu", "foveal_forward"},
+     {"dq", "query_gradient.cu", "foveal_query_gradient"},
+     {"precise_dq", "query_gradient.cu", "foveal_query_gradient"},
+     {"dbias", "bias_gradient.cu", "foveal_bias_gradient"},
+     {"dk_dv", "key_gradient.cu", "foveal_key_gradient"},
+     {"dq_dk_dv", "key_gradient.cu", "foveal_key_gradient"},
+     {"dk", "key_gradient.cu", "foveal_key_gradient"},
+     {"dv", "key_gradient.cu", "foveal_key_gradient"}}};
 
 const PassCode& code_of(Pass pass) { return kPasses.at(static_cast<std::size_t>(pass)); }
 

@@ -26,6 +26,7 @@ struct Variant {
   int dim_v = 0;
   int block_rows = 0;  ///< Resident rows.
   int tile_rows = 0;   ///< Streamed rows.
+  int dq_columns = 0;  ///< Those that one launch of Pass::precise_dq makes.
   int blocks_per_sm = 1;
   bool writes_statistics = false;  ///< It forms rowsum(dout * out), so no kernel must before it.
   bool folds_heads = false;        ///< Its streamed tiles of queries can hold several heads.
@@ -52,7 +53,7 @@ struct Variant {
   void describe(const auto& tiling, const Target& target, DType dtype, const char* folder,
                 std::initializer_list<int> fields) {
     pass = tiling.pass;
-    dim = tiling.dim;
+    dim = dq_columns = tiling.dim;
     dim_v = tiling.dim_v;
     block_rows = tiling.block_rows();
     tile_rows = tiling.tile_rows;

@@ -34,7 +34,7 @@ Fusion fusion(const Call& call, const Variant* fused) {
   constexpr i64 kFewestElements = 1 << 25;
   const Shape& shape = call.shape;
   // Decoded operands give dq and dk different factors.
-  if (fused == nullptr || call.deterministic || call.fp8.decoded) return Fusion::no;
+  if (fused == nullptr || call.deterministic || call.precise || call.fp8.decoded) return Fusion::no;
   // That copy spans all of a ring step's queries, however few keys it has.
   if (call.ring_step.given() && shape.k_rows < shape.q_rows / 4) return Fusion::no;
   const i64 elements = i64{shape.batch} * shape.q_rows * shape.heads * shape.dim;
@@ -117,7 +117,11 @@ std::vector<Schedule> backward_schedules(const Call& call, const Platform& platf
   const Variant* fused = platform.find(Pass::dq_dk_dv, call);
   const Fusion choice = fusion(call, fused);
   if (choice == Fusion::yes) return {{key_launch(call, fused)}};
-  Schedule passes{query_launch(Pass::dq, call, platform)};
+  Schedule passes{query_launch(call.precise ? Pass::precise_dq : Pass::dq, call, platform)};
+  if (const int columns = passes[0].variant->dq_columns; columns < call.shape.dim) {
+    passes.push_back(passes[0]);
+    passes[1].first_column = columns;
+  }
   if (const Variant* both = platform.find(Pass::dk_dv, call)) {
     passes.push_back(key_launch(call, both));
   } else {

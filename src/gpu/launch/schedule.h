@@ -10,6 +10,7 @@ struct Launch {
   const Variant* variant = nullptr;
   int heads_per_item = 1;
   int fold_log2 = 0;
+  int first_column = 0;  ///< Of dq.
 
   /// The list's sizes. reserve_work() gives it memory.
   [[nodiscard]] WorkList work_list(const Shape& shape) const;

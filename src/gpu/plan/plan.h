@@ -112,6 +112,7 @@ struct alignas(4) RowCarry {
 /// The part of the plan that is specific to a ring step. All null in other calls.
 struct RingStepPlan {
   View accumulator;
+  View corrections;
   RowCarry* carries;  ///< [batch * q_rows]
   /// The global row of each local one, or kNoRow if it has none. Only for a bias, ALiBi or dropout.
   int* query_rows;

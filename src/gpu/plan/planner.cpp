@@ -45,6 +45,7 @@ void reserve_ring_step(const Call& call, PlanParams& plan, Workspace& workspace)
     plan.queries.runs = plan.keys.runs = reinterpret_cast<Run*>(notes) + 1;
   }
   plan.ring_step.accumulator = call.ring_step.accumulator;
+  plan.ring_step.corrections = call.ring_step.corrections;
   plan.ring_step.carries = workspace.take<RowCarry>(i64{shape.batch} * shape.q_rows);
   if (call.reads_rows()) {
     plan.ring_step.query_rows = workspace.take<int>(shape.q_rows);

@@ -14,6 +14,7 @@ constexpr bool kRegs = true;
 // blocks fit its shared memory. docs/portable.md has the reasons.
 // Columns: pass, D, Dv; waves, parts, rows of a wave; rows of a tile and of a step; stages; where
 // the resident operands of scores and of values stay; blocks; slices, if several.
+// Pass::precise_dq has two accumulators, so after its own rows it tries those of Pass::dk_dv.
 // clang-format off
 constexpr std::array kNvidiaTilings{
     Tiling{Pass::forward,  64,  64,  4, 1, 32, 64, 64, 2, kShared, kShared, 3},
@@ -40,6 +41,7 @@ constexpr std::array kNvidiaTilings{
     Tiling{Pass::forward,  192, 128, 4, 1, 32, 32, 32, 2, kShared, kShared, 2},
     Tiling{Pass::forward,  192, 128, 8, 1, 16, 64, 64, 2, kRegs,   kShared, 1},
     Tiling{Pass::dq,       192, 128, 4, 1, 16, 32, 32, 2, kRegs,   kRegs,   2},
+    Tiling{Pass::precise_dq, 192, 128, 8, 1, 16, 32, 32, 2, kRegs, kRegs,   1, 2},
     Tiling{Pass::dk_dv,    192, 128, 8, 1, 16, 32, 32, 2, kShared, kShared, 1},
     Tiling{Pass::dk_dv,    192, 128, 4, 1, 16, 32, 32, 2, kShared, kShared, 1},
     Tiling{Pass::dbias,    192, 128, 8, 1, 16, 32, 32, 1, kShared, kRegs,   1},
@@ -48,6 +50,8 @@ constexpr std::array kNvidiaTilings{
     Tiling{Pass::forward,  256, 256, 8, 1, 16, 32, 32, 2, kRegs,   kShared, 1},
     Tiling{Pass::dq,       256, 256, 8, 1, 16, 32, 32, 2, kShared, kShared, 1},
     Tiling{Pass::dq,       256, 256, 8, 1, 16, 16, 16, 1, kRegs,   kShared, 1},
+    Tiling{Pass::precise_dq, 256, 256, 8, 1, 16, 32, 32, 2, kRegs, kRegs,   1, 2},
+    Tiling{Pass::precise_dq, 256, 256, 8, 1, 16, 16, 16, 2, kRegs, kRegs,   1, 2},
     Tiling{Pass::dk,       256, 256, 8, 1, 16, 32, 32, 2, kShared, kShared, 1},
     Tiling{Pass::dk,       256, 256, 8, 1, 16, 16, 16, 1, kRegs,   kShared, 1},
     Tiling{Pass::dv,       256, 256, 8, 1, 16, 64, 64, 2, kShared, kShared, 1},
@@ -121,7 +125,8 @@ Tiling with_room_for(Options options, Tiling tiling) {
 
 std::optional<Tiling> first_fitting(Pass pass, int dim, Options options, const Target& target) {
   if (pass == Pass::dbias && options.bias_bytes() == 0) return std::nullopt;
-  for (const Tiling& row : table_of(target)) {
+  for (Tiling row : table_of(target)) {
+    if (row.pass == Pass::dk_dv && pass == Pass::precise_dq) row.pass = pass;
     if (row.pass != pass || row.dim != dim) continue;
     const Tiling tiling = with_room_for(options, row);
     if (tiling.blocks <= target.blocks_with(Layout(tiling, options).bytes)) return tiling;
@@ -133,10 +138,14 @@ std::optional<Tiling> first_fitting(Pass pass, int dim, Options options, const T
 
 std::vector<Tiling> tilings_for(Options options, const Target& target) {
   std::vector<Tiling> tilings;
+  const auto add = [&](Pass pass, int dim) {
+    const auto same = [&](const Tiling& other) { return other.pass == pass && other.dim == dim; };
+    if (std::ranges::any_of(tilings, same)) return;
+    if (const auto own = first_fitting(pass, dim, options, target)) tilings.push_back(*own);
+  };
   for (const Tiling& row : table_of(target)) {
-    if (!tilings.empty() && tilings.back().pass == row.pass && tilings.back().dim == row.dim)
-      continue;
-    if (const auto own = first_fitting(row.pass, row.dim, options, target)) tilings.push_back(*own);
+    add(row.pass, row.dim);
+    if (row.pass == Pass::dq) add(Pass::precise_dq, row.dim);
   }
   return tilings;
 }

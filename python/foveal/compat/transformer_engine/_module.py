@@ -29,6 +29,7 @@ class DotProductAttention(nn.Module):
 
     softmax_offset: nn.Parameter | None
     invariant = False
+    precise = False
 
     def __init__(
         self,
@@ -242,6 +243,7 @@ class DotProductAttention(nn.Module):
             head_offset=self._tp_rank * heads,
             deterministic=self.deterministic,
             invariant=self.invariant,
+            precise=self.precise,
             return_stats=self.return_max_logit,
             raw_max_logit=self._feeds_a_clip(),
             **documents,

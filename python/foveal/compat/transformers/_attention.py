@@ -31,6 +31,7 @@ def attend(
     position_bias: Tensor | None = None,
     deterministic: bool | None = None,
     invariant: bool = False,
+    precise: bool = False,
     cp: ContextParallel | None = None,
     foveal_windows: Windows | None = None,
     **others: Any,
@@ -82,6 +83,7 @@ def attend(
         "dropout": dropout,
         "deterministic": bool(deterministic),
         "invariant": invariant,
+        "precise": precise,
         "cp": cp,
     }
     recorder = recorder_of(module) if module.training else None

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from foveal import _context_parallel as rules
+from foveal import _core
 from foveal.jax._collectives import permute, vary_alike
 from foveal.jax._context_parallel.context import ContextParallel
 from foveal.jax._context_parallel.schedule import Round, Table, make_schedule
@@ -58,13 +59,18 @@ class _Pass:
         self.totals: Arrays = {}
 
     def forward(self) -> Arrays:
-        own = self.schedule.own
         types = self.call._replace(ring_step=None).result_types(
             {n: self.operands[n] for n in ("q", *self.own_keys)}
         )
         for name, result in types.items():
             self.totals[name] = self._filled(result.shape, -np.inf)
         self.totals |= self._carried("out", types["out"].shape)
+        self._sweep()
+        return {name: self.totals[name] for name in types}
+
+    def _sweep(self) -> None:
+        """Runs the ring steps of all local queries, and sends nothing back."""
+        own = self.schedule.own
 
         def attend(keys: Arrays, ring_steps: list[Table]) -> None:
             for pieces in ring_steps:
@@ -74,13 +80,16 @@ class _Pass:
             lambda: attend(self.own_keys, [own]),
             lambda round_, keys: attend(keys, round_.ring_steps),
         )
-        return {name: self.totals[name] for name in types}
 
     def backward(self) -> Arrays:
         own, (first_half, second_half) = self.schedule.own, self.schedule.halves
         primals = {name: self.operands[name.removeprefix("d")] for name in self.call.results}
-        self.totals = {name: self._filled(x.shape, 0) for name, x in primals.items()}
-        self.totals |= self._carried("dq", primals["dq"].shape)
+        self.totals = self._carried("dq", primals["dq"].shape)
+        if self.call.options.precise:  # Each query's sum over all its keys must come first.
+            *rows, dim = primals["dq"].shape
+            self.totals["corrections"] = self._filled((*rows, dim + _core.EXCESS_COLUMNS), 0)
+            self._sweep()
+        self.totals = {name: self._filled(x.shape, 0) for name, x in primals.items()} | self.totals
         returning: list[tuple[jax.Array, Arrays]] = []
 
         def attend_own(queries: Table) -> None:

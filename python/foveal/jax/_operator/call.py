@@ -59,6 +59,7 @@ def so_far(result: str) -> str:
 RING_STATE = {
     "out_sums": AXES["out"],
     "dq_sums": AXES["dq"],
+    "corrections": ("batch", "queries", "heads", "dim_and_excess"),
     "keys_met": ("batch", "queries"),
     "segments": ("runs", "run"),
 }

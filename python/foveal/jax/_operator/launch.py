@@ -77,7 +77,7 @@ def _lower(platform: str, *arrays: jax.Array, call: Call, names: tuple[str, ...]
         call = call._replace(options=call.options._replace(value_dim=size + -size % multiple))
 
     def padded(name: str, array: jax.Array) -> jax.Array:
-        if "dim" not in AXES[name] and "dim_v" not in AXES[name]:
+        if not any(axis.startswith("dim") for axis in AXES[name]):
             return array
         missing = -array.shape[-1] % multiple
         return jnp.pad(array, [(0, 0)] * (array.ndim - 1) + [(0, missing)]) if missing else array

@@ -8,6 +8,8 @@ backward pass fetches them again, and returns dk and dv in fp32 or fp64, so each
     backward   compute     own/2    1        2        3        own/2
                all-to-all  kv 1     kv 2     kv 3
                                              dkv 1    dkv 2    dkv 3
+
+With `precise`, a sweep like the forward's comes first, for each query's sum over all its keys.
 """
 
 import math
@@ -19,6 +21,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from foveal import _core
 from foveal._arguments import Options, RingStepRows
 from foveal.torch._context_parallel.collectives import AllToAll, refuse_double_backward
 from foveal.torch._context_parallel.schedule import Round, Schedule
@@ -39,22 +42,14 @@ class _Ring:
         self.axis, self.pending = inputs.token_axis, ExitStack()
         self.own_keys = [x.movedim(self.axis, 0) for x in (inputs.k, inputs.v) if x is not None]
         self.wide = launch.statistics_dtype(inputs.q)
+        self.progress: tuple[Tensor | None, ...] = ()
 
     def forward(self) -> Results:
-        q, own = self.inputs.q, self.schedule.own
+        q = self.inputs.q
         out = self._result(self.inputs.value_size(self.options))
         lse = q.new_full(q.shape[:-1], -math.inf, dtype=self.wide)
         max_logit = q.new_full(q.shape[-2:-1], -math.inf, dtype=self.wide)
-
-        def attend(keys: list[Tensor], ring_steps: list[Tensor]) -> None:
-            for pieces in ring_steps:
-                launch.forward_ring_step(*self._ring_step(keys, own, pieces), out, lse, max_logit)
-
-        with self.pending:
-            self._circulate(
-                lambda: attend(self.own_keys, [own]),
-                lambda round_, keys: attend(keys, round_.ring_steps),
-            )
+        self._sweep(lambda step: launch.forward_ring_step(*step, out, lse, max_logit))
         return launch.unpadded(out, self.value_size), lse, max_logit
 
     def backward(
@@ -78,6 +73,9 @@ class _Ring:
         dbias = self._zeros(bias) if with_dbias and bias is not None else None
         own_dkv = [x.movedim(self.axis, 0) for x in sums]
         returning: list[tuple[Round[Tensor], AllToAll]] = []
+
+        if self.options.precise:
+            self._first_sweep(given, dq)
 
         def attend_own(queries: Tensor) -> None:
             # Every real query sees its own key, so the halves touch each once, as dsink needs.
@@ -106,6 +104,25 @@ class _Ring:
         dq, dk, dv = (x.to(dtype) for x in launch.unpadded_gradients(self.given, dq, *sums))
         dbias = dq.new_empty(0) if dbias is None or bias is None else dbias.to(bias.dtype)
         return dq, dk, dv, lse.new_empty(0) if dsink is None else dsink, dbias
+
+    def _first_sweep(self, given: tuple[Tensor | None, ...], dq: Tensor) -> None:
+        shape = *dq.shape[:-1], dq.shape[-1] + _core.EXCESS_COLUMNS
+        self.progress += (dq.new_zeros(shape, dtype=self.wide),)
+        self._sweep(lambda step: launch.backward_ring_step(*step, *given, dq, *[None] * 4))
+
+    def _sweep(self, run: Callable[[tuple[Inputs, Options, RingStepRows]], None]) -> None:
+        """Runs the ring steps of all local queries, and sends nothing back."""
+        own = self.schedule.own
+
+        def attend(keys: list[Tensor], ring_steps: list[Tensor]) -> None:
+            for pieces in ring_steps:
+                run(self._ring_step(keys, own, pieces))
+
+        with self.pending:
+            self._circulate(
+                lambda: attend(self.own_keys, [own]),
+                lambda round_, keys: attend(keys, round_.ring_steps),
+            )
 
     def _circulate(
         self, first: Callable[[], None], visit: Callable[[Round[Tensor], list[Tensor]], None]

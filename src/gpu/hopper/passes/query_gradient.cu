@@ -1,5 +1,6 @@
 // dq = scale * dS K, with queries resident. With P = exp(scale * Q K^T - lse):
 // dS = P * (dO V^T - delta).
+#include "gpu/common/precise.cuh"
 #include "gpu/common/statistics.cuh"
 #include "gpu/hopper/pipeline/resident_queries.cuh"
 
@@ -7,6 +8,8 @@ namespace foveal::gpu::hopper {
 namespace {
 
 constexpr bool kWritesStatistics = kTiling.writes_statistics();
+constexpr int kColumns = kTiling.launch_columns();
+using Means = MeanKeys<Accumulator<kColumns>>;
 
 struct Layout {
   FOVEAL_DEVICE constexpr Layout() {}
@@ -68,8 +71,9 @@ FOVEAL_DEVICE void load_residents(const Params& params) {
 /// As in the forward, a ping-pong turn finishes one tile and starts the next, also across items.
 class Math {
  public:
-  FOVEAL_DEVICE Math(const Params& params, int warpgroup)
+  FOVEAL_DEVICE Math(const Params& params, int warpgroup, Means::Aside& aside)
       : params_(params),
+        aside_(aside),
         warpgroup_(warpgroup),
         ping_pong_(warpgroup),
         q_(shared_.q.copy(warpgroup)),
@@ -78,7 +82,7 @@ class Math {
   FOVEAL_DEVICE void run() {
     tiles_ = shared_.queue.await(item_);
     if (tiles_ == 0) return;
-    dq_.clear();
+    clear_gradient();
     open_item();
     advance<false, false>(0);
     while (true) {
@@ -89,10 +93,11 @@ class Math {
       advance<true, true>(0);
     }
     ping_pong_.wait();
-    multiply_add(dq_, ds_, shared_.k.tile(step_ - 1));
+    start_gradient();
     ping_pong_.signal();
+    if constexpr (kPrecise) await<1>(means_.sums);
     await<0>(dq_);
-    store_gradient();
+    store_gradient(excess_);
   }
 
  private:
@@ -124,6 +129,11 @@ class Math {
       FOVEAL_UNROLL
       for (int half = 0; half < 2; ++half) {
         queries_.rows[half] = stored_statistics(params_, queries[half]);
+        if constexpr (kPrecise) {
+          const bool counts = thread_column() == 0 && !carry_of(params_, queries[half]).loads;
+          earlier_excess_[half] = excess_[half];
+          excess_[half] = counts ? -true_sum(params_, queries[half], queries_.rows[half]) : 0.0F;
+        }
       }
       dout_.open(item_);
     }
@@ -152,7 +162,8 @@ class Math {
     Accumulator<kTileRows> dp;
     const Work& work = shared_.queue[item_];
     ping_pong_.wait();
-    if constexpr (kPending) multiply_add(dq_, ds_, shared_.k.tile(step_ - 1));
+    if constexpr (kPending) start_gradient();
+    if constexpr (kPending && kPrecise) await<1>(means_.sums);  // Frees the registers of P.
     q_.multiply(scores, item_, shared_.k.acquire(step_));
     if constexpr (kPending) {  // Frees the registers of dS for dP.
       await<1>(dq_);
@@ -181,27 +192,73 @@ class Math {
     await<0>(dp);
     shared_.v.release(step_);
     dout_.used(item_, tile == tiles_ - 1);
-    options_.differentiate(scores, dp, queries_);
+    options_.differentiate(scores, dp, queries_, excess_);
     ds_.round_from(dp);
+    if constexpr (kPrecise) {
+      p_.round_from(scores);
+      FOVEAL_UNROLL
+      for (int j = 0; j < kTileRows / 4; ++j)
+        excess_[j % 2] = add_pair_to(excess_[j % 2], ds_.x[j]);
+    }
     if constexpr (TileScores::kThroughCap) fetch_next_bias();
     if constexpr (kEndsItem) {
-      store_gradient();
-      dq_.clear();
+      store_gradient(earlier_excess_);
+      clear_gradient();
     }
+    if constexpr (kPrecise) means_.reach(uniform(options_.first_key() - work.band_begin), aside_);
     ++step_;
   }
 
-  FOVEAL_DEVICE void store_gradient() {
+  [[nodiscard]] FOVEAL_DEVICE int first_column() const {
+    return kColumns < kDim ? params_.first_column : 0;
+  }
+
+  FOVEAL_DEVICE void clear_gradient() {
+    dq_.clear();
+    if constexpr (kPrecise) means_.sums.clear();
+  }
+
+  /// Issues the GEMMs of tile step_ - 1. At head size 192, a second launch's last panel is whatever
+  /// follows the tile, which reaches only columns that are not stored.
+  FOVEAL_DEVICE void start_gradient() {
+    const Tile<kTileRows, kColumns> keys{
+        shared_.k.tile(step_ - 1).panel(first_column() / kPanelColumns).offset};
+    if constexpr (kPrecise) multiply_add(means_.sums, p_, keys);
+    multiply_add(dq_, ds_, keys);
+  }
+
+  FOVEAL_DEVICE void store_gradient(const float (&own_excess)[2]) {
+    const Work& work = shared_.queue[item_ - 1];
+    float factor = params_.scale;
+    if constexpr (kPrecise) means_.gather(aside_);
+    if constexpr (kPrecise && kOptions.decoded)
+      factor *= params_.fp8.k.mantissa(work.batch, work.kv_head);
     FOVEAL_UNROLL
     for (int half = 0; half < 2; ++half) {
-      const QueryRow query(params_, shared_.queue[item_ - 1], half);
-      store_result(params_, query, dq_, half, params_.scale, 1.0F, params_.dq, params_.shape.dim);
+      const QueryRow query(params_, work, half);
+      if constexpr (kPrecise) correct(query, half, sum_over_lanes(own_excess[half], 1, 4));
+      store_result(params_, query, dq_, half, factor, 1.0F, params_.dq, params_.shape.dim,
+                   first_column());
     }
     shared_.queue.release(item_ - 1);
   }
 
+  FOVEAL_DEVICE void correct(const QueryRow& query, int half, float excess) {
+    if constexpr (!kOptions.ring) {
+      means_.correct(dq_, half, excess);
+      if (query.real && thread_column() == 0)
+        atomicAdd(&statistics_of(params_, query).delta, excess);  // It waits for no load.
+    } else if (const RowCarry carry = carry_of(params_, query); carry.stores || carry.finishes) {
+      const int first = first_column() + thread_column();
+      means_.correct(dq_, half, excess, query.in<float>(params_.ring_step.corrections),
+                     params_.shape.dim, first_column() / 32 + thread_column() / 2,
+                     [&](int i) { return first + column_step(i); });
+    }
+  }
+
   const Layout shared_{};
   const Params& params_;
+  Means::Aside& aside_;
   const int warpgroup_;
   const PingPong ping_pong_;
   Resident<decltype(Layout::q), kDim, kTiling.score_operand_in_registers> q_;
@@ -212,7 +269,13 @@ class Math {
   int tiles_ = 0;
   QueryPair queries_;
   Operand<kTileRows> ds_;
-  Accumulator<kDim> dq_;
+  Accumulator<kColumns> dq_;
+
+  // For Pass::precise_dq.
+  Operand<kTileRows> p_;
+  Means means_;
+  float excess_[2] = {};     // This thread's part of each row's,
+  float earlier_excess_[2];  // and that of the previous item, until it is stored.
 };
 
 }  // namespace
@@ -223,7 +286,10 @@ extern "C" __global__ __launch_bounds__(kThreads, 1) void foveal_query_gradient(
   run_roles<Layout>([&] { shared.queue.schedule(params); }, [&] { load_residents(params); },
                     [&] { stream_keys<true, Layout>(params, shared.k, params.k); },
                     [&] { stream_keys<false, Layout>(params, shared.v, params.v); },
-                    [&](int warpgroup) { Math(params, warpgroup).run(); });
+                    [&](int warpgroup) {
+                      Means::Aside aside;
+                      Math(params, warpgroup, aside).run();
+                    });
 }
 
 }  // namespace foveal::gpu::hopper

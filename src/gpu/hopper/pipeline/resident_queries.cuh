@@ -41,12 +41,13 @@ FOVEAL_DEVICE RowCarry carry_of(const Params& params, const QueryRow& query) {
 template <int kColumns>
 FOVEAL_DEVICE void store_result(const Params& params, const QueryRow& query,
                                 Accumulator<kColumns>& acc, int half, float factor, float earlier,
-                                const View& result, int columns) {
+                                const View& result, int columns, int first_column = 0) {
   const RowCarry carry = carry_of(params, query);
-  auto* row = query.in<Element>(result);
+  auto* row = query.in<Element>(result) + first_column;
+  columns -= first_column;
   if (kOptions.ring && __any_sync(kAllLanes, carry.loads || carry.stores)) {
     merge_row(acc, half, factor, row, columns, carry, earlier,
-              query.in<float>(params.ring_step.accumulator));
+              query.in<float>(params.ring_step.accumulator) + first_column);
   } else {
     store_row(acc, half, factor, row, columns, carry.finishes);
   }

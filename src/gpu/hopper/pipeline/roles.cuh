@@ -8,6 +8,7 @@ namespace foveal::gpu::hopper {
 constexpr Tiling kTiling{FOVEAL_TILING};
 constexpr Options kOptions{FOVEAL_OPTIONS};
 constexpr Pass kPass = kTiling.pass;
+constexpr bool kPrecise = kPass == Pass::precise_dq;
 constexpr int kDim = kTiling.dim;
 constexpr int kDimV = kTiling.dim_v;
 constexpr int kWarpgroups = kTiling.warpgroups;

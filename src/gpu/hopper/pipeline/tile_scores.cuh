@@ -102,6 +102,8 @@ class TileScores {
     const ListedTile listed =
         kListsTiles ? list_.loaded(tile, kTileRows) : ListedTile::with_edges(work.band_begin);
     list_.load(tile + 1);
+    if constexpr (kPrecise)
+      first_key_ = kListsTiles ? listed.row() : work.tile_begin(tile, kTileRows);
     select(work, tile, step, 0, listed);
   }
 
@@ -199,22 +201,36 @@ class TileScores {
   }
 
   /// Leaves the kept weights in `scores`, and in `dp` the gradient of scale * dot, or of the bias.
-  FOVEAL_DEVICE void differentiate(Scores& scores, Scores& dp, const auto& queries) const {
+  ///
+  /// Pass::precise_dq gets all weights instead, times a softcap's derivative. What that derivative
+  /// takes from a row's dS is added to its `sums`. Decoded keys' mantissa is left to the caller.
+  FOVEAL_DEVICE void differentiate(Scores& scores, Scores& dp, const auto& queries,
+                                   float* sums = nullptr) const {
     scores.each([&](float& x, int half, int i) {
       const bool kept = keeps(half, i);
       const float delta = queries.delta(half, i);
       float& gradient = dp.at(half, i);
       gradient =
           kOptions.dropout ? fmaf(gradient, kept ? params_.gain : 0.0F, -delta) : gradient - delta;
+      const float slope = kThroughCap ? Score::derivative(x) : 1.0F;
       if constexpr (kThroughCap) {
-        gradient *= Score::derivative(x);
+        if constexpr (!kPrecise) gradient *= slope;
         x = mask_.shows(half, i) ? with_terms(x, half, i) : -infinity();
       }
       if (kThroughCap || i >= 4 * kEarlyGroups) x = weight(x, queries.lse2(half, i));
-      gradient *= kOptions.decoded ? x * mantissas_.of_gradient : x;
-      if (!kept) x = 0;
+      if constexpr (kPrecise) {
+        if constexpr (kThroughCap) sums[half] = fmaf(gradient * x, 1 - slope, sums[half]);
+        x *= slope;
+        gradient *= x;
+      } else {
+        gradient *= kOptions.decoded ? x * mantissas_.of_gradient : x;
+        if (!kept) x = 0;
+      }
     });
   }
+
+  /// Of the current tile, in Pass::precise_dq.
+  [[nodiscard]] FOVEAL_DEVICE int first_key() const { return first_key_; }
 
   static constexpr bool kThroughCap = kOptions.softcap && kPass != Pass::dbias;
 
@@ -293,6 +309,7 @@ class TileScores {
   float first_factor_ = 0;
 
   // Of the current tile.
+  int first_key_ = 0;
   TileMask mask_{};
   ColumnValues<u32> words_{};
   ColumnValues<u32> places_{};

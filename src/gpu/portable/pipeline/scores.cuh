@@ -12,6 +12,7 @@ class Step {
  public:
   FOVEAL_DEVICE Step(const Params& params, const Work& work, Cursor cursor, Streamed streamed)
       : mask(params, work, cursor, streamed.row),
+        cursor(cursor),
         params_(params),
         columns_(streamed.terms() + lane_column()) {
     // A fold has at most 8 heads, so a thread's rows share theirs.
@@ -59,25 +60,35 @@ class Step {
   }
 
   /// Leaves the kept weights in `scores`, and in `dp` the gradient of scale * dot, or of the bias.
-  FOVEAL_DEVICE void differentiate(Scores& scores, Scores& dp, const auto& statistics) const {
+  ///
+  /// Pass::precise_dq gets all weights instead, times a softcap's derivative. What that derivative
+  /// takes from a row's dS is added to its `sums`. Decoded keys' mantissa is left to the caller.
+  FOVEAL_DEVICE void differentiate(Scores& scores, Scores& dp, const auto& statistics,
+                                   float* sums = nullptr) const {
     scores.each([&](float& x, int r, int i) {
       const RowStatistics query = statistics(r, i);
       const bool kept = keeps(r, i);
       float gradient = dp.at(r, i);
       gradient = kOptions.dropout ? fmaf(gradient, kept ? params_.gain : 0.0F, -query.delta)
                                   : gradient - query.delta;
+      const float slope = kThroughCap ? Score::derivative(x) : 1.0F;
       if constexpr (kThroughCap) {
-        gradient *= Score::derivative(x);
+        if constexpr (!kPrecise) gradient *= slope;
         const float logit = with_terms(x, r, i);
         x = weight(mask.shows(r, i) ? logit : -infinity(), query);
       }
-      if constexpr (kOptions.decoded) gradient *= mantissas_.of_gradient;
+      if constexpr (kPrecise && kThroughCap) {
+        sums[r] = fmaf(gradient * x, 1 - slope, sums[r]);
+        x *= slope;
+      }
+      if constexpr (kOptions.decoded && !kPrecise) gradient *= mantissas_.of_gradient;
       dp.at(r, i) = gradient * x;
-      if (!kept) x = 0;
+      if (!kept && !kPrecise) x = 0;
     });
   }
 
   const Mask mask;
+  const Cursor cursor;
 
  private:
   static constexpr bool kThroughCap = kOptions.softcap && kPass != Pass::dbias;
@@ -199,7 +210,7 @@ struct Gradients {
   Scores ds;
 
   FOVEAL_DEVICE Gradients(const Step& step, const auto& scores, const auto& values,
-                          Streamed streamed, const auto& statistics) {
+                          Streamed streamed, const auto& statistics, float* sums = nullptr) {
     gemm_add<kOwnDim>(weights, scores, streamed.scores());
     if constexpr (kSlices == 1) step.prepare(weights, statistics);
     gemm_add<kOwnDimV>(ds, values, streamed.values());
@@ -207,7 +218,7 @@ struct Gradients {
       sum_slices(weights, ds);
       step.prepare(weights, statistics);
     }
-    step.differentiate(weights, ds, statistics);
+    step.differentiate(weights, ds, statistics, sums);
   }
 };
 

@@ -10,6 +10,7 @@ constexpr Tiling kTiling{FOVEAL_TILING};
 constexpr Options kOptions{FOVEAL_OPTIONS};
 constexpr Layout kLayout(kTiling, kOptions);
 constexpr Pass kPass = kTiling.pass;
+constexpr bool kPrecise = kPass == Pass::precise_dq;
 constexpr bool kByQueries = queries_resident(kPass);
 constexpr bool kListsTiles = kOptions.mask && kPass != Pass::dbias;
 constexpr int kDim = kTiling.dim;
