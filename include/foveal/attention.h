@@ -69,6 +69,8 @@ struct Problem {
   bool fp8 = false;  ///< Quantise q, k and v to e4m3, unless they are that already.
   /// With e4m3 input, and only then: what its values are multiplied by. float32, of shape [] or one
   /// per head of the operand. dq, dk and dv are the gradients of the scaled values.
+  /// Or all are block scales (MX): float8_e8m0fnu, of the operand's shape with one for each 32
+  /// columns.
   Tensor q_scale{}, k_scale{}, v_scale{};
   /// Results::max_logit is the largest visible scale * dot(q, k), before softcap, bias and ALiBi.
   bool raw_max_logit = false;
@@ -77,7 +79,7 @@ struct Problem {
   /// have k's scale, and their gradient is added to dk.
   std::optional<std::int64_t> value_dim{};
   /// Implies `deterministic`. A document's results keep their bits whatever shares the call, and a
-  /// query's whichever of its document's queries do. Refuses dropout and fp8.
+  /// query's whichever of its document's queries do. Refuses dropout, and fp8 without block scales.
   bool invariant = false;
   /// backward() removes the error that dq and dk get from the rounding of out, which keys and
   /// values with a large common part magnify. It takes longer. forward() ignores it.

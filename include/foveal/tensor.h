@@ -14,7 +14,8 @@ enum class DType : std::uint8_t {
   int32,
   int64,
   float8_e4m3fn,
-  boolean  ///< One byte each.
+  boolean,        ///< One byte each.
+  float8_e8m0fnu  ///< 2^(byte - 127), or NaN for 255.
 };
 
 enum class DeviceKind : std::uint8_t { cpu, cuda, rocm };

@@ -16,6 +16,7 @@ DOCUMENT_ARRAYS = tuple(
     f"{name}_{side}" for name in ("cu_seqlens", "seqlens", "segment_ids") for side in "qk"
 )
 FP8_SCALES = ("q_scale", "k_scale", "v_scale")
+BLOCK_COLUMNS = 32  # Of one MX scale.
 MASK_ARRAYS = ("mask", "mask_query", "mask_key")
 _FP8_FORMS = "True, False, or (q_scale, k_scale, v_scale) for float8_e4m3fn input"
 NO_ALIBI_GRADIENT = (
@@ -121,6 +122,23 @@ def unknown_dtype(name: str, dtype: object) -> ValueError:
     if name == "mask":
         accepted = "bool, with True visible, or spans. Pass an additive mask as bias"
     return ValueError(f"{name} has dtype {dtype}; expected {accepted}")
+
+
+def is_block_scale(scale: object) -> bool:
+    return hasattr(scale, "dtype") and str(scale.dtype).endswith("float8_e8m0fnu")
+
+
+def check_block_scale(name: str, scale: Any, operand: Any) -> None:
+    """For a front end that applies MX scales itself, so that C++ never sees them."""
+    if not str(operand.dtype).endswith("float8_e4m3fn"):
+        raise ValueError(
+            f"fp8 has a {name} for input of dtype {operand.dtype}; expected float8_e4m3fn input"
+        )
+    shape = [*operand.shape[:-1], -(-operand.shape[-1] // BLOCK_COLUMNS)]
+    if [*scale.shape] != shape:
+        raise ValueError(f"{name} has shape {[*scale.shape]}; expected {shape}")
+    if not is_block_scale(scale):
+        raise ValueError(f"{name} has dtype {scale.dtype}; expected float8_e8m0fnu")
 
 
 def not_floating(name: str, dtype: object) -> ValueError:

@@ -12,6 +12,7 @@ class DType(enum.Enum):
     int64 = 5
     float8_e4m3fn = 6
     bool = 7
+    float8_e8m0fnu = 8
 
 class _Framework(Protocol):
     """A tensor that is read through DLPack's C exchange API. BufferError says that it cannot be."""

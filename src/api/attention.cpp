@@ -106,9 +106,17 @@ HeadScales scales_of(const Tensor& scale) {
 }
 
 Fp8 fp8_of(const Problem& problem) {
+  if (api::is_block_scale(problem.q_scale)) return {.on = true, .encoded = true, .blocks = true};
   return {problem.fp8, problem.q.dtype == DType::float8_e4m3fn, scales_of(problem.q_scale),
           scales_of(problem.k_scale),
           scales_of(problem.v.given() ? problem.v_scale : problem.k_scale)};
+}
+
+std::array<BlockScales, 3> block_scales_of(const Problem& problem) {
+  if (!api::is_block_scale(problem.q_scale)) return {};
+  const auto of = [](const Tensor& scale) { return BlockScales{view_of(scale, is_packed(scale))}; };
+  return {of(problem.q_scale), of(problem.k_scale),
+          of(problem.v.given() ? problem.v_scale : problem.k_scale)};
 }
 
 RowMap row_map_of(const Tensor& pieces, i64 stride) {
@@ -165,6 +173,7 @@ Call lower(const Problem& problem, const RingStepRows* ring_step) {
       .invariant = problem.invariant,
       .precise = problem.precise,
       .fp8 = fp8_of(problem),
+      .block_scales = block_scales_of(problem),
       .backend = problem.backend};
 }
 

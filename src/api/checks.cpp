@@ -63,7 +63,8 @@ bool is_empty(const Tensor& tensor) {
 }
 
 std::int64_t element_bytes(DType dtype) {
-  if (dtype == DType::float8_e4m3fn || dtype == DType::boolean) return 1;
+  if (dtype == DType::float8_e4m3fn || dtype == DType::boolean || dtype == DType::float8_e8m0fnu)
+    return 1;
   if (dtype == DType::float16 || dtype == DType::bfloat16) return 2;
   return dtype == DType::float32 || dtype == DType::int32 ? 4 : 8;
 }

@@ -16,8 +16,9 @@ std::ostream& operator<<(std::ostream& stream, const Device& device);
 namespace foveal::api {
 
 /// In the order of DType.
-inline constexpr std::array kDTypeNames{"float16", "bfloat16", "float32",       "float64",
-                                        "int32",   "int64",    "float8_e4m3fn", "bool"};
+inline constexpr std::array kDTypeNames{"float16",       "bfloat16", "float32",
+                                        "float64",       "int32",    "int64",
+                                        "float8_e4m3fn", "bool",     "float8_e8m0fnu"};
 
 inline bool is_integer(DType dtype) { return dtype == DType::int32 || dtype == DType::int64; }
 
@@ -34,6 +35,10 @@ inline Tensor values_of(const Problem& problem) {
   Tensor values = problem.k;
   values.shape[values.rank - 1] = problem.value_dim.value_or(head_size_of(problem.k));
   return values;
+}
+
+inline bool is_block_scale(const Tensor& scale) {
+  return scale.given() && scale.dtype == DType::float8_e8m0fnu;
 }
 
 /// A shape, or strides. Axes past `rank` are zero.

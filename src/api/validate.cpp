@@ -4,6 +4,7 @@
 #include "api/checks.h"
 #include "api/ring_step.h"
 #include "api/visibility.h"
+#include "core/fp8.h"
 #include "core/view.h"
 #include "foveal/attention.h"
 
@@ -35,7 +36,7 @@ void check_queries(const Tensor& q) {
     refuse("q has shape ", shape_of(q), "; expected [batch, tokens, heads, head size], or ",
            "[tokens, heads, head size] for packed input");
   }
-  if (is_integer(q.dtype) || q.dtype == DType::boolean) {
+  if (is_integer(q.dtype) || q.dtype == DType::boolean || q.dtype == DType::float8_e8m0fnu) {
     refuse("q has dtype ", q.dtype, "; expected bfloat16 or float16, or on a CPU also float32 or ",
            "float64");
   }
@@ -151,8 +152,8 @@ void check_one_per_head(const char* name, const Tensor& values, const Tensor& q)
   check_matches(name, values, {1, {heads_of(q)}}, statistics_dtype(q.dtype), q.device);
 }
 
-void check_fp8_scale(const char* name, const Tensor& scale, const Tensor& operand, bool fp8,
-                     bool in_ring) {
+void check_fp8_scale(const char* name, const Tensor& scale, const Tensor& operand,
+                     const Problem& problem, bool in_ring) {
   if (operand.dtype != DType::float8_e4m3fn) {
     if (!scale.given()) return;
     if (in_ring) {
@@ -163,13 +164,18 @@ void check_fp8_scale(const char* name, const Tensor& scale, const Tensor& operan
     refuse("fp8 has a ", name, " for input of dtype ", operand.dtype,
            "; expected float8_e4m3fn input, or no scales");
   }
-  if (!fp8 || !scale.given()) {
+  if (!problem.fp8 || !scale.given()) {
     refuse("q has dtype ", operand.dtype, "; expected fp8 to give q_scale, k_scale and v_scale");
   }
   check_given(name, scale);
+  if (is_block_scale(problem.q_scale)) {
+    Axes blocks = shape_of(operand);
+    blocks.values[operand.rank - 1] = ceil_div<i64>(head_size_of(operand), BlockScales::kColumns);
+    return check_matches(name, scale, blocks, DType::float8_e8m0fnu, operand.device);
+  }
   if (scale.rank > 0 && shape_of(scale) != Axes{1, {heads_of(operand)}}) {
     refuse(name, " has shape ", shape_of(scale), "; expected [], or [", heads_of(operand),
-           "] for one scale per head");
+           "] for one scale per head. Block scales must all be float8_e8m0fnu");
   }
   check_matches(name, scale, shape_of(scale), DType::float32, operand.device);
 }
@@ -179,8 +185,8 @@ void check_invariant(const Problem& problem) {
     refuse("dropout is ", problem.dropout, " with invariant; expected 0, since its mask follows ",
            "the storage rows");
   }
-  if (problem.fp8) {
-    refuse("fp8 is given with invariant; expected only one of the two, since a head's scale spans ",
+  if (problem.fp8 && !is_block_scale(problem.q_scale)) {
+    refuse("fp8 is given with invariant; expected block scales, since a head's scale spans ",
            "documents");
   }
 }
@@ -223,10 +229,10 @@ void validate(const Problem& problem, const RingStepRows* ring_step) {
   if (problem.alibi.given()) check_one_per_head("alibi", problem.alibi, q);
   if (problem.sink.given()) check_one_per_head("sink", problem.sink, q);
   check_dropout(problem);
-  check_fp8_scale("q_scale", problem.q_scale, q, problem.fp8, ring_step != nullptr);
-  check_fp8_scale("k_scale", problem.k_scale, problem.k, problem.fp8, ring_step != nullptr);
+  check_fp8_scale("q_scale", problem.q_scale, q, problem, ring_step != nullptr);
+  check_fp8_scale("k_scale", problem.k_scale, problem.k, problem, ring_step != nullptr);
   if (problem.v.given()) {
-    check_fp8_scale("v_scale", problem.v_scale, problem.v, problem.fp8, ring_step != nullptr);
+    check_fp8_scale("v_scale", problem.v_scale, problem.v, problem, ring_step != nullptr);
   }
   if (problem.invariant) check_invariant(problem);
   check_backend(problem.backend, q.device);

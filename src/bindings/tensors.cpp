@@ -33,7 +33,14 @@ const Exchange& exchange_of(nb::handle tensor) {
 }
 
 DType dtype_from(nb::dlpack::dtype dtype) {
-  enum Code : std::uint8_t { kInt = 0, kFloat = 2, kBfloat = 4, kBool = 6, kE4m3fn = 10 };
+  enum Code : std::uint8_t {
+    kInt = 0,
+    kFloat = 2,
+    kBfloat = 4,
+    kBool = 6,
+    kE4m3fn = 10,
+    kE8m0 = 14
+  };
   const auto is = [&](Code code, std::uint8_t bits) {
     return dtype == nb::dlpack::dtype{code, bits, 1};
   };
@@ -45,6 +52,7 @@ DType dtype_from(nb::dlpack::dtype dtype) {
   if (is(kInt, 64)) return DType::int64;
   if (is(kE4m3fn, 8)) return DType::float8_e4m3fn;
   if (is(kBool, 8)) return DType::boolean;
+  if (is(kE8m0, 8)) return DType::float8_e8m0fnu;
   throw nb::buffer_error("a tensor has a dtype that Foveal does not take");
 }
 

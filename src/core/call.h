@@ -39,6 +39,7 @@ struct Call {
   bool invariant = false;      ///< The order of a row's sums follows from its document alone.
   bool precise = false;        ///< The backward corrects delta and dq by each row's sum of dS.
   Fp8 fp8{};
+  std::array<BlockScales, 3> block_scales{};  ///< Of q, k and v, with Fp8::blocks.
   Backend backend = Backend::automatic;
   bool load_only = false;  ///< A GPU loads the call's kernels, and runs nothing.
 
@@ -47,9 +48,15 @@ struct Call {
 
   [[nodiscard]] std::array<Fp8Operand, 3> fp8_operands() const {
     const RealRows real_keys{keys, ring_step.keys};
-    return {{{q, fp8.q, {queries, ring_step.queries}, shape.q_rows, shape.heads, shape.dim},
-             {k, fp8.k, real_keys, shape.k_rows, shape.kv_heads, shape.dim},
-             {v, fp8.v, real_keys, shape.k_rows, shape.kv_heads, shape.dim_v}}};
+    return {{{q,
+              fp8.q,
+              {queries, ring_step.queries},
+              shape.q_rows,
+              shape.heads,
+              shape.dim,
+              block_scales[0]},
+             {k, fp8.k, real_keys, shape.k_rows, shape.kv_heads, shape.dim, block_scales[1]},
+             {v, fp8.v, real_keys, shape.k_rows, shape.kv_heads, shape.dim_v, block_scales[2]}}};
   }
 };
 

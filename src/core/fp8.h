@@ -29,6 +29,19 @@ struct HeadScales {
   }
 };
 
+/// MX: a power of two for each 32 columns of a row. Value times scale is exact in bf16.
+struct BlockScales {
+  static constexpr int kColumns = 32;
+
+  View codes{};  ///< e8m0.
+
+  [[nodiscard]] FOVEAL_SHARED float at(u32 batch, u32 row, u32 head, u32 column) const {
+    const u32 code =
+        codes.at<const unsigned char>(batch, row, head)[column / kColumns * codes.column_stride];
+    return __builtin_bit_cast(float, code == 255 ? 0x7fffffffU : code << 23);
+  }
+};
+
 struct Fp8 {
   bool on = false;
   bool encoded = false;  ///< q, k and v hold e4m3 already.
@@ -38,6 +51,7 @@ struct Fp8 {
   /// They were e4m3 and are now 16-bit. To stay exact, q and k were scaled by a power of two only:
   /// the kernels apply the mantissas of their scales.
   bool decoded = false;
+  bool blocks = false;  ///< They are encoded with BlockScales, and have no HeadScales.
 };
 
 /// Which of one side's local rows are tokens. Only those count toward a scale.
@@ -76,6 +90,7 @@ struct Fp8Operand {
   int rows = 0;
   int heads = 0;
   int columns = 0;
+  BlockScales blocks{};
 
   /// A copy at `data`, with `pitch` elements for each head of a row.
   [[nodiscard]] FOVEAL_SHARED View dense(void* data, i64 pitch) const {

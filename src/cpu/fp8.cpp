@@ -69,7 +69,12 @@ class HeadCopier {
       for (int i = 0; i < operand_.columns; ++i) {
         row_[i] = e4m3::decode(codes[i * view.column_stride]);
       }
-      copy_.store(place, row_.data(), operand_.scales.at(place.batch, place.head));
+      if (!call_.fp8.blocks)
+        return copy_.store(place, row_.data(), operand_.scales.at(place.batch, place.head));
+      for (int i = 0; i < operand_.columns; ++i) {
+        row_[i] *= operand_.blocks.at(place.batch, place.row, place.head, i);
+      }
+      copy_.store(place, row_.data());
     });
   }
 

@@ -64,7 +64,7 @@ bool holds(const Platform& platform, const Call& call) {
   constexpr int kInEveryFamily = 256;
   if (greater(call.shape.dim, call.shape.dim_v) <= kInEveryFamily) return true;
   Call rounded = call;  // As the backward sees it.
-  rounded.fp8 = {.decoded = call.fp8.encoded};
+  rounded.fp8 = {.decoded = call.fp8.encoded && !call.fp8.blocks};
   return platform.find(Pass::forward, call) != nullptr &&
          platform.find(call.bias.given ? Pass::dbias : Pass::dq, rounded) != nullptr &&
          (!call.precise || platform.find(Pass::precise_dq, rounded) != nullptr);

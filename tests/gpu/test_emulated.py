@@ -71,6 +71,7 @@ ON_AMD = [
     Case("long-keys", dense(1, 20), dense(1, 400), deterministic=True, chunk=300, **SMALL),
     Case("fp8", dense(2, 40), fp8=True, **SMALL),
     Case("e4m3", dense(2, 40), fp8="head", heads=(4, 2), sink=3),
+    Case("mx", PACK, fp8="block", dims=(40, 64), **SMALL),
     Case("d256", dense(1, 40), dims=(256, 256), causal=True, **SMALL),
 ]
 FUSED = Case("fused", dense(1, 70), dense(1, 400), dims=(96, 128), causal=True, **SMALL)

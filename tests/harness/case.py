@@ -4,11 +4,12 @@ import dataclasses
 import itertools
 import math
 import zlib
+from functools import partial
 
 import torch
 
 from harness.bias import Bias, make_bias
-from harness.fp8 import encode
+from harness.fp8 import encode, encode_blocks
 from harness.user_mask import Mask, make_mask
 
 INDEX_ARRAYS = ("cu_seqlens", "seqlens", "segment_ids")
@@ -99,7 +100,7 @@ class Case:
     raw_max_logit: bool = False
     invariant: bool = False
     precise: bool = False
-    fp8: bool | str = False  # "tensor" or "head": e4m3 input, with such scales.
+    fp8: bool | str = False  # "tensor", "head" or "block": e4m3 input, with such scales.
     dlse: bool = False  # Whether a gradient flows through lse.
     gain: float = 1.0  # The standard deviation of q, k and v.
     shift: float = 0.0  # Added to q and taken from k.
@@ -197,7 +198,10 @@ def make_inputs(case, device):
     if case.bias is not None:
         inputs.bias = make_bias(case, inputs.mask, generator, device)
     if isinstance(case.fp8, str):
-        encoded = [encode(x, per_head=case.fp8 == "head") for x in (inputs.q, inputs.k, inputs.v)]
+        form = (
+            encode_blocks if case.fp8 == "block" else partial(encode, per_head=case.fp8 == "head")
+        )
+        encoded = [form(x) for x in (inputs.q, inputs.k, inputs.v)]
         (inputs.q, inputs.k, inputs.v), inputs.fp8 = zip(*encoded, strict=True)
     if case.values_in_keys:
         inputs.v, inputs.fp8 = None, inputs.fp8 and inputs.fp8[:2]

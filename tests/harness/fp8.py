@@ -7,7 +7,7 @@ import torch
 
 from foveal.torch import attention
 
-E4M3 = torch.float8_e4m3fn
+E4M3, E8M0 = torch.float8_e4m3fn, torch.float8_e8m0fnu
 
 
 def _largest(x, padding=None):
@@ -31,6 +31,20 @@ def encode(x, per_head=False):
     if per_head:
         scale = scale * torch.linspace(1, 5, heads, device=x.device)
     return (x.float() / scale[..., None]).to(E4M3), scale
+
+
+def encode_blocks(x):
+    """MX. Scales differ between neighbouring blocks, and padding's are NaN."""
+    largest = torch.stack([block.float().abs().amax(-1) for block in x.split(32, -1)], -1)
+    spare = torch.arange(largest.numel(), device=x.device).view_as(largest) % 5
+    scales = torch.exp2((largest / 448).log2().ceil().clamp(min=-100) + spare).to(E8M0)
+    return (x / _factors(scales, x)).to(E4M3), scales
+
+
+def _factors(scales, x):
+    if scales.dtype is not E8M0:
+        return scales[..., None]
+    return scales.float().repeat_interleave(32, -1)[..., : x.shape[-1]]
 
 
 def on_quantized_values(case, inputs):

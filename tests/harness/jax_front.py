@@ -23,6 +23,8 @@ def to_jax(tree, device="cpu"):
             values = x.view(torch.int16).numpy().view(jnp.bfloat16)
         elif x.dtype is torch.float8_e4m3fn:
             values = x.view(torch.int8).numpy().view(jnp.float8_e4m3fn)
+        elif x.dtype is torch.float8_e8m0fnu:
+            values = x.view(torch.int8).numpy().view(jnp.float8_e8m0fnu)
         else:
             values = x.numpy()
         return jax.device_put(values, jax.local_devices(backend=device)[0])

@@ -43,6 +43,7 @@ def _family(case, fp8=False):
 
 def _families(cases, ring_cases):
     """Without the word "mask"."""
+    cases = [case.but(fp8=False) if case.fp8 == "block" else case for case in cases]
     families = {*map(_family, [*cases, *ring_cases])}
     families |= {f"{_family(case)}-ring" for case in ring_cases}
     # With fp8, the forward has variants of its own, and on e4m3 input so has the backward.

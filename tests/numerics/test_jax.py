@@ -8,7 +8,8 @@ import pytest
 from context_parallel.test_jax import across, jit, make_context
 from foveal.jax import attention
 from harness.case import dense, make_inputs
-from harness.jax_front import arrays_of, differentiate, to_torch
+from harness.jax_front import arrays_of, check, differentiate, to_torch
+from numerics import test_mx
 from numerics.test_precise import SINKS, assert_precise
 
 pytestmark = pytest.mark.jax
@@ -44,3 +45,13 @@ def test_precise_gradients(strategy, device):
         arrays = jax.device_get(arrays)
     results = jit(lambda arrays: differentiate(case, arrays, function))(arrays)
     assert_precise(case, inputs, to_torch(results, device))
+
+
+def test_mx_against_the_reference(device):
+    check(test_mx.CASES[1], device)
+
+
+def test_mx_input_cannot_be_differentiated():
+    codes, scales = jnp.ones((5, 3, 40), jnp.float8_e4m3fn), jnp.ones((5, 3, 2), jnp.float8_e8m0fnu)
+    with pytest.raises(ValueError, match="k has dtype float8_e4m3fn and is differentiated"):
+        jax.vjp(lambda k: attention(codes, k, codes, fp8=(scales,) * 3), codes)

@@ -2,10 +2,10 @@
 
 import pytest
 import torch
-
-from attention.test_fp8 import on
 from benchmarks import numerics as benchmark
 from benchmarks.workloads import Workload
+
+from attention.test_fp8 import on
 from harness.accuracy import assert_accurate
 from harness.bias import Bias
 from harness.case import Case, dense, make_inputs, packed

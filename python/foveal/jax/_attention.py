@@ -30,8 +30,10 @@ from foveal._arguments import (
     Reader,
     Spans,
     Window,
+    is_block_scale,
     not_floating,
 )
+from foveal.jax._block_scales import decoded
 from foveal.jax._context_parallel.attend import (
     attend_across_devices,
     check_across_devices,
@@ -200,8 +202,12 @@ def attention(
         operands["sink"] = _per_head("sink", sink, operands["q"])
     if alibi is not None:
         operands["alibi"] = _fixed_slopes(_per_head("alibi", alibi, operands["q"]))
-    for name, factor in zip(FP8_SCALES, read.fp8_scales(fp8, v is not None), strict=False):
-        operands[name] = _fp8_scale(name, factor, operands[name[0]])
+    scales = dict(zip(FP8_SCALES, read.fp8_scales(fp8, v is not None), strict=False))
+    if any(map(is_block_scale, scales.values())):
+        operands |= {n[0]: decoded(n, operands[n[0]], x) for n, x in scales.items()}
+        options = options._replace(fp8=False)
+    else:
+        operands |= {n: _fp8_scale(n, x, operands[n[0]]) for n, x in scales.items()}
     # A CPU takes all that a GPU does. Lowering, which knows the platform, checks the rest.
     on_any_platform = (
         options._replace(backend=None) if backend in ("hopper", "portable") else options

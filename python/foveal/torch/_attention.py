@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from foveal._arguments import (
-    FP8_SCALES,
     INT64_MAX,
     Align,
     Backend,
@@ -21,6 +20,7 @@ from foveal._arguments import (
 from foveal.torch._context_parallel.attend import attend_across_ranks
 from foveal.torch._context_parallel.context import ContextParallel
 from foveal.torch._context_parallel.traced import attend_traced
+from foveal.torch._fp8 import wants_wider_gradient, with_scales
 from foveal.torch._groups import is_distributed
 from foveal.torch._operator import dispatch, distributed
 from foveal.torch._operator.inputs import Inputs, Results
@@ -170,7 +170,7 @@ def attention(
         fp8: `True` quantises q, k and v to e4m3, which Hopper's forward pass multiplies faster.
             For q, k and v that are `float8_e4m3fn` already, `(q_scale, k_scale, v_scale)`: what
             their values are multiplied by, each a number or one per head. `out` is then bfloat16.
-            With `v=None` there is no `v_scale`.
+            MX scales are `float8_e8m0fnu`, one for each 32 columns of their operand.
         backend: Forces a back end; `None` picks the fastest for q's device.
         cp: Attend across ranks, in place of the three document arguments. q, k, v and the query
             axes of `bias` and `mask` hold this rank's rows.
@@ -218,7 +218,7 @@ def attention(
     drawn = torch.randint(INT64_MAX, (), device=q.device) if draws else None
 
     run = dispatch.attention if cp is None else partial(_with_cp, cp)
-    if options.fp8 and cp is None and any(_wants_wider_gradient(x) for x in (q, k, v)):
+    if options.fp8 and cp is None and any(wants_wider_gradient(x) for x in (q, k, v)):
         run = _uncompiled
     inputs = Inputs(
         q,
@@ -229,9 +229,12 @@ def attention(
         *_read.documents(cu_seqlens, seqlens, segment_ids, _widened),
         None if alibi is None else _per_head("alibi", alibi, q),
         drawn,
-        *(_fp8_scales(fp8, (q, k, v), cp) if options.fp8 else _NO_SCALES),
+        *_NO_SCALES,
         *(_NO_MASK if mask is None else _read.mask(mask)),
     )
+    if options.fp8:
+        scales = _read.fp8_scales(fp8, with_v=v is not None)
+        inputs, options = with_scales(inputs, options, scales, across_ranks=cp is not None)
     out: Tensor
     out, lse, max_logit = run(_read.flag("return_stats", return_stats), inputs, options)
     return (out, Stats(lse, max_logit)) if return_stats else out
@@ -259,38 +262,6 @@ def _with_cp(cp: ContextParallel, with_stats: bool, inputs: Inputs, options: Opt
 def _widened(ids: Tensor) -> Tensor:
     """Unsigned ids may wrap around, which keeps them apart."""
     return ids.to(_OTHER_IDS[ids.dtype]) if ids.dtype in _OTHER_IDS else ids
-
-
-def _wants_wider_gradient(x: Tensor | None) -> bool:
-    if x is None or x.dtype is not torch.float8_e4m3fn or not torch.is_grad_enabled():
-        return False
-    for _ in transforms():  # vmap's wrappers hide that the tensor inside requires a gradient.
-        x = x if x.requires_grad else torch.func.debug_unwrap(x, recurse=False)
-    return x.requires_grad
-
-
-def _fp8_scales(
-    fp8: _Fp8, given: tuple[Tensor | None, ...], cp: ContextParallel | None
-) -> tuple[Tensor | None, ...]:
-    operands = [x for x in given if x is not None]
-    factors = _read.fp8_scales(fp8, with_v=len(operands) == 3)
-    scales = []
-    wrapped = transforms() or any(is_distributed(x) or x.is_nested for x in operands)
-    indirect = cp is not None or wrapped
-    for name, scale, x in zip(FP8_SCALES, factors, operands, strict=False):
-        # Autograd rounds each gradient to its tensor's dtype, unless that is a leaf with another.
-        if _wants_wider_gradient(x) and (indirect or not x.is_leaf or x.grad_dtype is x.dtype):
-            raise ValueError(
-                f"{name[0]} has dtype {x.dtype} and requires a gradient, which that cannot hold; "
-                "expected 16-bit input with fp8=True, or without cp and torch.func, a leaf with a "
-                "wider grad_dtype that is no DTensor or nested tensor"
-            )
-        if not isinstance(scale, Tensor):
-            scale = torch.full((), scale, dtype=torch.float32, device=x.device)
-        if not scale.is_floating_point():
-            raise not_floating(name, scale.dtype)
-        scales.append(scale.detach().float())
-    return *scales, *_NO_SCALES[len(scales) :]
 
 
 def _per_head(name: str, values: Tensor, q: Tensor) -> Tensor:

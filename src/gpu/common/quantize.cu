@@ -22,12 +22,14 @@ FOVEAL_DEVICE void round_slab(const Slab& slab) {
 
 FOVEAL_DEVICE void decode_slab(const Slab& slab) {
   const HeadScales& scales = slab.job.source.scales;
-  const float scale = scales.at(slab.batch, slab.head) /
-                      (slab.job.without_mantissa ? scales.mantissa(slab.batch, slab.head) : 1.0F);
+  const bool by_head = scales.data != nullptr;
+  float scale = by_head ? scales.at(slab.batch, slab.head) : 0.0F;
+  if (slab.job.without_mantissa) scale /= scales.mantissa(slab.batch, slab.head);
   const auto decode = [&](u32 codes) {
     return pack(e4m3::decode(codes) * scale, e4m3::decode(codes >> 8) * scale);
   };
   slab.each<unsigned char, uint2>([&](uint2 x, u32 row, u32 column) {
+    if (!by_head) scale = slab.block_scale(row, column);
     slab.store<Element>(row, column,
                         uint4{decode(x.x), decode(x.x >> 16), decode(x.y), decode(x.y >> 16)});
   });

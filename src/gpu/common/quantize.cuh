@@ -42,6 +42,12 @@ class Slab {
     return real && row < rows ? values : Vector{};
   }
 
+  /// Zero for padding, whose own may be NaN.
+  [[nodiscard]] FOVEAL_DEVICE float block_scale(u32 row, u32 column) const {
+    const float scale = job.source.blocks.at(batch, first_row + row, head, column);
+    return job.real[i64{batch} * job.source.rows + first_row + row] ? scale : 0.0F;
+  }
+
   template <class T, class Vector>
   FOVEAL_DEVICE void store(u32 row, u32 column, Vector values) const {
     *reinterpret_cast<Vector*>(job.target.at<T>(batch, first_row + row, head) + column) = values;

@@ -83,7 +83,7 @@ Options options_of(const Call& call) {
                   .bias = call.bias.given && !call.bias.float32,
                   .bias32 = call.bias.given && call.bias.float32,
                   .ring = call.ring_step.given(),
-                  .fp8 = call.fp8.on,
+                  .fp8 = call.fp8.on && !call.fp8.blocks,
                   .decoded = call.fp8.decoded,
                   .mask = call.user_mask.given()};
   options.raw = call.scores.raw_max_logit && options.changes_logits();

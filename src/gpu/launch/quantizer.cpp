@@ -51,7 +51,7 @@ Quantizer::Quantizer(const Call& call, const Formats& formats, Workspace& worksp
   const bool encoded = call.fp8.encoded;
   params_.batch = call.shape.batch;
   params_.encoded = encoded;
-  call_.fp8.decoded = encoded && formats == kRoundedFormats;
+  call_.fp8.decoded = encoded && formats == kRoundedFormats && !call.fp8.blocks;
   const auto add = [&](int index, View& view, HeadScales& scales) {
     const Fp8Operand source = call.fp8_operands().at(index);
     QuantizeJob& job = params_.jobs[index];
@@ -80,8 +80,9 @@ void Quantizer::launch(const Launcher& launcher, const Helper* encoder) const {
   const i64 marks = i64{shape.batch} * std::max({shape.q_rows, shape.k_rows, shape.heads});
   launcher.launch(kQuantize, "foveal_mark_tokens",
                   {ceil_div<i64>(marks, kQuantizeThreads), kQuantizeThreads}, &params_);
-  launch_slabs(launcher, kQuantize, "foveal_find_largest", params_,
-               [](const QuantizeJob& job) { return job.source.scales.data == nullptr; });
+  launch_slabs(launcher, kQuantize, "foveal_find_largest", params_, [&](const QuantizeJob& job) {
+    return !params_.encoded && job.source.scales.data == nullptr;
+  });
   launch_slabs(launcher, kQuantize, "foveal_round_operands", params_,
                [](const QuantizeJob& job) { return job.format == Format::rounded; });
   if (!call_.fp8.encoded) return;

@@ -49,6 +49,13 @@ def _refuse_second_derivative(*_: Any) -> NoReturn:
     )
 
 
+def differentiated_e4m3(name: str) -> ValueError:
+    return ValueError(
+        f"{name} has dtype float8_e4m3fn and is differentiated, but that cannot hold a gradient; "
+        "expected 16-bit input with fp8=True"
+    )
+
+
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _attend(call: Call, operands: Arrays) -> Arrays:
     return _run(call, operands)
@@ -60,10 +67,7 @@ def _forward(call: Call, primals: dict[str, Any]) -> tuple[Arrays, _Residuals]:
     if encoded and (
         moved := [name for name in "qkv" if name in primals and primals[name].perturbed]
     ):
-        raise ValueError(
-            f"{moved[0]} has dtype float8_e4m3fn and is differentiated, but that cannot hold a "
-            "gradient; expected 16-bit input with fp8=True"
-        )
+        raise differentiated_e4m3(moved[0])
     results = _run(call, operands)
     # Named here, since a policy has to save the very values that the backward pass reads.
     kept = {
