@@ -41,6 +41,18 @@ struct Mask {
   Tensor booleans{};     ///< Broadcasts as the bias does. True is visible.
 };
 
+/// Each query sees only the blocks of keys that its list names. Index n is the keys from
+/// n * key_block on, counted from the first key of the query's document. An index that is negative
+/// or past the document's end names nothing. A list must not name a key twice: a CPU throws, and on
+/// a GPU the results that the query adds to are unspecified. Any values are safe, and any strides
+/// do.
+struct Selection {
+  /// [B, ceil(Sq / query_block), G, K], or packed without B. int32 or int64. G is 1 or Hkv.
+  Tensor indices{};
+  std::int64_t key_block = 1;    ///< A power of two up to 128.
+  std::int64_t query_block = 1;  ///< Likewise. So many consecutive storage rows share a list.
+};
+
 enum class Backend : std::uint8_t { automatic, cpu, hopper, portable };
 
 /// The inputs of one attention call. "Statistics dtype" below is float64 for float64 input and
@@ -84,6 +96,7 @@ struct Problem {
   /// backward() removes the error that dq and dk get from the rounding of out, which keys and
   /// values with a large common part magnify. It takes longer. forward() ignores it.
   bool precise = false;
+  Selection select{};
 };
 
 /// What forward() writes and backward() reads.

@@ -1,6 +1,7 @@
 // The public entry points: check a call, lower it to the canonical form, and hand it to a back end.
 #include "foveal/attention.h"
 
+#include <bit>
 #include <cmath>
 
 #include "api/checks.h"
@@ -98,6 +99,23 @@ UserMask user_mask_of(const Mask& mask, bool packed) {
           .has_booleans = mask.booleans.given()};
 }
 
+KeySelection selection_of(const Selection& select, bool packed) {
+  const Tensor& indices = select.indices;
+  if (!indices.given()) return {};
+  const int lists = packed ? 0 : 1;
+  const int groups = static_cast<int>(indices.shape[lists + 1]);
+  return {.data = indices.data,
+          .batch_stride = packed ? 0 : indices.strides[0],
+          .list_stride = indices.strides[lists],
+          .group_stride = groups > 1 ? indices.strides[lists + 1] : 0,
+          .entry_stride = indices.strides[lists + 2],
+          .groups = groups,
+          .count = static_cast<int>(indices.shape[lists + 2]),
+          .key_shift = std::countr_zero(static_cast<u64>(select.key_block)),
+          .query_shift = std::countr_zero(static_cast<u64>(select.query_block)),
+          .wide = indices.dtype == DType::int64};
+}
+
 const void* data_of(const Tensor& tensor) { return tensor.given() ? tensor.data : nullptr; }
 
 HeadScales scales_of(const Tensor& scale) {
@@ -159,6 +177,7 @@ Call lower(const Problem& problem, const RingStepRows* ring_step) {
       .ring_step = ring_step_of(ring_step),
       .mask = api::mask_of(problem.visibility),
       .user_mask = user_mask_of(problem.mask, packed),
+      .selection = selection_of(problem.select, packed),
       .scale = problem.scale.value_or(1 / std::sqrt(shape.dim)),
       .scores = {.softcap = problem.softcap.value_or(0),
                  .alibi = data_of(problem.alibi),
@@ -195,6 +214,7 @@ void check_input_memory(const Problem& problem) {
   api::check_memory("mask.query", problem.mask.query_spans, Access::read);
   api::check_memory("mask.key", problem.mask.key_spans, Access::read);
   api::check_memory("mask", problem.mask.booleans, Access::read);
+  api::check_memory("select.indices", problem.select.indices, Access::read);
   api::check_per_head("alibi", problem.alibi);
   api::check_per_head("sink", problem.sink);
   api::check_memory("device_seed", problem.device_seed, Access::read);

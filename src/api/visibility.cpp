@@ -1,6 +1,9 @@
 #include "api/visibility.h"
 
+#include <bit>
+
 #include "api/checks.h"
+#include "core/selection.h"
 #include "core/view.h"
 
 namespace foveal::api {
@@ -129,12 +132,42 @@ void check_mask(const Mask& mask, const Tensor& q, const Tensor& k) {
   check_per_pair("mask", mask.booleans, q, k);
 }
 
+void check_block(const char* name, i64 size) {
+  if (size < 1 || size > KeySelection::kMaxBlock || !std::has_single_bit(static_cast<u64>(size))) {
+    refuse(name, " is ", size, "; expected a power of two up to ", KeySelection::kMaxBlock);
+  }
+}
+
+void check_selection(const Selection& select, const Tensor& q, const Tensor& k) {
+  const Tensor& indices = select.indices;
+  if (!indices.given()) {
+    if (select.key_block == 1 && select.query_block == 1) return;
+    refuse("select has a block size but no indices; expected indices beside it");
+  }
+  check_block("select.key_block", select.key_block);
+  check_block("select.query_block", select.query_block);
+  check_index_array("select.indices", indices, q.device);
+  Axes lists = shape_of(q, 2);
+  lists.values[lists.rank - 1] = ceil_div<i64>(rows_of(q), select.query_block);
+  if (indices.rank != q.rank || shape_of(indices, 2) != lists ||
+      (heads_of(indices) != 1 && heads_of(indices) != heads_of(k))) {
+    refuse("select.indices has shape ", shape_of(indices), "; expected ", lists,
+           " and then [G, K]: for each query_block (", select.query_block, ") of q's ", rows_of(q),
+           " rows, G lists of K indices, where G is 1 or k's number of heads, ", heads_of(k));
+  }
+  if (head_size_of(indices) > Shape::kMaxRows) {
+    refuse("select.indices has shape ", shape_of(indices), "; expected at most ", Shape::kMaxRows,
+           " indices in a list");
+  }
+}
+
 }  // namespace
 
 void check_visibility(const Problem& problem, const Tensor& all_queries, const Tensor& all_keys) {
   check_documents(problem, all_queries, all_keys);
   check_rule(problem.visibility);
   check_mask(problem.mask, problem.q, all_keys);
+  check_selection(problem.select, problem.q, problem.k);
 }
 
 }  // namespace foveal::api

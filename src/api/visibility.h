@@ -1,4 +1,4 @@
-// The rules for what decides which keys a query sees: documents, Visibility and the mask.
+// The rules for what decides which keys a query sees: documents, Visibility, mask and selection.
 #pragma once
 
 #include "foveal/attention.h"

@@ -10,6 +10,7 @@
 #include "core/mask.h"
 #include "core/ring_step.h"
 #include "core/scores.h"
+#include "core/selection.h"
 #include "core/user_mask.h"
 #include "core/view.h"
 #include "foveal/attention.h"
@@ -30,6 +31,7 @@ struct Call {
   RingStep ring_step;
   MaskRule mask;
   UserMask user_mask;
+  KeySelection selection{};
   double scale = 1;
   ScoreRule scores;
   Bias bias;

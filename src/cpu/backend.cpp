@@ -1,5 +1,6 @@
 #include "cpu/backend.h"
 
+#include "core/refuse.h"
 #include "cpu/passes.h"
 
 namespace foveal::cpu {
@@ -8,6 +9,7 @@ namespace {
 template <auto pass, class Buffers>
 void run(const Call& call, const Buffers& buffers, const Resources& resources) {
   static const InstructionSet* const fastest = supported_instruction_sets().front();
+  if (call.selection.given()) refuse("select is not supported on a CPU yet");
   Resources rest = resources;
   const Call on_copies = quantized(*fastest, call, rest);
   pass(*fastest, on_copies, buffers, rest);
