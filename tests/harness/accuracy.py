@@ -34,7 +34,8 @@ def _dtype(case, name):
 
 
 def _on_fp8_cores(case, result):
-    return case.fp8 not in (False, "block") and result.is_cuda and kernels.target() == "sm_90a"
+    on_hopper = result.is_cuda and kernels.target() == "sm_90a"
+    return case.fp8 not in (False, "block") and on_hopper and max(case.dims) <= 256
 
 
 def _rounds_weights(case, result):

@@ -70,7 +70,7 @@ def needed(cases, ring_cases=()):
         name
         for name in _core.variants(target())
         if not re.search(r"\dx\d", name)
-        or re.sub("-raw|-mask|-narrow", "", name).partition("-")[2]
+        or re.sub("-raw|-mask|-narrow|-latent", "", name).partition("-")[2]
         in families("-raw" in name, "-mask" in name, name.startswith("precise"))
     ]
 

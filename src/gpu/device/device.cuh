@@ -22,7 +22,8 @@ struct Field {
   int value;
 
   template <class T>
-  FOVEAL_DEVICE constexpr operator T() const {  // NOLINT(google-explicit-constructor)
+  requires(!__is_class(T)) FOVEAL_DEVICE constexpr operator T()
+      const {  // NOLINT(google-explicit-constructor)
     return static_cast<T>(value);
   }
 };

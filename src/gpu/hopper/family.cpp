@@ -67,19 +67,24 @@ u64 piece_limit(const Bias& bias) {
 class HopperVariant final : public Variant {
  public:
   HopperVariant(const Tiling& t, Options given, DType dtype, bool narrow)
-      : threads_(t.threads()), narrow_(narrow) {
+      : threads_(t.threads()), split_(t.split), narrow_(narrow) {
     options = given;
+    options.fp8 = options.fp8 && !t.is_split();  // Those multiply the quantised values in 16 bits.
     // Where keys are resident, only global rows set a ring step's code apart.
     if (!t.queries_resident()) options.ring = options.maps_rows();
-    describe(t, kTarget, dtype, "gpu/hopper/passes/",
+    describe(t, kTarget, dtype, t.is_split() ? "gpu/hopper/split/" : "gpu/hopper/passes/",
              {static_cast<int>(t.pass), t.dim, t.dim_v, t.warpgroups, t.tile_rows, t.score_stages,
               t.value_stages, t.resident_stages, int{t.score_operand_in_registers},
-              int{t.value_operand_in_registers}, t.early_groups, static_cast<int>(t.ping_pong)});
+              int{t.value_operand_in_registers}, t.early_groups, static_cast<int>(t.ping_pong),
+              split_.blocks, split_.held_columns, int{split_.lags}, int{split_.values_in_keys}});
+    if (split_.values_in_keys) program.name += "-latent";
     if (narrow) program.name += "-narrow";
     writes_statistics = t.writes_statistics();
     dq_columns = t.launch_columns();
     // A bias, a slope, a scale or a stream of query words serves a whole tile, of one head.
     folds_heads = !options.reads_rows() && !options.decoded;
+    // A thread has one slope, stream of query words and scale for both of its rows.
+    if (t.is_split() && t.queries_resident() && folds_heads) most_fold_log2 = 6;
     dq_layout.panel_columns = t.dq_columns();
     dq_layout.columns = ceil_div(dim, t.dq_columns()) * t.dq_columns();
     if (options.fp8) formats = {Format::codes, Format::codes, Format::rounded};
@@ -87,6 +92,7 @@ class HopperVariant final : public Variant {
   }
 
   [[nodiscard]] bool suits(const Call& call) const override {
+    if (split_.values_in_keys) return call.values_in_keys;
     return !narrow_ || call.mask.reach() <= kNarrowReach;
   }
 
@@ -114,11 +120,14 @@ class HopperVariant final : public Variant {
     if (pass != Pass::forward) params.dout = map_of(dout, queries, shape.dim_v);
     if (writes_statistics) params.out = map_of(out, queries, shape.dim_v);
     params.bias_piece_limit = piece_limit(call.bias);
-    launcher.launch(program, kernel(), {launcher.usable_sms(), threads_, kSharedBytes}, &params);
+    params.resident = by_queries ? call.q : call.k;
+    const int blocks = launcher.usable_sms() & (split_.blocks == 2 ? ~1 : ~0);
+    launcher.launch(program, kernel(), {blocks, threads_, kSharedBytes}, &params);
   }
 
  private:
   int threads_;
+  Split split_;
   bool narrow_;
 };
 
@@ -127,7 +136,8 @@ Variants variants(const Target&, Options options, DType dtype) {
   const auto add = [&](const std::vector<Tiling>& tilings, bool narrow) {
     for (const Tiling& tiling : tilings) {
       // The forward takes e4m3 operands as they are, and the backward in 16 bits.
-      if (tiling.pass == Pass::forward ? options.decoded : options.fp8) continue;
+      if (tiling.pass == Pass::forward ? options.decoded && !tiling.is_split() : options.fp8)
+        continue;
       all.push_back(std::make_unique<HopperVariant>(tiling, options, dtype, narrow));
     }
   };

@@ -12,6 +12,17 @@ constexpr int kPanelColumns = 64;   ///< 128 bytes, the widest swizzle.
 /// The section of their loop at which math warpgroups take turns, in ping-pong scheduling.
 enum class Section : int { none, gemms, exponentials };
 
+/// Of the kernels in gpu/hopper/split, where one math warpgroup makes P or dS for 64 resident rows,
+/// and two more share the accumulators' columns. All zero for the other kernels.
+struct Split {
+  int blocks = 0;  ///< In a cluster. Each has its own resident rows, and loads part of a tile.
+  int held_columns = 0;  ///< Of the resident Q or K, in registers.
+  /// A tile's weights are used only after the next tile's scores, so that those GEMMs overlap the
+  /// next softmax. That takes one more stage.
+  bool lags = false;
+  bool values_in_keys = false;  ///< V is read from K's first columns.
+};
+
 /// Everything that shapes one kernel. The table of them is in gpu/hopper/tilings.cpp.
 struct Tiling {
   Pass pass;
@@ -28,9 +39,15 @@ struct Tiling {
   /// Only this many groups of 16 columns are exponentiated earlier, while dP's GEMM runs.
   int early_groups;
   Section ping_pong;
+  Split split{};
 
   [[nodiscard]] FOVEAL_SHARED constexpr bool queries_resident() const {
     return gpu::queries_resident(pass);
+  }
+  /// Where keys are resident. With one stage more than Q, their copy can start before Q's stage is
+  /// free. The pass that makes only dv frees that before it reads them.
+  [[nodiscard]] FOVEAL_SHARED constexpr int statistics_stages() const {
+    return score_stages + (pass == Pass::dv ? 2 : 1);
   }
   /// With dO in registers, the dq pass forms rowsum(dout * out) itself.
   [[nodiscard]] FOVEAL_SHARED constexpr bool writes_statistics() const {
@@ -47,10 +64,46 @@ struct Tiling {
     return pass == Pass::precise_dq && dim > 160 ? 2 * kPanelColumns : dim;
   }
   [[nodiscard]] FOVEAL_SHARED constexpr int block_rows() const {
-    return warpgroups * kWarpgroupRows;
+    return greater(warpgroups, split.blocks) * kWarpgroupRows;
   }
   /// The loaders are one more warpgroup.
-  [[nodiscard]] FOVEAL_SHARED constexpr int threads() const { return 128 * (warpgroups + 1); }
+  [[nodiscard]] FOVEAL_SHARED constexpr int threads() const {
+    return 128 * (warpgroups + (is_split() ? 3 : 1));
+  }
+
+  [[nodiscard]] FOVEAL_SHARED constexpr bool is_split() const { return split.blocks > 0; }
+  /// Whether V or dO has tiles of its own in shared memory: resident ones, and streamed ones.
+  [[nodiscard]] FOVEAL_SHARED constexpr bool keeps_values() const {
+    return needs_dp(pass) && (queries_resident() || !split.values_in_keys);
+  }
+  [[nodiscard]] FOVEAL_SHARED constexpr bool streams_values() const {
+    return !queries_resident() || !split.values_in_keys;
+  }
+  /// Whether a summer multiplies the weights with tiles of V or dO, and not of Q or K.
+  [[nodiscard]] FOVEAL_SHARED constexpr bool sums_values(int summer) const {
+    return streams_values() && (!needs_dp(pass) || (pass == Pass::dk_dv && summer == 0));
+  }
+  [[nodiscard]] FOVEAL_SHARED constexpr int summers_of(bool values) const {
+    return int{sums_values(0) == values} + int{sums_values(1) == values};
+  }
+  /// The columns of one of the two summers, in whole panels unless it has all of dv or dk.
+  [[nodiscard]] FOVEAL_SHARED constexpr int summed_columns(int summer) const {
+    if (pass == Pass::dk_dv) return summer == 0 ? dim_v : dim;
+    const int all = needs_dp(pass) ? dim : dim_v;
+    const int first = all / (2 * kPanelColumns) * kPanelColumns;
+    return summer == 0 ? first : all - first;
+  }
+  /// Of two stages of P, dS or both.
+  [[nodiscard]] FOVEAL_SHARED constexpr int weight_columns() const {
+    return (pass == Pass::dk_dv ? 4 : 2) * tile_rows;
+  }
+  /// A block's warpgroups share 512 registers per thread index. Each starts with a quarter.
+  [[nodiscard]] FOVEAL_SHARED constexpr int summer_registers(int summer) const {
+    return greater(summed_columns(summer) / 2 + 32, 128);
+  }
+  [[nodiscard]] FOVEAL_SHARED constexpr int scorer_registers() const {
+    return 512 - 24 - summer_registers(0) - summer_registers(1);
+  }
 };
 
 /// A CUtensorMap over [batch][row][head][column].
@@ -63,6 +116,7 @@ struct Params : PassParams {
   /// Whole 16-byte pieces of the bias may be read below this address. 0 if its keys are not side by
   /// side.
   u64 bias_piece_limit;
+  View resident;  ///< Q or K, for Split::held_columns.
 };
 
 }  // namespace foveal::gpu::hopper

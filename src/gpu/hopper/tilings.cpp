@@ -4,6 +4,8 @@
 #include <array>
 #include <span>
 
+#include "gpu/hopper/split/tilings.h"
+
 namespace foveal::gpu::hopper {
 namespace {
 
@@ -26,8 +28,6 @@ constexpr std::array kTilings{
     Tiling{Pass::dk_dv,    64,  64,  2, 128, 4, 4, 2, kShared, kShared, 2, Section::gemms},
     Tiling{Pass::dk_dv,    128, 128, 2, 80,  4, 3, 1, kShared, kShared, 2, Section::gemms},
     Tiling{Pass::dk_dv,    192, 128, 2, 48,  4, 4, 1, kShared, kShared, 2, Section::gemms},
-    Tiling{Pass::dk,       256, 256, 2, 48,  2, 2, 1, kShared, kShared, 2, Section::gemms},
-    Tiling{Pass::dv,       256, 256, 2, 80,  2, 2, 1, kShared, kShared, 2, Section::gemms},
     Tiling{Pass::dq_dk_dv, 64,  64,  2, 128, 3, 2, 1, kShared, kShared, 4, Section::gemms},
     Tiling{Pass::dq_dk_dv, 128, 128, 2, 64,  3, 3, 1, kShared, kShared, 1, Section::gemms},
 };
@@ -52,7 +52,6 @@ constexpr std::array kRoomyTilings{
     Tiling{Pass::dk_dv,    64,  64,  2, 80,  6, 6, 2, kShared, kShared, 2, Section::none},
     Tiling{Pass::dk_dv,    128, 128, 2, 64,  4, 4, 1, kShared, kShared, 2, Section::gemms},
     Tiling{Pass::dk_dv,    192, 128, 2, 32,  6, 6, 1, kShared, kShared, 1, Section::gemms},
-    Tiling{Pass::dv,       256, 256, 2, 64,  2, 2, 1, kShared, kShared, 2, Section::gemms},
 };
 
 // A 16-bit bias without other options leaves more room than the last table assumes.
@@ -77,8 +76,6 @@ constexpr std::array kBiasTilings{
     Tiling{Pass::dk_dv,    64,  64,  2, 80,  4, 4, 2, kShared, kShared, 2, Section::none},
     Tiling{Pass::dk_dv,    128, 128, 2, 48,  4, 4, 1, kShared, kShared, 2, Section::gemms},
     Tiling{Pass::dk_dv,    192, 128, 2, 32,  5, 5, 1, kShared, kShared, 1, Section::gemms},
-    Tiling{Pass::dk,       256, 256, 2, 32,  2, 2, 1, kShared, kShared, 1, Section::gemms},
-    Tiling{Pass::dv,       256, 256, 2, 48,  2, 2, 1, kShared, kShared, 2, Section::gemms},
     Tiling{Pass::dbias,    64,  64,  2, 96,  3, 2, 0, kShared, kShared, 2, Section::none},
     Tiling{Pass::dbias,    128, 128, 2, 96,  2, 1, 0, kShared, kShared, 2, Section::none},
     Tiling{Pass::dbias,    192, 128, 2, 96,  1, 1, 0, kShared, kShared, 2, Section::none},
@@ -187,7 +184,6 @@ Tiling derived_backward(Tiling t) {
     t.early_groups = 2;
     return t;
   }
-  if (t.pass == Pass::dk || t.pass == Pass::dv) return t;
   const int rows = std::min(with_widest_tiles(t, 2).tile_rows, 64);
   t = with_widest_tiles(t, 3);
   t.tile_rows = std::max(t.tile_rows, rows);
@@ -198,8 +194,8 @@ Tiling derived_backward(Tiling t) {
 std::vector<Tiling> derived(int size) {
   std::vector<Tiling> tilings = trimmed(kTilings, size);
   if (size == 160) {  // dk and dv still fit the registers together.
-    tilings.pop_back();
-    tilings.back().pass = Pass::dk_dv;
+    tilings.push_back(
+        {Pass::dk_dv, size, size, 2, 0, 0, 0, 1, kShared, kShared, 2, Section::gemms});
   }
   for (Tiling& t : tilings) {
     t = t.pass == Pass::forward ? derived_forward(t) : derived_backward(t);
@@ -228,10 +224,15 @@ Tiling precise(Tiling t, Options options) {
 std::vector<Tiling> tilings_for(Options options) {
   const std::span<const Tiling> table = table_for(options);
   std::vector<Tiling> tilings(table.begin(), table.end());
+  const std::vector<Tiling> wide = wide_tilings(options);
+  tilings.insert(tilings.end(), wide.begin(), wide.end());
   if (options.fp8) return tilings;
+  tilings.push_back(split_key_tiling(256, options));
   for (const int size : kOtherSizes) {
     const std::vector<Tiling> more = options.any() ? trimmed(table, size) : derived(size);
     tilings.insert(tilings.end(), more.begin(), more.end());
+    if (std::ranges::count(more, Pass::dk_dv, &Tiling::pass) == 0)
+      tilings.push_back(split_key_tiling(size, options));
   }
   for (const Tiling& tiling : std::vector(tilings)) {
     if (tiling.pass == Pass::dq && tiling.dim <= 256) tilings.push_back(precise(tiling, options));

@@ -30,7 +30,8 @@ struct Variant {
   int blocks_per_sm = 1;
   bool writes_statistics = false;  ///< It forms rowsum(dout * out), so no kernel must before it.
   bool folds_heads = false;        ///< Its streamed tiles of queries can hold several heads.
-  DqAccumulator dq_layout{};       ///< The columns of its accumulator, in the fused pass.
+  int most_fold_log2 = kMaxFoldLog2;
+  DqAccumulator dq_layout{};  ///< The columns of its accumulator, in the fused pass.
   Formats formats = kRoundedFormats;
   Options options{};
   Program program{};

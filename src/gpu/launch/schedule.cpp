@@ -13,8 +13,8 @@ constexpr i64 kSms = 132;
 
 /// The more heads a tile folds, the fewer tokens it spans, and the closer it follows the mask's
 /// edge.
-int fold_log2(int heads) {
-  return std::min(std::countr_zero(static_cast<unsigned>(heads)), kMaxFoldLog2);
+int fold_log2(int heads, const Variant& variant) {
+  return std::min(std::countr_zero(static_cast<unsigned>(heads)), variant.most_fold_log2);
 }
 
 /// How many of the other side's `rows` a row can see, for a document of the mean length. The number
@@ -66,7 +66,7 @@ Launch key_launch(const Call& call, const Variant* variant) {
           heads * bytes_per_head > kMostStreamedBytes)) {
     --heads;
   }
-  return {variant, heads, variant->folds_heads ? fold_log2(heads) : 0};
+  return {variant, heads, variant->folds_heads ? fold_log2(heads, *variant) : 0};
 }
 
 }  // namespace
@@ -82,9 +82,11 @@ WorkList Launch::work_list(const Shape& shape) const {
 }
 
 Launch query_launch(Pass pass, const Call& call, const Platform& platform) {
-  const int fold =
-      call.bias.given || differs_between_heads(call.user_mask) ? 0 : fold_log2(call.shape.group());
-  return {platform.find(pass, call), 1 << fold, fold};
+  const Variant* variant = platform.find(pass, call);
+  const int fold = call.bias.given || differs_between_heads(call.user_mask)
+                       ? 0
+                       : fold_log2(call.shape.group(), *variant);
+  return {variant, 1 << fold, fold};
 }
 
 int planned_break_even(const Call& call, const Variant& fused) {

@@ -15,15 +15,21 @@ constexpr int kStore = 2;
 constexpr int kBlockRows = kTiling.block_rows();
 static_assert(kBlockRows == BiasPlan::kBlockRows && kMathWarps == BiasPlan::kKeySums);
 
+/// Wide operands do not fit shared memory together, so they pass through it a panel at a time.
+constexpr int kScoreColumns = kDim > 256 ? kPanelColumns : kDim;
+constexpr int kValueColumns = kDim > 256 ? kPanelColumns : kDimV;
+constexpr int kScorePieces = kDim / kScoreColumns;
+constexpr int kValuePieces = kDimV / kValueColumns;
+
 struct Layout {
   FOVEAL_DEVICE constexpr Layout() {}
 
   Arena arena;
   WorkQueue queue{arena};
-  TilePipeline<kWarpgroupRows, kDim, kTiling.score_stages, kWarpgroups> q{arena};
-  TilePipeline<kTileRows, kDim, kTiling.score_stages> k{arena};
-  TilePipeline<kWarpgroupRows, kDimV, kTiling.value_stages, kWarpgroups> dout{arena};
-  TilePipeline<kTileRows, kDimV, kTiling.value_stages> v{arena};
+  TilePipeline<kWarpgroupRows, kScoreColumns, kTiling.score_stages, kWarpgroups> q{arena};
+  TilePipeline<kTileRows, kScoreColumns, kTiling.score_stages> k{arena};
+  TilePipeline<kWarpgroupRows, kValueColumns, kTiling.value_stages, kWarpgroups> dout{arena};
+  TilePipeline<kTileRows, kValueColumns, kTiling.value_stages> v{arena};
   OptionBuffers options{arena};
 
   FOVEAL_DEVICE void init() const {
@@ -91,16 +97,25 @@ FOVEAL_DEVICE void stream_operands(const Params& params, const QueryPipeline& qu
                                    const TensorMap& query_map, const KeyPipeline& keys,
                                    const TensorMap& key_map) {
   constexpr Layout shared{};
+  constexpr int kPieces = kLeads ? kScorePieces : kValuePieces;
   u32 step = 0;
   each_item(shared.queue, [&](u32, const Work& work) {
     if (work.tiles != kTerm) return;
     if constexpr (kLeads) shared.options.fill(params, work, step, work.band_begin);
 #pragma unroll 1
-    for (int w = 0; w < kWarpgroups; ++w) {
-      load_queries(queries, query_map, step, w, query_origin(params, work, w));
+    for (int piece = 0; piece < kPieces; ++piece) {
+      const u32 use = step * kPieces + piece;
+      const int column = piece * kPanelColumns;
+#pragma unroll 1
+      for (int w = 0; w < kWarpgroups; ++w) {
+        Origin origin = query_origin(params, work, w);
+        origin.column = column;
+        load_queries(queries, query_map, use, w, origin);
+      }
+      keys.wait_empty(use);
+      keys.fill(use, key_map, {work.batch, work.band_begin, work.kv_head, column}, kTileRows);
     }
-    keys.wait_empty(step);
-    keys.fill(step++, key_map, {work.batch, work.band_begin, work.kv_head}, kTileRows);
+    ++step;
   });
 }
 
@@ -130,6 +145,22 @@ class Math {
   }
 
  private:
+  /// Starts acc = queries * keys^T. Returns the use of the last piece, which it has not released.
+  template <int kPieces>
+  FOVEAL_DEVICE u32 multiply(Accumulator<kTileRows>& acc, const auto& queries,
+                             const auto& keys) const {
+    u32 use = step_ * kPieces;
+    multiply_transposed(acc, queries.acquire(use), keys.acquire(use));
+    FOVEAL_UNROLL
+    for (int piece = 1; piece < kPieces; ++piece, ++use) {
+      multiply_transposed<true>(acc, queries.acquire(use + 1), keys.acquire(use + 1));
+      wait_gemms<1>();
+      queries.release(use);
+      keys.release(use);
+    }
+    return use;
+  }
+
   FOVEAL_DEVICE void add_term(const Work& work) {
     Accumulator<kTileRows> scores;
     Accumulator<kTileRows> dp;
@@ -138,19 +169,20 @@ class Math {
     const QueryPair queries{{stored_statistics(params_, {params_, work, 0}),
                              stored_statistics(params_, {params_, work, 1})}};
     options_.open(work);
-    multiply_transposed(scores, q.acquire(step_), shared_.k.acquire(step_));
-    multiply_transposed(dp, dout.acquire(step_), shared_.v.acquire(step_));
+    const u32 last_scores = multiply<kScorePieces>(scores, q, shared_.k);
+    const u32 last_values = multiply<kValuePieces>(dp, dout, shared_.v);
     await<1>(scores);
-    q.release(step_);
-    shared_.k.release(step_);
+    q.release(last_scores);
+    shared_.k.release(last_scores);
     options_.started(work);
     options_.select(work, 0, step_);
     options_.prepare(scores, queries);
-    shared_.v.hold_back_waits(step_);
+    shared_.v.hold_back_waits(last_values);
 
     await<0>(dp);
-    dout.release(step_);
-    shared_.v.release(step_++);
+    dout.release(last_values);
+    shared_.v.release(last_values);
+    ++step_;
     options_.differentiate(scores, dp, queries);
     options_.zero_hidden(dp);
     sum_.each([&](float& x, int half, int i) { x += dp.at(half, i); });

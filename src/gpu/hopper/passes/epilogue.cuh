@@ -13,13 +13,19 @@ class Epilogue {
   /// `top_dots` counts only with Options::raw.
   FOVEAL_DEVICE void write_statistics(const Work& work, const auto& softmax,
                                       const float* top_dots = nullptr) {
-    const u32 head = QueryRow(params_, work, 0).head;
-    const float sink = params_.sink != nullptr ? __ldg(params_.sink + head) : -infinity();
+    u32 head = QueryRow(params_, work, 0).head;
+    float sink = sink_of(head);
     const float value_scale = kFp8Values ? params_.fp8.v.at(work.batch, work.kv_head) : 1.0F;
     float top = -infinity();
     FOVEAL_UNROLL
     for (int half = 0; half < 2; ++half) {
       const QueryRow query(params_, work, half);
+      if (kTwoHeads && half == 1) {
+        raise_max_logit(work, head, top);
+        head = query.head;
+        sink = sink_of(head);
+        top = -infinity();
+      }
       if (query.real) top = fmaxf(top, kOptions.raw ? top_dots[half] : softmax.top(half));
       // No later atomic_max() replaces a NaN.
       if (query.real && softmax.met_nan(half) && params_.max_logit != nullptr) {
@@ -30,30 +36,37 @@ class Epilogue {
       [[maybe_unused]] const float earlier = carry.loads ? *lse : -infinity();
       const bool merges = kOptions.ring && earlier != -infinity();
       const RowTotals totals = softmax.finish(half, merges ? earlier : sink);
-      earlier_shares_[half] = merges ? totals.sink_share : 0.0F;
-      factors_[half] = kOptions.dropout ? totals.factor * params_.gain : totals.factor;
-      if constexpr (kFp8Values) factors_[half] *= value_scale;
+      factors_.earlier[half] = merges ? totals.sink_share : 0.0F;
+      factors_.own[half] = kOptions.dropout ? totals.factor * params_.gain : totals.factor;
+      if constexpr (kFp8Values) factors_.own[half] *= value_scale;
       const bool changes = query.real && !(kOptions.ring && totals.lse == -infinity());
       if (changes && thread_column() == 0) *lse = totals.lse;
     }
-    if constexpr (kOptions.raw) {
-      top = raw_logit(params_, kOptions, top, work.batch, static_cast<int>(head), work.kv_head);
-    }
-    if (params_.max_logit != nullptr) raise_max_logit(params_.max_logit + head, top);
+    raise_max_logit(work, head, top);
   }
+
+  [[nodiscard]] FOVEAL_DEVICE const RowFactors& factors() const { return factors_; }
 
   /// Must follow write_statistics(), which computes the normalising factors.
   FOVEAL_DEVICE void write_output(const Work& work, Accumulator<kDimV>& acc) const {
-    FOVEAL_UNROLL
-    for (int half = 0; half < 2; ++half) {
-      store_result(params_, QueryRow(params_, work, half), acc, half, factors_[half],
-                   earlier_shares_[half], params_.result, params_.shape.dim_v);
-    }
+    store_queries(params_, work, acc, factors_);
   }
 
  private:
+  /// Only split kernels fold so many heads that a thread's two rows can differ in theirs.
+  static constexpr bool kTwoHeads = kTiling.is_split();
+
+  [[nodiscard]] FOVEAL_DEVICE float sink_of(u32 head) const {
+    return params_.sink != nullptr ? __ldg(params_.sink + head) : -infinity();
+  }
+
   /// A stale value from L1 is still a lower bound, and spares nearly all of the atomics.
-  FOVEAL_DEVICE void raise_max_logit(float* target, float logit) const {
+  FOVEAL_DEVICE void raise_max_logit(const Work& work, u32 head, float logit) const {
+    if constexpr (kOptions.raw) {
+      logit = raw_logit(params_, kOptions, logit, work.batch, static_cast<int>(head), work.kv_head);
+    }
+    if (params_.max_logit == nullptr) return;
+    float* target = params_.max_logit + head;
     if (!__any_sync(kAllLanes, logit > __ldca(target))) return;
     const int lanes_per_token = 4 << params_.fold_log2;
     const float most = max_over_lanes(max_over_lanes(logit, 1, 4), lanes_per_token, 32);
@@ -61,8 +74,7 @@ class Epilogue {
   }
 
   const Params& params_;
-  float factors_[2];
-  float earlier_shares_[2];  // The weight of the out that earlier ring steps left.
+  RowFactors factors_;
 };
 
 }  // namespace foveal::gpu::hopper

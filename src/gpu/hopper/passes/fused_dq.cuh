@@ -6,7 +6,7 @@
 // behind. When either overwrites a stage, two turns later, both have read it.
 #pragma once
 
-#include "gpu/hopper/pipeline/resident_keys.cuh"
+#include "gpu/hopper/passes/key_layout.cuh"
 
 namespace foveal::gpu::hopper {
 

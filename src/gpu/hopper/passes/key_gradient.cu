@@ -1,7 +1,6 @@
 // dv = P^T dO and dk = scale * dS^T Q, with keys resident. Scores are computed transposed, so that
 // P^T and dS^T are produced in the registers from which the tensor cores read them.
 #include "gpu/hopper/passes/fused_dq.cuh"
-#include "gpu/hopper/pipeline/store.cuh"
 
 namespace foveal::gpu::hopper {
 namespace {
@@ -23,7 +22,7 @@ class Math {
       dk_.clear();
       dv_.clear();
       k_.open(item);
-      if constexpr (kMakesDk) v_.open(item);
+      v_.open(item);
       if constexpr (kMakesDq) dq_.open(item);
       advance<false>(item, work, walk);
       while (walk.left() > 0) advance<true>(item, work, walk);
@@ -32,12 +31,11 @@ class Math {
       start_gradients(item);
       ping_pong_.signal();
       if constexpr (kMakesDq) dq_.send();
-      if constexpr (kMakesDv) finish_dv<kMakesDk ? 1 : 0>();
-      if constexpr (kMakesDk) finish_dk<0>();
+      finish_dv<1>();
+      finish_dk<0>();
       if constexpr (kMakesDq) finish_dq(item);
-      if constexpr (kMakesDv)
-        store(dv_, work, params_.dv, params_.shape.dim_v, kOptions.dropout ? params_.gain : 1.0F);
-      if constexpr (kMakesDk) store(dk_, work, params_.dk, params_.shape.dim, params_.scale);
+      store_keys<true>(params_, work, dv_);
+      store_keys<false>(params_, work, dk_);
     });
     if constexpr (kMakesDq) dq_.wait_sent();
   }
@@ -53,19 +51,16 @@ class Math {
     options_.fetch_bias(walk.row(), walk.head());
     ping_pong_.wait();
     if constexpr (kPending) start_gradients(item);
-    if constexpr (kPending && kMakesDv && kMakesDk) finish_dv<1>();
+    if constexpr (kPending) finish_dv<1>();
     k_.multiply(scores, item, shared_.q.acquire(step_));
-    if constexpr (kMakesDk) {
-      if constexpr (kPending) finish_dk<1>();
-      v_.multiply(dp, item, shared_.dout.acquire(step_));
-    }
+    if constexpr (kPending) finish_dk<1>();
+    v_.multiply(dp, item, shared_.dout.acquire(step_));
     ping_pong_.signal();
     if constexpr (!kPending) {
       options_.started(work);
       k_.started(item);
-      if constexpr (kMakesDk) v_.started(item);
+      v_.started(item);
     }
-    if constexpr (kPending && !kMakesDk) finish_dv<1>();
 
     const auto select = [&] {
       options_.select(work, walk.tile(), step_, walk.head(), walk.listed());
@@ -73,10 +68,9 @@ class Math {
     if constexpr (kListsTiles) select();  // It needs the registers that the statistics take.
     TileStatistics queries(shared_.statistics(step_));
     if constexpr (!kListsTiles) select();
-    await<kMakesDk ? 1 : 0>(scores);
+    await<1>(scores);
     if constexpr (!kMakesDq) k_.used(item, walk.left() == 1);
     differentiate(queries, scores, dp, item, walk);
-    if constexpr (!kMakesDk) shared_.q.release(step_);
     if constexpr (kMakesDq) {
       dq_.share(ds_, step_);
       // A fence is slow, so one serves both this tile's dS and the dq that was staged in the turn.
@@ -93,27 +87,21 @@ class Math {
 
   FOVEAL_DEVICE void differentiate(TileStatistics& queries, Scores& scores, Scores& dp, u32 item,
                                    const QueryWalk& walk) {
-    if constexpr (kMakesDk) {
-      options_.prepare(scores, queries);
-      shared_.dout.hold_back_waits(step_);
-      await<0>(dp);
-      v_.used(item, walk.left() == 1);
-      if constexpr (!kMakesDv) shared_.dout.release(step_);
-      options_.differentiate(scores, dp, queries);
-      ds_.round_from(dp);
-    } else {
-      options_.weigh(scores, queries);
-    }
-    if constexpr (kMakesDv) p_.round_from(scores);
+    options_.prepare(scores, queries);
+    shared_.dout.hold_back_waits(step_);
+    await<0>(dp);
+    v_.used(item, walk.left() == 1);
+    options_.differentiate(scores, dp, queries);
+    ds_.round_from(dp);
+    p_.round_from(scores);
   }
 
   /// Issues the gradients' GEMMs for tile step_ - 1. finish_dv() and finish_dk() wait for them.
   FOVEAL_DEVICE void start_gradients(u32 item) {
     Accumulator<kDqColumns> dq;
     if constexpr (kMakesDq) dq_.start(dq, item, step_ - 1);
-    if constexpr (!kMakesDk) shared_.dout.wait_full(step_ - 1);
-    if constexpr (kMakesDv) multiply_add(dv_, p_, shared_.dout.tile(step_ - 1));
-    if constexpr (kMakesDk) multiply_add(dk_, ds_, shared_.q.tile(step_ - 1));
+    multiply_add(dv_, p_, shared_.dout.tile(step_ - 1));
+    multiply_add(dk_, ds_, shared_.q.tile(step_ - 1));
     if constexpr (kMakesDq) {
       dq_.wait_sent();
       await<2>(dq);
@@ -148,24 +136,6 @@ class Math {
     dq_.close(item);
   }
 
-  template <int kColumns>
-  FOVEAL_DEVICE void store(Accumulator<kColumns>& acc, const Work& work, const View& view,
-                           int columns, float factor) const {
-    FOVEAL_UNROLL
-    for (int half = 0; half < 2; ++half) {
-      const int index = thread_row(half);
-      const u32 row = work.row + index;
-      const bool real = index < work.rows;
-      if (params_.add_key_gradients) {
-        add_row(acc, half, factor, view.at<float>(work.batch, row, work.key_accumulator), columns,
-                real);
-      } else {
-        store_row(acc, half, factor, view.at<Element>(work.batch, row, work.kv_head), columns,
-                  real);
-      }
-    }
-  }
-
   const Layout shared_{};
   const Params& params_;
   const PingPong ping_pong_;
@@ -186,8 +156,8 @@ extern "C" __global__ __launch_bounds__(kThreads, 1) void foveal_key_gradient(
     const __grid_constant__ Params params) {
   constexpr Layout shared{};
   run_roles<Layout>([&] { shared.queue.schedule(params); }, [&] { load_residents(params); },
-                    [&] { stream_queries<true>(params, shared.q, params.q); },
-                    [&] { stream_queries<false>(params, shared.dout, params.dout); },
+                    [&] { stream_queries<true, Layout>(params, shared.q, params.q); },
+                    [&] { stream_queries<false, Layout>(params, shared.dout, params.dout); },
                     [&](int warpgroup) { Math(params, warpgroup).run(); });
 }
 

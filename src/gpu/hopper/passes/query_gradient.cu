@@ -234,12 +234,9 @@ class Math {
     if constexpr (kPrecise && kOptions.decoded)
       factor *= params_.fp8.k.mantissa(work.batch, work.kv_head);
     FOVEAL_UNROLL
-    for (int half = 0; half < 2; ++half) {
-      const QueryRow query(params_, work, half);
-      if constexpr (kPrecise) correct(query, half, sum_over_lanes(own_excess[half], 1, 4));
-      store_result(params_, query, dq_, half, factor, 1.0F, params_.dq, params_.shape.dim,
-                   first_column());
-    }
+    for (int half = 0; half < 2 && kPrecise; ++half)
+      correct({params_, work, half}, half, sum_over_lanes(own_excess[half], 1, 4));
+    store_queries(params_, work, dq_, {{factor, factor}, {1, 1}}, first_column());
     shared_.queue.release(item_ - 1);
   }
 

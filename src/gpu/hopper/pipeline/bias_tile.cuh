@@ -28,7 +28,7 @@ class BiasTile {
       : params_(params), buffer_(buffers + (warp_index() - 4) * kQueries * kPitch) {}
 
   FOVEAL_DEVICE void open(const Work& work) {
-    const u32 resident = work.row + (threadIdx.x / 32 - 4) * 16;
+    const u32 resident = work.row + warp_first_row();
     const u32 query = (kByQueries ? resident : 0) + lane_query();
     const u32 head = kByQueries ? work.head : 0;
     origin_ = reinterpret_cast<u64>(params_.bias.data) +

@@ -180,8 +180,6 @@ class ListReader {
     return list_.at(tile, rows, uniform(static_cast<int>(word_)));
   }
 
-  [[nodiscard]] FOVEAL_DEVICE const TileList& list() const { return list_; }
-
  private:
   /// The same in all lanes, and known to be, so that it can stay in uniform registers.
   FOVEAL_DEVICE static TileList list_of_warp(const Params& params, const Work& work) {

@@ -1,15 +1,11 @@
-// Shared memory and loaders of the passes with resident keys.
+// What the passes with resident keys share: their walk over the queries, loaders and epilogue.
 #pragma once
 
+#include "gpu/hopper/pipeline/store.cuh"
 #include "gpu/hopper/pipeline/tile_pipeline.cuh"
 #include "gpu/hopper/pipeline/tile_scores.cuh"
 
 namespace foveal::gpu::hopper {
-
-constexpr bool kMakesDq = kPass == Pass::dq_dk_dv;
-constexpr bool kMakesDk = kPass != Pass::dv;
-constexpr bool kMakesDv = kPass != Pass::dk;
-constexpr int kDqColumns = kMakesDq ? kTiling.dq_columns() : kPanelColumns;
 
 /// lse and delta of a streamed tile's queries. While wgmma runs, a load from shared memory takes
 /// hundreds of cycles, so the first groups of columns are loaded into registers ahead of their use.
@@ -43,53 +39,13 @@ class TileStatistics {
   static constexpr bool kEarly = !TileScores::kThroughCap;
   static constexpr int kFirst = kEarly ? lesser(kEarlyGroups, 2) : 0;
   static constexpr int kLse2 =
-      kEarly && kMakesDk && kEarlyGroups <= 2 ? lesser(kFirst + 1, kGroups) : kFirst;
-  static constexpr int kDelta = kEarly && kMakesDk ? 2 : 0;
+      kEarly && needs_dp(kPass) && kEarlyGroups <= 2 ? lesser(kFirst + 1, kGroups) : kFirst;
+  static constexpr int kDelta = kEarly && needs_dp(kPass) ? 2 : 0;
 
   Values lse2_;
   Values delta_;
   Values::Four early_lse2_[kGroups];
   Values::Four early_delta_[kGroups];
-};
-
-struct Layout {
-  using DsTile = Tile<kWarpgroupRows, kTileRows>;
-  /// One stage more than `q`, so that their copy can start before Q's stage is free.
-  static constexpr int kStatisticsStages = kTiling.score_stages + 1;
-  static constexpr int kDsStages = 2;
-  static constexpr int kDqStageBytes = 16 * kDqColumns * 4;
-
-  FOVEAL_DEVICE constexpr Layout() {}
-
-  Arena arena;
-  WorkQueue queue{arena};
-  TilePipeline<kWarpgroupRows, kDim, kTiling.resident_stages, kWarpgroups, kDqColumns> k{arena};
-  TilePipeline<kWarpgroupRows, kDimV, kTiling.resident_stages, kWarpgroups> v{arena, kMakesDk};
-  TilePipeline<kTileRows, kDim, kTiling.score_stages> q{arena};
-  TilePipeline<kTileRows, kDimV, kTiling.value_stages> dout{arena};
-  /// The barriers of `q` guard these too.
-  u32 statistics_stages = arena.take(kStatisticsStages * TileStatistics::kBytes);
-  OptionBuffers options{arena};
-
-  // For the fused pass. Each math warp owns one dq stage.
-  u32 ds_tiles = arena.take_tiles(kMakesDq ? kDsStages * kWarpgroups * DsTile::kBytes : 0);
-  u32 dq_stages = arena.take_tiles(kMakesDq ? kMathWarps * kDqStageBytes : 0);
-
-  FOVEAL_DEVICE void init() const {
-    queue.init();
-    k.init(kMakesDq ? 8 : 4);
-    v.init(4);
-    q.init(kMathWarps, 1 + 32);
-    dout.init(kMathWarps);
-  }
-
-  [[nodiscard]] FOVEAL_DEVICE u32 statistics(u32 step) const {
-    return statistics_stages + step % kStatisticsStages * TileStatistics::kBytes;
-  }
-
-  [[nodiscard]] FOVEAL_DEVICE DsTile ds_tile(u32 step, int warpgroup) const {
-    return {ds_tiles + (step % kDsStages * kWarpgroups + warpgroup) * DsTile::kBytes};
-  }
 };
 
 /// Where a streamed tile's rows lie in the statistics and in the dq accumulator.
@@ -122,10 +78,8 @@ class QueryWalk {
   [[nodiscard]] FOVEAL_DEVICE ListedTile listed() const {
     return kListsTiles ? list_.loaded(tile_, tokens()) : ListedTile{};
   }
-  [[nodiscard]] FOVEAL_DEVICE int row(int ahead = 0) const {
-    const int tile = tile_ + ahead * direction_;
-    if constexpr (!kListsTiles) return begin_ + tile * tokens();
-    return (ahead == 0 ? listed() : list_.list().at(clamped(tile, 0, tiles_ - 1), tokens())).row();
+  [[nodiscard]] FOVEAL_DEVICE int row() const {
+    return kListsTiles ? listed().row() : begin_ + tile_ * tokens();
   }
 
   [[nodiscard]] FOVEAL_DEVICE QueryTile place() const {
@@ -157,29 +111,26 @@ class QueryWalk {
   int head_;
 };
 
-FOVEAL_DEVICE void load_residents(const Params& params) {
-  constexpr Layout shared{};
-  each_item(shared.queue, [&](u32 item, const Work& work) {
-    const auto origin = [&](int w) {
-      return Origin{work.batch, work.row + w * kWarpgroupRows, work.kv_head};
-    };
-    const auto load = [&](const auto& pipe, const TensorMap& map, int w) {
-      // Padding in a resident key reaches other rows only through dq.
-      const int real_rows = kMakesDq ? work.resident_padding - origin(w).row : kWarpgroupRows;
-      pipe.copy(w).wait_empty(item);
-      pipe.copy(w).fill(item, map, origin(w), real_rows);
-    };
-#pragma unroll 1
-    for (int w = 0; w < kWarpgroups && kTiling.resident_stages == 1; ++w) {
-      shared.k.prefetch(params.k, origin(w));
-      if constexpr (kMakesDk) shared.v.prefetch(params.v, origin(w));
+/// Writes the thread's rows of dv if kOfValues, or else of dk, from column `first` on.
+template <bool kOfValues, int kColumns>
+FOVEAL_DEVICE void store_keys(const Params& params, const Work& work, Accumulator<kColumns>& acc,
+                              int first = 0) {
+  const View& view = kOfValues ? params.dv : params.dk;
+  const int columns = (kOfValues ? params.shape.dim_v : params.shape.dim) - first;
+  const float factor = !kOfValues ? params.scale : kOptions.dropout ? params.gain : 1.0F;
+  FOVEAL_UNROLL
+  for (int half = 0; half < 2; ++half) {
+    const int index = thread_row(half);
+    const u32 row = work.row + index;
+    const bool real = index < work.rows;
+    if (params.add_key_gradients) {
+      add_row(acc, half, factor, view.at<float>(work.batch, row, work.key_accumulator) + first,
+              columns, real);
+    } else {
+      store_row(acc, half, factor, view.at<Element>(work.batch, row, work.kv_head) + first, columns,
+                real);
     }
-#pragma unroll 1
-    for (int w = 0; w < kWarpgroups; ++w) {
-      if constexpr (kMakesDk) load(shared.v, params.v, w);
-      load(shared.k, params.k, w);
-    }
-  });
+  }
 }
 
 /// Rows past the end become zeros.
@@ -206,7 +157,7 @@ FOVEAL_DEVICE void arrive_with_statistics(Barrier full) {
 
 /// A loader warp's main loop. Q's loader (kLeads) also loads the statistics, and reports its
 /// progress to the scheduler warp.
-template <bool kLeads, class Pipeline>
+template <bool kLeads, class Layout, class Pipeline>
 FOVEAL_DEVICE void stream_queries(const Params& params, const Pipeline& pipe,
                                   const TensorMap& map) {
   constexpr Layout shared{};
@@ -221,9 +172,6 @@ FOVEAL_DEVICE void stream_queries(const Params& params, const Pipeline& pipe,
                             << params.fold_log2;
       if constexpr (kLeads) load_statistics(params, walk.place(), shared.statistics(step));
       if constexpr (kLeads) shared.options.fill(params, work, step, walk.row(), walk.head());
-      if constexpr (kPass == Pass::dk) {  // Its two stages leave no time for a miss in L2.
-        if (walk.left() > 3) pipe.prefetch(map, {work.batch, walk.row(3), walk.head()});
-      }
       pipe.wait_empty(step);
       pipe.fill(step, map, {work.batch, walk.row(), walk.head()}, real_rows);
       if constexpr (kLeads) arrive_with_statistics(pipe.full(step));

@@ -36,20 +36,29 @@ FOVEAL_DEVICE RowCarry carry_of(const Params& params, const QueryRow& query) {
                     : RowCarry{};
 }
 
-/// Writes a query's row of out or dq: `factor` times this call's accumulator, plus `earlier` times
-/// the one carried from earlier ring steps.
+/// For a thread's two rows of out or dq.
+struct alignas(16) RowFactors {
+  float own[2];      ///< Of this call's accumulator,
+  float earlier[2];  ///< and of the one carried from earlier ring steps.
+};
+
+/// Writes the thread's rows of out or dq, from column `first` on.
 template <int kColumns>
-FOVEAL_DEVICE void store_result(const Params& params, const QueryRow& query,
-                                Accumulator<kColumns>& acc, int half, float factor, float earlier,
-                                const View& result, int columns, int first_column = 0) {
-  const RowCarry carry = carry_of(params, query);
-  auto* row = query.in<Element>(result) + first_column;
-  columns -= first_column;
-  if (kOptions.ring && __any_sync(kAllLanes, carry.loads || carry.stores)) {
-    merge_row(acc, half, factor, row, columns, carry, earlier,
-              query.in<float>(params.ring_step.accumulator) + first_column);
-  } else {
-    store_row(acc, half, factor, row, columns, carry.finishes);
+FOVEAL_DEVICE void store_queries(const Params& params, const Work& work, Accumulator<kColumns>& acc,
+                                 const RowFactors& factors, int first = 0) {
+  constexpr bool kOut = kPass == Pass::forward;
+  const int columns = (kOut ? params.shape.dim_v : params.shape.dim) - first;
+  FOVEAL_UNROLL
+  for (int half = 0; half < 2; ++half) {
+    const QueryRow query(params, work, half);
+    const RowCarry carry = carry_of(params, query);
+    auto* row = query.in<Element>(kOut ? params.result : params.dq) + first;
+    if (kOptions.ring && __any_sync(kAllLanes, carry.loads || carry.stores)) {
+      merge_row(acc, half, factors.own[half], row, columns, carry, factors.earlier[half],
+                query.in<float>(params.ring_step.accumulator) + first);
+    } else {
+      store_row(acc, half, factors.own[half], row, columns, carry.finishes);
+    }
   }
 }
 

@@ -9,6 +9,8 @@ constexpr Tiling kTiling{FOVEAL_TILING};
 constexpr Options kOptions{FOVEAL_OPTIONS};
 constexpr Pass kPass = kTiling.pass;
 constexpr bool kPrecise = kPass == Pass::precise_dq;
+constexpr Split kSplit = kTiling.split;
+constexpr bool kPaired = kSplit.blocks == 2;
 constexpr int kDim = kTiling.dim;
 constexpr int kDimV = kTiling.dim_v;
 constexpr int kWarpgroups = kTiling.warpgroups;
@@ -23,6 +25,14 @@ constexpr int kKeyColumns = kOptions.fp8 ? kDim / 2 : kDim;  ///< Of 16 bits, in
 constexpr int kLoaderRegisters = kWarpgroups == 3 ? 32 : 24;
 constexpr int kMathRegisters = kWarpgroups == 3 ? 160 : 240;
 
+template <int kRegisters>
+FOVEAL_DEVICE void raise_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+/// Which block of a pair this is.
+FOVEAL_DEVICE int pair_rank() { return kPaired ? static_cast<int>(blockIdx.x % 2) : 0; }
+
 FOVEAL_DEVICE int warp_index() { return uniform(static_cast<int>(threadIdx.x / 32)); }
 
 /// A kernel's body. Warpgroup 0 holds the producers: the scheduler warp, and three loader warps for
@@ -36,7 +46,11 @@ FOVEAL_DEVICE void run_roles(auto schedule, auto load_residents, auto stream_sco
     fence_async_proxy();
   }
   wait_for_earlier_kernels();
-  __syncthreads();
+  if constexpr (kPaired) {
+    asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+  } else {
+    __syncthreads();
+  }
   const int warp = warp_index();
   if (warp < 4) {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kLoaderRegisters));
@@ -51,7 +65,7 @@ FOVEAL_DEVICE void run_roles(auto schedule, auto load_residents, auto stream_sco
         return stream_values();
     }
   } else {
-    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kMathRegisters));
+    if constexpr (!kTiling.is_split()) raise_registers<kMathRegisters>();
     math(warp / 4 - 1);
   }
 }

@@ -1,4 +1,4 @@
-// From accumulators straight to global memory, row by row, so that any rows can be left out.
+// Between registers and global memory, row by row, so that any rows can be left out.
 #pragma once
 
 #include "gpu/hopper/pipeline/tile.cuh"
@@ -11,6 +11,34 @@ FOVEAL_DEVICE void swap_lanes(u32& low, u32& high, int distance) {
   const u32 received = __shfl_xor_sync(kAllLanes, upper ? low : high, distance);
   low = upper ? received : low;
   high = upper ? high : received;
+}
+
+/// Between the four lanes of a row: from a pair of every eight columns each, to eight columns side
+/// by side, or back.
+FOVEAL_DEVICE void transpose_pairs(u32& x0, u32& x1, u32& x2, u32& x3) {
+  swap_lanes(x0, x1, 1);
+  swap_lanes(x2, x3, 1);
+  swap_lanes(x0, x2, 2);
+  swap_lanes(x1, x3, 2);
+}
+
+/// Reads the first `columns[half]` of the thread's two rows. The rest become zeros.
+template <int kColumns>
+FOVEAL_DEVICE void load_rows(Operand<kColumns>& operand, const Element* const (&rows)[2],
+                             const int (&columns)[2]) {
+  const auto each_piece = [&](auto visit) {
+    FOVEAL_UNROLL
+    for (int i = 0; i < kColumns / 16; ++i) visit(i / 2 * 32, i % 2, &operand.x[i / 2 * 8 + i % 2]);
+  };
+  each_piece([&](int column, int half, u32* x) {
+    column += 4 * thread_column();
+    const auto* piece = reinterpret_cast<const uint4*>(rows[half] + column);
+    const uint4 pairs = column < columns[half] ? __ldcg(piece) : uint4{};
+    x[0] = pairs.x, x[2] = pairs.y, x[4] = pairs.z, x[6] = pairs.w;
+  });
+  operand.pin();
+  each_piece([](int, int, u32* x) { transpose_pairs(x[0], x[2], x[4], x[6]); });
+  operand.pin();
 }
 
 /// Writes the first `columns` of one of the thread's rows, times `factor`, if `wanted`. The four
@@ -28,10 +56,7 @@ FOVEAL_DEVICE void store_row(Accumulator<kColumns>& acc, int half, float factor,
       const int i = column / 4 + 2 * j;
       x[j] = 4 * i < kColumns ? pack(acc.at(half, i) * factor, acc.at(half, i + 1) * factor) : 0;
     }
-    swap_lanes(x[0], x[1], 1);
-    swap_lanes(x[2], x[3], 1);
-    swap_lanes(x[0], x[2], 2);
-    swap_lanes(x[1], x[3], 2);
+    transpose_pairs(x[0], x[1], x[2], x[3]);
     store_if(column < limit, row + first + column, {x[0], x[1], x[2], x[3]});
   }
 }
@@ -40,9 +65,8 @@ FOVEAL_DEVICE void store_row(Accumulator<kColumns>& acc, int half, float factor,
 template <int kColumns>
 FOVEAL_DEVICE void merge_row(Accumulator<kColumns>& acc, int half, float factor, Element* row,
                              int columns, RowCarry carry, float earlier, float* carried) {
-  constexpr int kPiece = kColumns % 64 == 0   ? 64
-                         : kColumns % 32 == 0 ? 32
-                                              : 16;  // As many loads as there are registers for.
+  // As many loads as there are registers for.
+  constexpr int kPiece = lesser(kColumns & -kColumns, kTiling.is_split() ? 32 : 64);
   auto* pairs = reinterpret_cast<float2*>(carried + thread_column());
   FOVEAL_UNROLL
   for (int first = 0; first < kColumns; first += kPiece) {

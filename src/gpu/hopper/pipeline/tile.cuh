@@ -6,10 +6,15 @@
 
 namespace foveal::gpu::hopper {
 
-/// In registers, a math thread holds rows thread_row(0) and thread_row(1) of the block's resident
-/// ones, and of every eight columns the two from thread_column(). Math warps start at warp 4.
+/// The first of a math warp's 16 rows, among the item's resident ones. Math warps start at warp 4.
+FOVEAL_DEVICE u32 warp_first_row() {
+  return (kTiling.is_split() ? threadIdx.x / 32 % 4 + 4 * pair_rank() : threadIdx.x / 32 - 4) * 16;
+}
+
+/// In registers, a math thread holds rows thread_row(0) and thread_row(1), and of every eight
+/// columns the two from thread_column().
 FOVEAL_DEVICE int thread_row(int half) {
-  return static_cast<int>((threadIdx.x / 32 - 4) * 16 + threadIdx.x % 32 / 4) + 8 * half;
+  return static_cast<int>(warp_first_row() + threadIdx.x % 32 / 4) + 8 * half;
 }
 FOVEAL_DEVICE int thread_column() { return static_cast<int>(threadIdx.x % 4 * 2); }
 
@@ -145,12 +150,12 @@ FOVEAL_DEVICE void add_step(Accumulator<kRows>& acc, Left a, u64 b) {
 
 // Each GEMM below is one group for wait_gemms().
 
-/// Starts acc = a * b^T. `a` is a Tile or an Operand.
-template <int kRows, int kColumns, class Left>
+/// Starts acc = a * b^T, or adds that if kAdd. `a` is a Tile or an Operand.
+template <bool kAdd = false, int kRows, int kColumns, class Left>
 FOVEAL_DEVICE void multiply_transposed(Accumulator<kRows>& acc, const Left& a,
                                        Tile<kRows, kColumns> b) {
   begin_gemm();
-  add_step<false>(acc, a.columns(0), b.columns(0));
+  add_step<kAdd>(acc, a.columns(0), b.columns(0));
   FOVEAL_UNROLL
   for (int step = 1; step < kColumns / 16; ++step)
     add_step<true>(acc, a.columns(step), b.columns(step));

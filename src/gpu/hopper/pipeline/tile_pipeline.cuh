@@ -10,6 +10,7 @@ struct Origin {
   int batch;
   int row;
   int head;
+  int column = 0;
 };
 
 /// Starts the copy of the box at these coordinates, innermost first, to `offset`.
@@ -19,6 +20,16 @@ FOVEAL_DEVICE void copy_box(u32 offset, const TensorMap& map, int x, int y, int 
       "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
       " [%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(shared_address(offset)),
       "l"(&map), "r"(x), "r"(y), "r"(z), "r"(w), "r"(shared_address(landed.offset))
+      : "memory");
+}
+
+/// The same, to both blocks of a pair.
+FOVEAL_DEVICE void multicast_box(u32 offset, const TensorMap& map, int x, int y, int z, int w,
+                                 Barrier landed) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      ".multicast::cluster [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(shared_address(offset)),
+      "l"(&map), "r"(x), "r"(y), "r"(z), "r"(w), "r"(shared_address(landed.offset)), "h"(short{3})
       : "memory");
 }
 
@@ -44,6 +55,7 @@ class TilePipeline : public PipelineBarriers<kStages> {
     for (int index = 0; index < kCopies; ++index) {
       copy(index).PipelineBarriers<kStages>::init(writer_arrivals, reader_warps);
       copy(index).landed().init(1);
+      if constexpr (kPaired) copy(index).both_ready().init(2);
     }
   }
 
@@ -57,17 +69,21 @@ class TilePipeline : public PipelineBarriers<kStages> {
   }
 
   /// Called by the pipeline's loader warp after wait_empty(use). Rows from `real_rows` on are
-  /// zeroed before the readers get the tile, because padding may hold NaN.
+  /// zeroed before the readers get the tile, because padding may hold NaN. Both blocks of a
+  /// pair want a streamed tile, so each loads half of its panels for both.
+  template <bool kMulticast = kPaired>
   FOVEAL_DEVICE void fill(u32 use, const TensorMap& map, Origin origin, int real_rows) const {
     const bool has_padding = real_rows < kRows;
     const Barrier barrier = has_padding ? landed() : this->full(use);
     __syncwarp();
-    if (elected()) {
+    if constexpr (kMulticast) {
+      multicast(use, map, origin, barrier);
+    } else if (elected()) {
       barrier.arrive_expecting(Stage::kBytes);
       FOVEAL_UNROLL
       for (int panel = 0; panel < Stage::kPanels; ++panel) {
-        copy_box(tile(use).panel(panel).offset, map, panel * kPanelStep, origin.head, origin.row,
-                 origin.batch, barrier);
+        copy_box(tile(use).panel(panel).offset, map, origin.column + panel * kPanelStep,
+                 origin.head, origin.row, origin.batch, barrier);
       }
     }
     if (has_padding) zero_rows(use, greater(real_rows, 0));
@@ -90,6 +106,28 @@ class TilePipeline : public PipelineBarriers<kStages> {
   /// The loader's own barrier, for tiles that it must see before the readers do.
   [[nodiscard]] FOVEAL_DEVICE Barrier landed() const {
     return {this->offset + PipelineBarriers<kStages>::kBytes};
+  }
+
+  /// Where the loaders of a pair meet, each with an empty stage that expects the tile.
+  [[nodiscard]] FOVEAL_DEVICE Barrier both_ready() const { return {landed().offset + 8}; }
+
+  FOVEAL_DEVICE void multicast(u32 use, const TensorMap& map, Origin origin,
+                               Barrier barrier) const {
+    if (elected()) {
+      barrier.arrive_expecting(Stage::kBytes);
+      both_ready().arrive_expecting(0);
+      both_ready().arrive_at_partner();
+    }
+    both_ready().wait(use);
+    __syncwarp();
+    if (!elected()) return;
+    FOVEAL_UNROLL
+    for (int even = 0; even < Stage::kPanels; even += 2) {
+      const int panel = even + pair_rank();
+      if (panel >= Stage::kPanels) break;
+      multicast_box(tile(use).panel(panel).offset, map, panel * kPanelStep, origin.head, origin.row,
+                    origin.batch, barrier);
+    }
   }
 
   FOVEAL_DEVICE void zero_rows(u32 use, int first_row) const {

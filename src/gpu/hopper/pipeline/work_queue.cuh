@@ -15,11 +15,13 @@ class WorkQueue {
   FOVEAL_DEVICE constexpr explicit WorkQueue(Arena& arena)
       : slots_(arena.take(kSlots * sizeof(Work))),
         barriers_{arena.take(PipelineBarriers<kSlots>::kBytes)},
-        wanted_{arena.take(8)} {}
+        wanted_{arena.take(8)},
+        mail_(arena.take(kPaired ? kSlots * 16 : 0)) {}
 
   FOVEAL_DEVICE void init() const {
     barriers_.init(1, kThreads / 32 - 1);
     wanted_.init(1);
+    for (int slot = 0; slot < kSlots && kPaired; ++slot) mailbox(slot).init(1);
   }
 
   /// Every warp but the scheduler's awaits and releases every item. Returns its tile count.
@@ -45,31 +47,57 @@ class WorkQueue {
   }
   FOVEAL_DEVICE void post(u32 item) const { barriers_.full(item).arrive(); }
 
-  /// The next number from a device-wide counter. Each block's first is its own index.
+  /// The next number from a device-wide counter. The first of a block, or pair, is its index.
   FOVEAL_DEVICE static u32 draw(u32* counter) {
     u32 drawn = 0;
     if (lane_index() == 0) drawn = atomicAdd(counter, 1U);
-    return gridDim.x + uniform(static_cast<int>(drawn));
+    return gridDim.x / kBlocks + uniform(static_cast<int>(drawn));
   }
 
-  /// The scheduler warp's main loop.
+  /// The scheduler warp's main loop. In a pair, the first block draws for both.
   FOVEAL_DEVICE void schedule(const Params& params) const {
     u32* counter = &params.work.queue->drawn;
-    u32 number = blockIdx.x;
+    u32 number = blockIdx.x / kBlocks;
+    const bool draws = pair_rank() == 0;
     for (u32 item = 0;; ++item) {
       Work& work = reserve(item);
+      if (!draws) number = receive(item);
       int tiles;
       while ((tiles = copy_item(params, number, work)) == 0) number = draw(counter);
+      if (kPaired && draws) send(item, number);
       post(item);
       if (tiles < 0) return;
       warm_intervals(params, work);
       wanted_.wait(item);
-      number = draw(counter);
+      if (draws) number = draw(counter);
     }
   }
 
  private:
   static constexpr int kSlots = 4;
+  static constexpr u32 kBlocks = kPaired ? 2 : 1;
+
+  /// A barrier, followed by a number. It is free once the sender's slot is, as that block has then
+  /// had tiles of the slot's last item from the receiver.
+  [[nodiscard]] FOVEAL_DEVICE Barrier mailbox(u32 item) const {
+    return {mail_ + item % kSlots * 16};
+  }
+
+  FOVEAL_DEVICE void send(u32 item, u32 number) const {
+    const u32 box = partner_address(mailbox(item).offset);
+    if (!elected()) return;
+    asm volatile(
+        "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.u32 [%0 + 8], %1, [%0];" ::"r"(
+            box),
+        "r"(number)
+        : "memory");
+  }
+
+  [[nodiscard]] FOVEAL_DEVICE u32 receive(u32 item) const {
+    if (elected()) mailbox(item).arrive_expecting(4);
+    mailbox(item).wait(item / kSlots);
+    return uniform(shared_at<int>(mailbox(item).offset + 8));
+  }
 
   /// Returns the item's tile count, or -1 past the end of the list.
   FOVEAL_DEVICE static int copy_item(const Params& params, u32 number, Work& work) {
@@ -123,6 +151,7 @@ class WorkQueue {
   u32 slots_;
   PipelineBarriers<kSlots> barriers_;
   Barrier wanted_;
+  u32 mail_;
 };
 
 template <class Visitor>

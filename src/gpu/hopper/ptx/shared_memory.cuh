@@ -18,6 +18,15 @@ FOVEAL_DEVICE T& shared_at(u32 offset) {
   return *reinterpret_cast<T*>(shared_bytes + offset);
 }
 
+/// The same place in the other block of a cluster of two.
+FOVEAL_DEVICE u32 partner_address(u32 offset) {
+  u32 address;
+  asm("mapa.shared::cluster.u32 %0, %1, %2;"
+      : "=r"(address)
+      : "r"(shared_address(offset)), "r"(~blockIdx.x & 1));
+  return address;
+}
+
 /// Hands out tiles from the bottom, where they stay aligned for the swizzle, and the rest from the
 /// top.
 class Arena {
@@ -70,6 +79,12 @@ struct Barrier {
         "@p mbarrier.arrive.shared::cta.b64 _, [%0]; }" ::"r"(shared_address(offset)),
         "r"(wanted ? 1 : 0)
         : "memory");
+  }
+
+  /// One arrival for this thread at the other block's barrier. It orders no memory accesses.
+  FOVEAL_DEVICE void arrive_at_partner() const {
+    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(partner_address(offset))
+                 : "memory");
   }
 
   /// One arrival for this thread; the phase then also waits for `bytes` from TMA.

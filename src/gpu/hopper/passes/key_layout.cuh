@@ -1,0 +1,75 @@
+// Shared memory of the pass over the keys, and the loader of its resident rows.
+#pragma once
+
+#include "gpu/hopper/pipeline/resident_keys.cuh"
+
+namespace foveal::gpu::hopper {
+
+constexpr bool kMakesDq = kPass == Pass::dq_dk_dv;
+constexpr int kDqColumns = kMakesDq ? kTiling.dq_columns() : kPanelColumns;
+
+struct Layout {
+  using DsTile = Tile<kWarpgroupRows, kTileRows>;
+  static constexpr int kStatisticsStages = kTiling.statistics_stages();
+  static constexpr int kDsStages = 2;
+  static constexpr int kDqStageBytes = 16 * kDqColumns * 4;
+
+  FOVEAL_DEVICE constexpr Layout() {}
+
+  Arena arena;
+  WorkQueue queue{arena};
+  TilePipeline<kWarpgroupRows, kDim, kTiling.resident_stages, kWarpgroups, kDqColumns> k{arena};
+  TilePipeline<kWarpgroupRows, kDimV, kTiling.resident_stages, kWarpgroups> v{arena};
+  TilePipeline<kTileRows, kDim, kTiling.score_stages> q{arena};
+  TilePipeline<kTileRows, kDimV, kTiling.value_stages> dout{arena};
+  /// The barriers of `q` guard these too.
+  u32 statistics_stages = arena.take(kStatisticsStages * TileStatistics::kBytes);
+  OptionBuffers options{arena};
+
+  // For the fused pass. Each math warp owns one dq stage.
+  u32 ds_tiles = arena.take_tiles(kMakesDq ? kDsStages * kWarpgroups * DsTile::kBytes : 0);
+  u32 dq_stages = arena.take_tiles(kMakesDq ? kMathWarps * kDqStageBytes : 0);
+
+  FOVEAL_DEVICE void init() const {
+    queue.init();
+    k.init(kMakesDq ? 8 : 4);
+    v.init(4);
+    q.init(kMathWarps, 1 + 32);
+    dout.init(kMathWarps);
+  }
+
+  [[nodiscard]] FOVEAL_DEVICE u32 statistics(u32 step) const {
+    return statistics_stages + step % kStatisticsStages * TileStatistics::kBytes;
+  }
+
+  [[nodiscard]] FOVEAL_DEVICE DsTile ds_tile(u32 step, int warpgroup) const {
+    return {ds_tiles + (step % kDsStages * kWarpgroups + warpgroup) * DsTile::kBytes};
+  }
+};
+
+FOVEAL_DEVICE void load_residents(const Params& params) {
+  constexpr Layout shared{};
+  each_item(shared.queue, [&](u32 item, const Work& work) {
+    const auto origin = [&](int w) {
+      return Origin{work.batch, work.row + w * kWarpgroupRows, work.kv_head};
+    };
+    const auto load = [&](const auto& pipe, const TensorMap& map, int w) {
+      // Padding in a resident key reaches other rows only through dq.
+      const int real_rows = kMakesDq ? work.resident_padding - origin(w).row : kWarpgroupRows;
+      pipe.copy(w).wait_empty(item);
+      pipe.copy(w).fill(item, map, origin(w), real_rows);
+    };
+#pragma unroll 1
+    for (int w = 0; w < kWarpgroups && kTiling.resident_stages == 1; ++w) {
+      shared.k.prefetch(params.k, origin(w));
+      shared.v.prefetch(params.v, origin(w));
+    }
+#pragma unroll 1
+    for (int w = 0; w < kWarpgroups; ++w) {
+      load(shared.v, params.v, w);
+      load(shared.k, params.k, w);
+    }
+  });
+}
+
+}  // namespace foveal::gpu::hopper

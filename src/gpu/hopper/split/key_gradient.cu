@@ -1,0 +1,64 @@
+// dv = P^T dO and dk = scale * dS^T Q: one for each summer, or else one of them, split by columns.
+#include "gpu/hopper/split/scorer.cuh"
+#include "gpu/hopper/split/summer.cuh"
+
+namespace foveal::gpu::hopper {
+namespace {
+
+class Scorer {
+ public:
+  FOVEAL_DEVICE explicit Scorer(const Params& params) : params_(params) {}
+
+  FOVEAL_DEVICE void run() {
+    each_item(shared_.queue, [&](u32 item, const Work& work) {
+      QueryWalk walk(params_, work);
+      options_.open(work);
+      products_.open(params_, item, work);
+      options_.started(work);
+#pragma unroll 1
+      for (const u32 first = step_; walk.left() > 0; walk.advance(), ++step_)
+        weigh(item, work, walk, step_ == first);
+    });
+  }
+
+ private:
+  FOVEAL_DEVICE void weigh(u32 item, const Work& work, const QueryWalk& walk, bool first) {
+    Accumulator<kTileRows> scores;
+    Accumulator<kTileRows> dp;
+    options_.fetch_bias(walk.row(), walk.head());
+    if constexpr (needs_dp(kPass)) {
+      products_.start(scores, dp, item, step_, first);
+    } else {
+      products_.start(scores, step_, step_, first);
+    }
+    TileStatistics queries(shared_.statistics(step_));
+    options_.select(work, walk.tile(), step_, walk.head(), walk.listed());
+    products_.finish(scores, item, step_, step_, walk.left() == 1);
+    if constexpr (needs_dp(kPass)) {
+      dp.pin();
+      options_.prepare(scores, queries);
+      options_.differentiate(scores, dp, queries);
+    } else {
+      options_.weigh(scores, queries);
+    }
+    products_.look_ahead(step_);
+    if constexpr (kPass != Pass::dk) shared_.weights.write(step_, 0, scores);
+    if constexpr (kPass != Pass::dv) shared_.weights.write(step_, kPass == Pass::dk ? 0 : 1, dp);
+    shared_.weights.publish(step_);
+  }
+
+  const SplitLayout shared_{};
+  const Params& params_;
+  Products products_;
+  TileScores options_{params_, shared_.options};
+  u32 step_ = 0;  // The streamed tile whose scores come next, counted over all items.
+};
+
+}  // namespace
+
+extern "C" __global__ __cluster_dims__(kSplit.blocks)
+    __launch_bounds__(kThreads, 1) void foveal_key_gradient(const __grid_constant__ Params params) {
+  run_split<Scorer>(params);
+}
+
+}  // namespace foveal::gpu::hopper

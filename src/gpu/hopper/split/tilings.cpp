@@ -1,0 +1,92 @@
+#include "gpu/hopper/split/tilings.h"
+
+#include <array>
+#include <utility>
+
+namespace foveal::gpu::hopper {
+namespace {
+
+constexpr std::array<std::pair<int, int>, 3> kWideSizes{{{384, 384}, {512, 512}, {576, 512}}};
+constexpr int kMostStages = 5;
+
+int tile_bytes(int rows, int columns) { return rows * ceil_div(columns, kPanelColumns) * 128; }
+
+/// As SplitLayout takes them.
+int shared_bytes(const Tiling& t, Options options) {
+  constexpr int kQueueAndBarriers = 768;
+  const int words = 4 * t.tile_rows * (t.score_stages + 2);
+  int bytes = kQueueAndBarriers + tile_bytes(kWarpgroupRows, t.weight_columns()) +
+              tile_bytes(kWarpgroupRows, t.dim - t.split.held_columns) +
+              t.score_stages * tile_bytes(t.tile_rows, t.dim);
+  if (t.keeps_values()) bytes += tile_bytes(kWarpgroupRows, t.dim_v);
+  if (t.streams_values()) bytes += t.value_stages * tile_bytes(t.tile_rows, t.dim_v);
+  if (t.pass == Pass::forward) bytes += 16 * kWarpgroupRows;
+  if (!t.queries_resident()) bytes += 8 * t.tile_rows * t.statistics_stages();
+  if (options.dropout) bytes += words;
+  if (options.alibi && options.ring) bytes += words;
+  if (options.bias_bytes() > 0) {
+    bytes += kWarpgroupRows * t.tile_rows * options.bias_bytes() +
+             16 * (t.queries_resident() ? kWarpgroupRows : 4 * t.tile_rows);
+  }
+  return bytes;
+}
+
+/// What the scorer's registers hold beside its scores and its options.
+int held_columns(const Tiling& t, Options options) {
+  const int scores = needs_dp(t.pass) ? t.tile_rows : t.tile_rows / 2;
+  const int others = 40 + (options.reads_rows() ? 24 : options.any() || options.mask ? 8 : 0);
+  const int columns = 4 * (t.scorer_registers() - scores - others);
+  return columns >= t.dim ? t.dim : columns / kPanelColumns * kPanelColumns;
+}
+
+/// Gives it tiles of that many rows, and as many stages as fit. After two of each kind, they go
+/// first to tiles that stay longer, because both the scorer and a summer read them.
+Tiling with_tiles(Tiling t, int rows, Options options) {
+  t.tile_rows = rows;
+  t.split.held_columns = held_columns(t, options);
+  t.score_stages = t.value_stages = 1;
+  const int lead = t.summers_of(false) > 0 ? 1 : 0;
+  while (true) {
+    Tiling more = t;
+    const int wanted = t.value_stages + (t.value_stages > 1 && t.summers_of(true) == 0 ? lead : 0);
+    ++(t.streams_values() && t.score_stages > wanted ? more.value_stages : more.score_stages);
+    if (more.score_stages > kMostStages || shared_bytes(more, options) > kSharedBytes) break;
+    t = more;
+  }
+  t.split.lags = t.score_stages > 2 * lead;
+  return t;
+}
+
+Tiling split_tiling(Pass pass, int dim, int dim_v, bool values_in_keys, Options options) {
+  Tiling t{pass, dim, dim_v, 1, 0, 0, 0, 1, false, false, 2, Section::none};
+  t.split.values_in_keys = values_in_keys;
+  // Where each streamed tile serves two GEMMs or more, L2 keeps up with single blocks.
+  t.split.blocks = pass == Pass::dk_dv || !t.streams_values() ? 1 : 2;
+  if (pass == Pass::dk_dv) return with_tiles(t, options.any() || options.mask ? 48 : 64, options);
+  if (needs_dp(pass)) return with_tiles(t, 32, options);
+  t = with_tiles(t, 48, options);
+  return t.split.lags && (values_in_keys || t.value_stages > 1) ? t : with_tiles(t, 32, options);
+}
+
+}  // namespace
+
+Tiling split_key_tiling(int size, Options options) {
+  return split_tiling(Pass::dk_dv, size, size, false, options);
+}
+
+std::vector<Tiling> wide_tilings(Options options) {
+  std::vector<Tiling> tilings;
+  for (const auto& [dim, dim_v] : kWideSizes) {
+    // Quantised values are a copy, and dv reads none.
+    for (const Pass pass : {Pass::forward, Pass::dq, Pass::dk}) {
+      if (!options.decoded) tilings.push_back(split_tiling(pass, dim, dim_v, true, options));
+    }
+    for (const Pass pass : {Pass::forward, Pass::dq, Pass::dk, Pass::dv})
+      tilings.push_back(split_tiling(pass, dim, dim_v, false, options));
+    if (options.bias_bytes() == 0) continue;
+    tilings.push_back({Pass::dbias, dim, dim_v, 2, 64, 4, 3, 0, false, false, 2, Section::none});
+  }
+  return tilings;
+}
+
+}  // namespace foveal::gpu::hopper
