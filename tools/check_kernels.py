@@ -33,7 +33,7 @@ def is_main(variant: str) -> bool:
     or precise, the usual head sizes. At 576, each pass with the most options, and with `v=None`."""
     options = "-".join(word for word in variant.split("-") if word in _OPTIONS)
     if variant.startswith("precise_dq"):
-        return variant.endswith(("-64x64-bf16", "-128x128-bf16", "-192x128-bf16"))
+        return variant.endswith(("-64x64-bf16", "-128x128-bf16", "-192x128-bf16", "-576x512-bf16"))
     if "-576x" in variant:
         return variant.endswith(("-bf16", "-bf16-latent", f"-bf16-{_EXTREMES[-1]}-mask"))
     if variant.endswith("-latent"):

@@ -40,6 +40,7 @@ ON_GPU = [
     document("wide-window", 3000, window=(2100, 0), heads=(16, 2), dtype=torch.float16),
     document("mla", 700, window=(300, 0), dims=(192, 128), heads=(2, 2)),
     document("d256", 700, window=(300, 0), dims=(256, 256)),
+    document("d576", 700, window=(300, 0), dims=(576, 512), heads=(16, 1)),
 ]
 
 

@@ -60,6 +60,7 @@ PLAIN = offset("plain", PACK)
 SINKS = offset("sink-dlse", PACK, sink=-6, dlse=True, window=(99, 0), keep_first=4)
 SCORES = offset("scores", PACK, bias=Bias("hqk", float32=True), **EVERY_SCORE, **_D128)
 WIDE = offset("d256", PACK, dims=(256, 256), heads=(2, 1), sink=-6)
+LATENT = offset("d576", PACK, dims=(576, 512), heads=(8, 1), sink=-6)
 SPANS = offset("spans", PACK, mask=Mask("two-bands"), causal=False, sink=-6)
 SMALL = [
     *(offset(f"128-plus-{x}", dense(2, 128), offset=x) for x in (0.0, 2.0, 8.0)),
@@ -85,7 +86,8 @@ LARGE = [
     offset("many-items", packed([700, 30, 2000] * 12), heads=(16, 2), window=(500, 0), sink=-6),
     offset("d160", PACK, dims=(160, 160)),
     offset("d224", PACK, dims=(224, 224)),
-    offset("d576", PACK, dims=(576, 512), heads=(8, 1)),
+    LATENT,
+    offset("128k-d576", dense(64), dense(2**17), dims=(576, 512), heads=(1, 1), offset=7.3),
     offset("fp8", PACK, fp8=True, **_D128),
 ]
 
@@ -124,6 +126,7 @@ WAYS = [
     (PLAIN, 3, "p2p", "zigzag"),
     (SINKS, 2, "all_gather", "striped"),
     (WIDE, 2, "p2p", "contiguous"),
+    (LATENT.but(heads=(2, 1)), 2, "p2p", "zigzag"),
     (SPANS, 3, "p2p", "zigzag"),
     (SCORES, 2, "p2p", "balanced"),
     (SINKS, 2, "a2a", "zigzag"),

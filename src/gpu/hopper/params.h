@@ -59,9 +59,10 @@ struct Tiling {
     return dim <= kPanelColumns ? dim : ceil_div(dim, 32) * 16;
   }
   /// Those of dq that one launch of a pass with resident queries makes. P K takes as many registers
-  /// again, so wide heads need two launches.
+  /// again, so wide heads need several launches.
   [[nodiscard]] FOVEAL_SHARED constexpr int launch_columns() const {
-    return pass == Pass::precise_dq && dim > 160 ? 2 * kPanelColumns : dim;
+    if (pass != Pass::precise_dq || dim <= 160) return dim;
+    return (is_split() ? 4 : 2) * kPanelColumns;
   }
   [[nodiscard]] FOVEAL_SHARED constexpr int block_rows() const {
     return greater(warpgroups, split.blocks) * kWarpgroupRows;
@@ -89,17 +90,22 @@ struct Tiling {
   /// The columns of one of the two summers, in whole panels unless it has all of dv or dk.
   [[nodiscard]] FOVEAL_SHARED constexpr int summed_columns(int summer) const {
     if (pass == Pass::dk_dv) return summer == 0 ? dim_v : dim;
-    const int all = needs_dp(pass) ? dim : dim_v;
+    const int all = needs_dp(pass) ? launch_columns() : dim_v;
     const int first = all / (2 * kPanelColumns) * kPanelColumns;
     return summer == 0 ? first : all - first;
   }
   /// Of two stages of P, dS or both.
   [[nodiscard]] FOVEAL_SHARED constexpr int weight_columns() const {
-    return (pass == Pass::dk_dv ? 4 : 2) * tile_rows;
+    return (pass == Pass::dk_dv || pass == Pass::precise_dq ? 4 : 2) * tile_rows;
+  }
+  /// Whether the scorer sends the summers numbers for each row, beside the weights.
+  [[nodiscard]] FOVEAL_SHARED constexpr bool sends_factors() const {
+    return pass == Pass::forward || pass == Pass::precise_dq;
   }
   /// A block's warpgroups share 512 registers per thread index. Each starts with a quarter.
   [[nodiscard]] FOVEAL_SHARED constexpr int summer_registers(int summer) const {
-    return greater(summed_columns(summer) / 2 + 32, 128);
+    const int accumulators = pass == Pass::precise_dq ? 2 : 1;
+    return greater(accumulators * summed_columns(summer) / 2 + 32, 128);
   }
   [[nodiscard]] FOVEAL_SHARED constexpr int scorer_registers() const {
     return 512 - 24 - summer_registers(0) - summer_registers(1);

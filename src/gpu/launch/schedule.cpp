@@ -120,9 +120,10 @@ std::vector<Schedule> backward_schedules(const Call& call, const Platform& platf
   const Fusion choice = fusion(call, fused);
   if (choice == Fusion::yes) return {{key_launch(call, fused)}};
   Schedule passes{query_launch(call.precise ? Pass::precise_dq : Pass::dq, call, platform)};
-  if (const int columns = passes[0].variant->dq_columns; columns < call.shape.dim) {
+  const int columns = passes[0].variant->dq_columns;
+  for (int first = columns; first < call.shape.dim; first += columns) {
     passes.push_back(passes[0]);
-    passes[1].first_column = columns;
+    passes.back().first_column = first;
   }
   if (const Variant* both = platform.find(Pass::dk_dv, call)) {
     passes.push_back(key_launch(call, both));

@@ -12,7 +12,7 @@
 namespace foveal::gpu {
 
 constexpr int kPlanThreads = 1024;
-constexpr int kMaxWorkLists = 4;
+constexpr int kMaxWorkLists = 5;
 constexpr int kNoRow = 0x7fffffff;
 
 /// A *run* is one document's rows on one side, without padding. Runs are in storage order. In a

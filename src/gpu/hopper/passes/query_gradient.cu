@@ -1,8 +1,7 @@
 // dq = scale * dS K, with queries resident. With P = exp(scale * Q K^T - lse):
 // dS = P * (dO V^T - delta).
-#include "gpu/common/precise.cuh"
 #include "gpu/common/statistics.cuh"
-#include "gpu/hopper/pipeline/resident_queries.cuh"
+#include "gpu/hopper/passes/precise_dq.cuh"
 
 namespace foveal::gpu::hopper {
 namespace {
@@ -130,9 +129,8 @@ class Math {
       for (int half = 0; half < 2; ++half) {
         queries_.rows[half] = stored_statistics(params_, queries[half]);
         if constexpr (kPrecise) {
-          const bool counts = thread_column() == 0 && !carry_of(params_, queries[half]).loads;
           earlier_excess_[half] = excess_[half];
-          excess_[half] = counts ? -true_sum(params_, queries[half], queries_.rows[half]) : 0.0F;
+          excess_[half] = first_excess(params_, queries[half], queries_.rows[half]);
         }
       }
       dout_.open(item_);
@@ -196,9 +194,7 @@ class Math {
     ds_.round_from(dp);
     if constexpr (kPrecise) {
       p_.round_from(scores);
-      FOVEAL_UNROLL
-      for (int j = 0; j < kTileRows / 4; ++j)
-        excess_[j % 2] = add_pair_to(excess_[j % 2], ds_.x[j]);
+      add_row_sums(excess_, ds_);
     }
     if constexpr (TileScores::kThroughCap) fetch_next_bias();
     if constexpr (kEndsItem) {
@@ -207,10 +203,6 @@ class Math {
     }
     if constexpr (kPrecise) means_.reach(uniform(options_.first_key() - work.band_begin), aside_);
     ++step_;
-  }
-
-  [[nodiscard]] FOVEAL_DEVICE int first_column() const {
-    return kColumns < kDim ? params_.first_column : 0;
   }
 
   FOVEAL_DEVICE void clear_gradient() {
@@ -222,35 +214,22 @@ class Math {
   /// follows the tile, which reaches only columns that are not stored.
   FOVEAL_DEVICE void start_gradient() {
     const Tile<kTileRows, kColumns> keys{
-        shared_.k.tile(step_ - 1).panel(first_column() / kPanelColumns).offset};
+        shared_.k.tile(step_ - 1).panel(first_dq_column(params_) / kPanelColumns).offset};
     if constexpr (kPrecise) multiply_add(means_.sums, p_, keys);
     multiply_add(dq_, ds_, keys);
   }
 
   FOVEAL_DEVICE void store_gradient(const float (&own_excess)[2]) {
     const Work& work = shared_.queue[item_ - 1];
-    float factor = params_.scale;
-    if constexpr (kPrecise) means_.gather(aside_);
-    if constexpr (kPrecise && kOptions.decoded)
-      factor *= params_.fp8.k.mantissa(work.batch, work.kv_head);
-    FOVEAL_UNROLL
-    for (int half = 0; half < 2 && kPrecise; ++half)
-      correct({params_, work, half}, half, sum_over_lanes(own_excess[half], 1, 4));
-    store_queries(params_, work, dq_, {{factor, factor}, {1, 1}}, first_column());
-    shared_.queue.release(item_ - 1);
-  }
-
-  FOVEAL_DEVICE void correct(const QueryRow& query, int half, float excess) {
-    if constexpr (!kOptions.ring) {
-      means_.correct(dq_, half, excess);
-      if (query.real && thread_column() == 0)
-        atomicAdd(&statistics_of(params_, query).delta, excess);  // It waits for no load.
-    } else if (const RowCarry carry = carry_of(params_, query); carry.stores || carry.finishes) {
-      const int first = first_column() + thread_column();
-      means_.correct(dq_, half, excess, query.in<float>(params_.ring_step.corrections),
-                     params_.shape.dim, first_column() / 32 + thread_column() / 2,
-                     [&](int i) { return first + column_step(i); });
+    if constexpr (kPrecise) {
+      means_.gather(aside_);
+      store_corrected(params_, work, dq_, means_,
+                      {sum_over_lanes(own_excess[0], 1, 4), sum_over_lanes(own_excess[1], 1, 4)},
+                      first_dq_column(params_));
+    } else {
+      store_queries(params_, work, dq_, {{params_.scale, params_.scale}, {1, 1}});
     }
+    shared_.queue.release(item_ - 1);
   }
 
   const Layout shared_{};

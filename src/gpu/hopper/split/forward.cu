@@ -22,7 +22,7 @@ class Scorer {
 
       Epilogue epilogue(params_);
       epilogue.write_statistics(work, softmax_, top_dots_);
-      const u32 use = step_ + item;
+      const u32 use = use_of(item, step_);
       shared_.weights.wait_empty(use);
       if (thread_column() == 0) shared_.weights.factors(use) = epilogue.factors();
       shared_.weights.publish(use);
@@ -33,11 +33,11 @@ class Scorer {
   template <bool kFirst>
   FOVEAL_DEVICE void weigh(u32 item, const Work& work, int tile, int tiles) {
     Accumulator<kTileRows> scores;
-    const u32 use = step_ + item;
+    const u32 use = use_of(item, step_);
     options_.fetch_bias(options_.upcoming(work, tile));
-    products_.start(scores, step_, use, kFirst);
+    products_.start(scores, item, step_, kFirst);
     options_.select(work, tile, step_);
-    products_.finish(scores, item, step_, use, tile == tiles - 1);
+    products_.finish(scores, item, step_, tile == tiles - 1);
     if constexpr (kOptions.raw) options_.raise_to_dots(scores, top_dots_);
     options_.to_logits(scores);
     float rescale[2] = {1, 1};

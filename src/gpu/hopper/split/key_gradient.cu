@@ -29,11 +29,11 @@ class Scorer {
     if constexpr (needs_dp(kPass)) {
       products_.start(scores, dp, item, step_, first);
     } else {
-      products_.start(scores, step_, step_, first);
+      products_.start(scores, item, step_, first);
     }
     TileStatistics queries(shared_.statistics(step_));
     options_.select(work, walk.tile(), step_, walk.head(), walk.listed());
-    products_.finish(scores, item, step_, step_, walk.left() == 1);
+    products_.finish(scores, item, step_, walk.left() == 1);
     if constexpr (needs_dp(kPass)) {
       dp.pin();
       options_.prepare(scores, queries);

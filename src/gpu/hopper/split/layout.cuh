@@ -20,16 +20,18 @@ class Weights : public PipelineBarriers<2> {
   FOVEAL_DEVICE constexpr explicit Weights(Arena& arena)
       : PipelineBarriers{arena.take(kBytes)},
         tiles_{arena.take_tiles(Stages::kBytes)},
-        factors_(arena.take(kPass == Pass::forward ? 2 * kFactorBytes : 0)) {}
+        factors_(arena.take(kTiling.sends_factors() ? 2 * kFactorBytes : 0)) {}
 
   FOVEAL_DEVICE void init() const { PipelineBarriers::init(4, 8); }
 
-  /// Only the pass that makes both dv and dk has a second `operand`.
-  FOVEAL_DEVICE void write(u32 use, int operand, const Accumulator<kTileRows>& weights) const {
+  /// Where a stage has both, P is `operand` 0 and dS is 1. Returns what it wrote.
+  FOVEAL_DEVICE Operand<kTileRows> write(u32 use, int operand,
+                                         const Accumulator<kTileRows>& weights) const {
     Operand<kTileRows> rounded;
     rounded.round_from(weights);
     FOVEAL_UNROLL
     for (int i = 0; i < kGroups; ++i) tiles_.write(place(use, operand, i), rounded.columns(i));
+    return rounded;
   }
 
   FOVEAL_DEVICE void publish(u32 use) const { full(use).arrive(); }
@@ -47,6 +49,12 @@ class Weights : public PipelineBarriers<2> {
   /// In the forward, a stage also carries what to multiply the sums of a thread's rows by.
   [[nodiscard]] FOVEAL_DEVICE RowFactors& factors(u32 use) const {
     return (&shared_at<RowFactors>(factors_ + use % 2 * kFactorBytes))[threadIdx.x % 128 / 4];
+  }
+
+  /// In Pass::precise_dq it carries how far into the item's band its tile starts. The item's last
+  /// stage has each row's excess in factors().own.
+  [[nodiscard]] FOVEAL_DEVICE int& offset_in_band(u32 use) const {
+    return reinterpret_cast<int&>(factors(use));
   }
 
   /// Split::lags, with named barriers: the scorer lets summer 0 issue its GEMM, and that summer 1.
@@ -70,6 +78,11 @@ class Weights : public PipelineBarriers<2> {
   Stages tiles_;
   u32 factors_;
 };
+
+/// The stage of weights for a streamed tile. An item may take one more, for its last factors.
+FOVEAL_DEVICE u32 use_of(u32 item, u32 step) {
+  return kTiling.sends_factors() ? item + step : step;
+}
 
 /// `scores` are tiles of Q or K, and `values` of V or dO.
 struct SplitLayout {

@@ -14,6 +14,10 @@ class Scorer {
       const int tiles = uniform(work.tiles);
       const QueryPair queries{{stored_statistics(params_, {params_, work, 0}),
                                stored_statistics(params_, {params_, work, 1})}};
+      float excess[2] = {};  // This thread's part of each row's, in Pass::precise_dq.
+      FOVEAL_UNROLL
+      for (int half = 0; half < 2 && kPrecise; ++half)
+        excess[half] = first_excess(params_, {params_, work, half}, queries.rows[half]);
       options_.open(work);
       products_.open(params_, item, work);
       options_.started(work);
@@ -24,18 +28,36 @@ class Scorer {
         options_.fetch_bias(options_.upcoming(work, tile));
         products_.start(scores, dp, item, step_, tile == 0);
         options_.select(work, tile, step_);
-        products_.finish(scores, item, step_, step_, tile == tiles - 1);
+        products_.finish(scores, item, step_, tile == tiles - 1);
         dp.pin();
         options_.prepare(scores, queries);
-        options_.differentiate(scores, dp, queries);
+        options_.differentiate(scores, dp, queries, excess);
         products_.look_ahead(step_);
-        shared_.weights.write(step_, 0, dp);
-        shared_.weights.publish(step_);
+        const u32 use = use_of(item, step_);
+        const Operand<kTileRows> ds = shared_.weights.write(use, kPrecise ? 1 : 0, dp);
+        if constexpr (kPrecise) {
+          shared_.weights.write(use, 0, scores);
+          add_row_sums(excess, ds);
+          if (thread_column() == 0)
+            shared_.weights.offset_in_band(use) = options_.first_key() - work.band_begin;
+        }
+        shared_.weights.publish(use);
       }
+      if constexpr (kPrecise) send_excess(use_of(item, step_), excess);
     });
   }
 
  private:
+  FOVEAL_DEVICE void send_excess(u32 use, const float (&own)[2]) const {
+    shared_.weights.wait_empty(use);
+    FOVEAL_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      const float excess = sum_over_lanes(own[half], 1, 4);
+      if (thread_column() == 0) shared_.weights.factors(use).own[half] = excess;
+    }
+    shared_.weights.publish(use);
+  }
+
   const SplitLayout shared_{};
   const Params& params_;
   Products products_;

@@ -25,11 +25,10 @@ class Products {
     if constexpr (kHeldColumns < kDim) shared_.resident_scores.wait_full(item);
   }
 
-  /// Issues a tile's scores. `use` is its stage of weights, and `first` says that it starts an
-  /// item.
-  FOVEAL_DEVICE void start(Scores& scores, u32 step, u32 use, bool first) const {
+  /// Issues a tile's scores. `first` says that it starts an item.
+  FOVEAL_DEVICE void start(Scores& scores, u32 item, u32 step, bool first) const {
     start_scores(scores, step);
-    if (kSplit.lags && !first) Weights::pass_turn(use - 1, 0);
+    if (kSplit.lags && !first) Weights::pass_turn(use_of(item, step) - 1, 0);
   }
 
   /// The same, and dP after them.
@@ -41,12 +40,12 @@ class Products {
     } else {
       multiply(dp, values(step));
     }
-    if (kSplit.lags && !first) Weights::pass_turn(step - 1, 0);
+    if (kSplit.lags && !first) Weights::pass_turn(use_of(item, step) - 1, 0);
   }
 
   /// Waits for all that start() issued, and for room for the weights. `last` ends an item.
-  FOVEAL_DEVICE void finish(Scores& scores, u32 item, u32 step, u32 use, bool last) const {
-    shared_.weights.wait_empty(use);
+  FOVEAL_DEVICE void finish(Scores& scores, u32 item, u32 step, bool last) const {
+    shared_.weights.wait_empty(use_of(item, step));
     await<0>(scores);
     if constexpr (kTiling.summers_of(false) == 0) shared_.scores.release(step);
     if constexpr (kStreamsValues && kTiling.summers_of(true) == 0) shared_.values.release(step);

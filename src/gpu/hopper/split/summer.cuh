@@ -1,6 +1,7 @@
 // The summers, and the body of a split kernel.
 #pragma once
 
+#include "gpu/hopper/passes/precise_dq.cuh"
 #include "gpu/hopper/split/layout.cuh"
 
 namespace foveal::gpu::hopper {
@@ -9,26 +10,31 @@ namespace foveal::gpu::hopper {
 template <int kColumns, bool kOfValues>
 class Summer {
  public:
-  FOVEAL_DEVICE Summer(const Params& params, int index)
+  using Means = MeanKeys<Accumulator<kColumns>>;
+
+  FOVEAL_DEVICE Summer(const Params& params, int index, Means::Aside& aside)
       : params_(params),
+        aside_(aside),
         index_(index),
-        first_column_(kPass == Pass::dk_dv ? 0 : index * kTiling.summed_columns(0)) {}
+        first_column_(kPass == Pass::dk_dv
+                          ? 0
+                          : index * kTiling.summed_columns(0) + first_dq_column(params)) {}
 
   FOVEAL_DEVICE void run() {
     u32 step = 0;
     each_item(shared_.queue, [&](u32 item, const Work& work) {
-      // In the forward each item takes one more stage of weights, for its last factors.
-      const u32 extra = kPass == Pass::forward ? item : 0;
       sum_.clear();
+      if constexpr (kPrecise) means_.sums.clear();
       const int tiles = kQueriesStay ? uniform(work.tiles) : QueryWalk(params_, work).left();
 #pragma unroll 1
-      for (int left = tiles; left > 0; --left, ++step) add_tile(step, step + extra, left == 1);
-      store(work, step + extra);
+      for (int left = tiles; left > 0; --left, ++step)
+        add_tile(step, use_of(item, step), left == 1);
+      store(work, use_of(item, step));
     });
   }
 
  private:
-  static constexpr int kOperand = kPass == Pass::dk_dv && !kOfValues ? 1 : 0;
+  static constexpr int kOperand = (kPass == Pass::dk_dv && !kOfValues) || kPrecise ? 1 : 0;
 
   [[nodiscard]] FOVEAL_DEVICE const auto& pipe() const {
     if constexpr (kOfValues) {
@@ -38,6 +44,8 @@ class Summer {
     }
   }
 
+  /// The last launch of Pass::precise_dq may read past the tile, for columns that it does not
+  /// store.
   FOVEAL_DEVICE void add_tile(u32 step, u32 use, bool last) {
     const Tile<kTileRows, kColumns> tile{
         pipe().acquire(step).panel(first_column_ / kPanelColumns).offset};
@@ -48,16 +56,21 @@ class Summer {
       if (__any_sync(kAllLanes, rescale[0] != 1 || rescale[1] != 1))
         sum_.each([&](float& x, int half, int) { x *= rescale[half]; });
     }
+    if constexpr (kPrecise) means_.reach(uniform(shared_.weights.offset_in_band(use)), aside_);
     const bool takes_turns = kSplit.lags && !last;
     if (takes_turns) Weights::wait_turn(use, index_);
     sum_.pin();
+    if constexpr (kPrecise) means_.sums.pin();
     begin_gemm();
     FOVEAL_UNROLL
-    for (int i = 0; i < kGroups; ++i)
-      add_rows<0>(shared_.weights.columns(use, kOperand, i), tile, i);
+    for (int i = 0; i < kGroups; ++i) {
+      add_rows<0>(sum_, shared_.weights.columns(use, kOperand, i), tile, i);
+      if constexpr (kPrecise) add_rows<0>(means_.sums, shared_.weights.columns(use, 0, i), tile, i);
+    }
     commit_gemm();
     if (takes_turns && index_ == 0) Weights::pass_turn(use, 1);
     await<0>(sum_);
+    if constexpr (kPrecise) means_.sums.pin();
     pipe().release(step);
     shared_.weights.release(use);
   }
@@ -65,20 +78,26 @@ class Summer {
   /// Adds 16 rows of the tile, for the columns from kFirst on. ptxas refuses a wgmma that needs
   /// more registers than the block starts with, which rules out the widest.
   template <int kFirst>
-  FOVEAL_DEVICE void add_rows(u64 weights, Tile<kTileRows, kColumns> tile, int group) {
+  FOVEAL_DEVICE static void add_rows(Accumulator<kColumns>& sum, u64 weights,
+                                     Tile<kTileRows, kColumns> tile, int group) {
     constexpr int kWidth = kColumns - kFirst <= 192 ? kColumns - kFirst : 128;
     Wgmma<kWidth>::template issue<true, false, true>(
-        reinterpret_cast<float(&)[kWidth / 2]>(sum_.x[kFirst / 2]), weights,
+        reinterpret_cast<float(&)[kWidth / 2]>(sum.x[kFirst / 2]), weights,
         tile.panel(kFirst / kPanelColumns).rows(group));
-    if constexpr (kFirst + kWidth < kColumns) add_rows<kFirst + kWidth>(weights, tile, group);
+    if constexpr (kFirst + kWidth < kColumns) add_rows<kFirst + kWidth>(sum, weights, tile, group);
   }
 
   FOVEAL_DEVICE void store(const Work& work, u32 use) {
-    if constexpr (kPass == Pass::forward) {
+    if constexpr (kTiling.sends_factors()) {
       shared_.weights.wait_full(use);
       const RowFactors factors = shared_.weights.factors(use);
       shared_.weights.release(use);
-      store_queries(params_, work, sum_, factors, first_column_);
+      if constexpr (kPrecise) {
+        means_.gather(aside_);
+        store_corrected(params_, work, sum_, means_, factors.own, first_column_, index_ == 0);
+      } else {
+        store_queries(params_, work, sum_, factors, first_column_);
+      }
     } else if constexpr (kPass == Pass::dq) {
       store_queries(params_, work, sum_, {{params_.scale, params_.scale}, {1, 1}}, first_column_);
     } else {
@@ -88,15 +107,19 @@ class Summer {
 
   const SplitLayout shared_{};
   const Params& params_;
+  Means::Aside& aside_;
   const int index_;
   const int first_column_;
   Accumulator<kColumns> sum_;
+  Means means_;  // For Pass::precise_dq.
 };
 
 template <int kIndex>
 FOVEAL_DEVICE void run_summer(const Params& params, int index) {
   raise_registers<kTiling.summer_registers(kIndex)>();
-  Summer<kTiling.summed_columns(kIndex), kTiling.sums_values(kIndex)>(params, index).run();
+  using Own = Summer<kTiling.summed_columns(kIndex), kTiling.sums_values(kIndex)>;
+  typename Own::Means::Aside aside;
+  Own(params, index, aside).run();
 }
 
 /// A split kernel's body. Two summers that are alike share their code.

@@ -20,7 +20,7 @@ int shared_bytes(const Tiling& t, Options options) {
               t.score_stages * tile_bytes(t.tile_rows, t.dim);
   if (t.keeps_values()) bytes += tile_bytes(kWarpgroupRows, t.dim_v);
   if (t.streams_values()) bytes += t.value_stages * tile_bytes(t.tile_rows, t.dim_v);
-  if (t.pass == Pass::forward) bytes += 16 * kWarpgroupRows;
+  if (t.sends_factors()) bytes += 16 * kWarpgroupRows;
   if (!t.queries_resident()) bytes += 8 * t.tile_rows * t.statistics_stages();
   if (options.dropout) bytes += words;
   if (options.alibi && options.ring) bytes += words;
@@ -78,10 +78,10 @@ std::vector<Tiling> wide_tilings(Options options) {
   std::vector<Tiling> tilings;
   for (const auto& [dim, dim_v] : kWideSizes) {
     // Quantised values are a copy, and dv reads none.
-    for (const Pass pass : {Pass::forward, Pass::dq, Pass::dk}) {
+    for (const Pass pass : {Pass::forward, Pass::dq, Pass::precise_dq, Pass::dk}) {
       if (!options.decoded) tilings.push_back(split_tiling(pass, dim, dim_v, true, options));
     }
-    for (const Pass pass : {Pass::forward, Pass::dq, Pass::dk, Pass::dv})
+    for (const Pass pass : {Pass::forward, Pass::dq, Pass::precise_dq, Pass::dk, Pass::dv})
       tilings.push_back(split_tiling(pass, dim, dim_v, false, options));
     if (options.bias_bytes() == 0) continue;
     tilings.push_back({Pass::dbias, dim, dim_v, 2, 64, 4, 3, 0, false, false, 2, Section::none});
