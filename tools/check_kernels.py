@@ -36,7 +36,7 @@ def is_main(variant: str) -> bool:
         return variant.endswith(("-64x64-bf16", "-128x128-bf16", "-192x128-bf16", "-576x512-bf16"))
     if "-576x" in variant:
         return variant.endswith(("-bf16", "-bf16-latent", f"-bf16-{_EXTREMES[-1]}-mask"))
-    if variant.endswith("-latent"):
+    if variant.endswith("-latent") or "-384x" in variant:
         return False
     if variant.endswith("-mask") and "x" in variant:
         return bool(_MAIN_MASKS.fullmatch(variant))
