@@ -3,6 +3,7 @@
 The rules on values live in C++.
 """
 
+import dataclasses
 import math
 import numbers
 import os
@@ -46,6 +47,24 @@ class Spans(NamedTuple, Generic[_Array_co]):
     """`[..., Sk, 2]`: a key is seen only by the queries in its range."""
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
+class Selection(Generic[_Array_co]):
+    """For `select`: each query sees only the blocks of keys that its list names.
+
+    As a pytree, its only leaf is `indices`, and the block sizes are static.
+    """
+
+    indices: _Array_co
+    """`[..., ceil(Sq / query_block), G, K]`, int32 or int64, where `G` is 1 or `Hkv`. A list holds
+    each index at most once, in any order. One that is negative, or past the end of the query's
+    document, names nothing."""
+    key_block: int = 1
+    """A power of two up to 128. Index `n` is the keys from `n * key_block` on, counted from the
+    document's first key."""
+    query_block: int = 1
+    """A power of two up to 128. That many consecutive storage rows share a list."""
+
+
 class Options(NamedTuple):
     """The arguments of `attention` that are not tensors, as C++ reads them by name.
 
@@ -72,6 +91,8 @@ class Options(NamedTuple):
     value_dim: int | None = None
     invariant: bool = False
     precise: bool = False
+    key_block: int = 1
+    query_block: int = 1
 
 
 class Keywords(TypedDict, total=False):
@@ -108,7 +129,8 @@ class RingStepRows(NamedTuple):
 
 def argument_of(field: str) -> str:
     """What the caller knows one of the operator's tensors as."""
-    return field.removesuffix("_q").removesuffix("_k").replace("mask_", "mask.")
+    name = field.removesuffix("_q").removesuffix("_k")
+    return name.replace("mask_", "mask.").replace("select_", "select.")
 
 
 def unknown_dtype(name: str, dtype: object) -> ValueError:
@@ -203,6 +225,16 @@ class Reader:
             if spans is not None:
                 self.check_tensor(name, spans, "a tensor or None")
         return None, mask.query, mask.key
+
+    def selection(self, select: object, options: Options) -> tuple[Any, Options]:
+        """Its indices, and the options with its block sizes."""
+        if not isinstance(select, Selection):
+            raise self.wrong_type("select", select, "a Selection or None")
+        self.check_tensor("select.indices", select.indices)
+        return select.indices, options._replace(
+            key_block=self.integer("select.key_block", select.key_block),
+            query_block=self.integer("select.query_block", select.query_block),
+        )
 
     def fp8_scales(self, fp8: object, with_v: bool) -> tuple[Any, ...]:
         """The tensors or numbers of `FP8_SCALES`, one for each operand, or nothing."""

@@ -122,6 +122,17 @@ def check_rows(rows: int, **shapes: Sequence[int]) -> None:
             )
 
 
+def check_lists(shape: Sequence[int], k_shape: Sequence[int], query_block: int) -> None:
+    """For the indices of a selection, beside k of this rank's rows."""
+    *batch, rows, kv_heads, _ = k_shape
+    lists = [*batch, -(-rows // max(query_block, 1))]
+    if [*shape[:-2]] != lists or (shape[-2] != 1 and shape[-2] != kv_heads):
+        raise ValueError(
+            f"select.indices has shape {list(shape)}; with cp, expected {lists} and then [G, K]: "
+            f"lists for this rank's {rows} rows, where G is 1 or k's {kv_heads} heads"
+        )
+
+
 def check_heads(heads: int, ranks: int) -> None:
     if heads % ranks:
         raise ValueError(

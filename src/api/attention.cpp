@@ -328,6 +328,13 @@ std::size_t api::backward_workspace_bytes(const Problem& problem, const RingStep
   return kernels_for(call).backward_workspace_bytes(call);
 }
 
+void api::check_lists(const Problem& problem, const RingStepRows* ring_step, int threads) {
+  const Call call = lower(problem, ring_step);
+  if (call.device.kind != DeviceKind::cpu) return;
+  check_input_memory(problem);
+  cpu::check_lists(call, threads);
+}
+
 void api::forward(const Problem& problem, const RingStepRows* ring_step, const Results& results,
                   const Resources& resources, Action action) {
   Call call = lower(problem, ring_step);

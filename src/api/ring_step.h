@@ -37,6 +37,10 @@ void forward(const Problem& problem, const RingStepRows* ring_step, const Result
 void backward(const Problem& problem, const RingStepRows* ring_step, const Results& results,
               const Gradients& gradients, const Resources& resources, Action action = Action::run);
 
+/// On a CPU, throws what a pass would if the selection repeats an index. With it, all ranks can
+/// learn of that before any of them starts to exchange keys.
+void check_lists(const Problem& problem, const RingStepRows* ring_step, int threads);
+
 [[nodiscard]] MaskRule mask_of(const Visibility& visibility);
 
 }  // namespace foveal::api

@@ -131,6 +131,8 @@ void bind_attention(nb::module_& module) {
       .def(
           "backward_workspace_bytes",
           [](const Checked& self) { return api::backward_workspace_bytes(self, self.ring_step()); })
+      .def("check_lists", [](const Checked& self,
+                             int threads) { api::check_lists(self, self.ring_step(), threads); })
       .def("forward", run_forward, arg("out"), arg("lse"), arg("max_logit").none(),
            arg("resources"))
       .def("backward", run_backward, arg("out"), arg("lse"), arg("dout"), arg("dlse").none(),

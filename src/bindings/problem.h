@@ -30,6 +30,7 @@ inline constexpr auto kInputs = [](Problem& problem, auto&& field) {
   field("mask", problem.mask.booleans);
   field("mask_query", problem.mask.query_spans);
   field("mask_key", problem.mask.key_spans);
+  field("select_indices", problem.select.indices);
 };
 
 inline constexpr auto kOptions = [](Problem& problem, auto&& field) {
@@ -52,6 +53,8 @@ inline constexpr auto kOptions = [](Problem& problem, auto&& field) {
   field("value_dim", problem.value_dim);
   field("invariant", problem.invariant);
   field("precise", problem.precise);
+  field("key_block", problem.select.key_block);
+  field("query_block", problem.select.query_block);
 };
 
 /// Sets an option from `get(T{})`, which returns its value as the type T that it crosses in: bool,

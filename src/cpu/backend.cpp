@@ -1,6 +1,6 @@
 #include "cpu/backend.h"
 
-#include "core/refuse.h"
+#include "cpu/mask/selection.h"
 #include "cpu/passes.h"
 
 namespace foveal::cpu {
@@ -9,7 +9,6 @@ namespace {
 template <auto pass, class Buffers>
 void run(const Call& call, const Buffers& buffers, const Resources& resources) {
   static const InstructionSet* const fastest = supported_instruction_sets().front();
-  if (call.selection.given()) refuse("select is not supported on a CPU yet");
   Resources rest = resources;
   const Call on_copies = quantized(*fastest, call, rest);
   pass(*fastest, on_copies, buffers, rest);
@@ -33,6 +32,8 @@ std::vector<const InstructionSet*> supported_instruction_sets() {
   sets.push_back(&portable::kInstructionSet);
   return sets;
 }
+
+void check_lists(const Call& call, int threads) { check_lists(call, Plan(call), threads); }
 
 const Kernels& kernels() {
   static constexpr Kernels kKernels{

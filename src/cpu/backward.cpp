@@ -79,7 +79,7 @@ class BackwardWorker {
     if (!shared_.block_dsink.empty()) add_to_dsink();
     walk_.run([&](const Patch& patch, Matrix<Real> scores) { differentiate(patch, scores); },
               [&](Interval tile) {
-                in_order(item, tile.end, [&] { add_shares(tile); });
+                in_order(item, walk_.end_row(tile), [&] { add_shares(tile); });
                 dbias_.end_tile(item, tile);
               });
     // The items that follow hold earlier queries, and so wait for no key past this one.
@@ -260,6 +260,7 @@ void run_backward(const Arithmetic<Real>& steps, const Call& call, const Backwar
   const Inputs<Real> in(call, steps);
   const Shape& shape = call.shape;
   const int threads = resources.threads;
+  check_lists(call, in.plan, threads);
   Shared<Real> shared(in, buffers);
   if (accumulates_in_workspace(call)) {
     // [batch, head, row, dk then dv], so that a tile is contiguous.

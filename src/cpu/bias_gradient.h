@@ -109,10 +109,12 @@ class BiasShare {
   void end_tile(i64 item, Interval tile) {
     if (!sums_.wanted()) return;
     if (sums_.per_key()) {
-      sums_.in_order(item, tile.end, [&] {
+      sums_.in_order(item, walk_.end_row(tile), [&] {
         for_each_lane(tile, [&](int lane, Interval keys, const Real* values) {
-          if (!keys.empty())
-            sums_.add(walk_.query_place(lane), in_.ring_step.keys.global(keys), values);
+          if (keys.empty()) return;
+          walk_.for_each_run(keys, [&](Interval run, GlobalRows rows) {
+            sums_.add(walk_.query_place(lane), rows, values + (run.begin - keys.begin));
+          });
         });
       });
     } else {

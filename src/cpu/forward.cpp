@@ -139,6 +139,7 @@ template <class Real>
 void run_forward(const Arithmetic<Real>& steps, const Call& call, const ForwardBuffers& buffers,
                  int threads) {
   const Inputs<Real> in(call, steps);
+  check_lists(call, in.plan, threads);
   const Shape& shape = call.shape;
   Outputs<Real> outputs{
       {buffers.out, shape.dim_v, call.ring_step.given() ? steps.native : steps.codec},

@@ -84,6 +84,10 @@ int lanes_per_block(const Call& call) {
   const i64 total = static_cast<i64>(shape.batch) * shape.q_rows * shape.heads;
   int lanes = 256;
   while (lanes > 64 && total / lanes < kEnoughItems) lanes /= 2;
+  if (call.selection.given()) {  // A block computes what any of its lists names, so it holds few.
+    const i64 of_list = i64{shape.group()} * call.selection.query_block();
+    return static_cast<int>(std::min<i64>(lanes, ceil_div<i64>(of_list, kLanes) * kLanes));
+  }
   return lanes;
 }
 
@@ -112,8 +116,7 @@ Plan::Plan(const Call& call) : q_rows(call.shape.q_rows), block_lanes(lanes_per_
     }
     most_keys = std::max(most_keys, key_count);
 
-    Block block{
-        .batch = batch, .diagonal = call.mask.diagonal(queries, keys), .first_key = keys.begin};
+    Block block{.batch = batch, .diagonal = call.mask.diagonal(queries, keys), .keys = keys};
     if (!call.ring_step.given()) {
       add_blocks(call.shape, rows, block);
       continue;

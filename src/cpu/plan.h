@@ -16,7 +16,7 @@ struct Block {
   int lanes = 0;
   i64 first_lane = 0;
   int diagonal = 0;      ///< Of its document.
-  int first_key = 0;     ///< Likewise.
+  Interval keys{};       ///< Likewise, as global rows.
   bool follows = false;  ///< Whether the block before it in the plan is of the same document.
 };
 

@@ -36,11 +36,14 @@ class ScoreOptions {
     }
   }
 
-  /// `places` are those of all the item's lanes.
-  void apply(const Place* places, int first_lane, int lanes, GlobalRows keys, Real* scores) {
-    if (cap_ == 0 && !has_bias_ && head_slopes_ == nullptr) return;
-    ScoreTerms<Real> terms{cap_,    capped_.row(0), nullptr,    nullptr,
-                           nullptr, keys.first,     keys.stride};
+  [[nodiscard]] bool on() const { return cap_ != 0 || has_bias_ || head_slopes_ != nullptr; }
+
+  /// To the rows of `scores` from `row` on. `places` are those of all the item's lanes.
+  void apply(const Place* places, int first_lane, int lanes, int row, GlobalRows keys,
+             Real* scores) {
+    const i64 offset = i64{row} * kLanes;
+    Real* const capped = cap_ != 0 ? capped_.row(0) + offset : nullptr;
+    ScoreTerms<Real> terms{cap_, capped, nullptr, nullptr, nullptr, keys.first, keys.stride};
     if (has_bias_) {
       for (int i = 0; i < lanes; ++i) bias_.load(places[first_lane + i], keys, bias_rows_.row(i));
       steps_.transpose(bias_rows_.from_row(0), lanes, keys.count, bias_panel_.panel());
@@ -50,10 +53,10 @@ class ScoreOptions {
       terms.slopes = &slopes_[first_lane];
       terms.own_keys = &own_keys_[first_lane];
     }
-    steps_.to_logits(scores, keys.count, terms);
+    steps_.to_logits(scores + offset, keys.count, terms);
   }
 
-  /// Takes gradients back through the latest apply().
+  /// Takes gradients back through what apply() did to the latest panel.
   void chain(Interval keys, Real* gradients) const {
     if (cap_ != 0) steps_.through_cap(gradients, keys.size(), capped_.row(0));
   }
@@ -89,18 +92,19 @@ class DropoutMask {
     }
   }
 
-  void load(Interval tile, const RowMap& keys) {
-    if (!rule_.on()) return;
-    first_key_ = tile.begin;
-    const auto [first, stride, count] = keys.global(tile);
-    for (int i = 0; i < count; ++i) key_words_[i] = Dropout::word(key_stream_, first + i * stride);
+  [[nodiscard]] bool on() const { return rule_.on(); }
+
+  /// These keys are the tile's rows from `row` on.
+  void load(int row, GlobalRows keys) {
+    for (int i = 0; i < keys.count; ++i) {
+      key_words_[row + i] = Dropout::word(key_stream_, keys.first + i * keys.stride);
+    }
   }
 
-  /// For weights, and for their gradients.
-  void apply(int first_lane, Interval keys, Real* values) const {
+  /// For weights, and for their gradients, of `count` rows of the tile.
+  void apply(int first_lane, int row, int count, Real* values) const {
     if (!rule_.on()) return;
-    steps_.drop(values, keys.size(), rule_, &query_words_[first_lane],
-                &key_words_[keys.begin - first_key_]);
+    steps_.drop(values, count, rule_, &query_words_[first_lane], &key_words_[row]);
   }
 
  private:
@@ -108,7 +112,6 @@ class DropoutMask {
   Dropout rule_;
   u64 key_stream_;
   std::vector<u32> query_words_, key_words_;
-  int first_key_ = 0;
 };
 
 }  // namespace foveal::cpu

@@ -1,15 +1,19 @@
 // The loop that both passes share: one item's queries, in panels, against tiles of keys.
+//
+// Keys are named by their local rows, or with a selection by their numbers among the GatheredKeys.
 #pragma once
 
 #include <algorithm>
 #include <utility>
 #include <vector>
 
+#include "cpu/mask/lane_bits.h"
+#include "cpu/mask/selection.h"
+#include "cpu/mask/user_mask.h"
 #include "cpu/plan.h"
 #include "cpu/rows.h"
 #include "cpu/scores.h"
 #include "cpu/threads.h"
-#include "cpu/user_mask.h"
 
 namespace foveal::cpu {
 
@@ -34,7 +38,8 @@ struct Inputs {
         invariant(call.invariant),
         precise(call.precise),
         sink(static_cast<const Real*>(call.sink)),
-        user_mask(call, steps.mark_lanes, plan.most_lanes, tile_keys()) {}
+        user_mask(call, steps.mark_lanes, plan.most_lanes, tile_keys()),
+        gathered(call, plan, tile_keys()) {}
 
   /// Item `n` is block `n / kv_heads` with key head `n % kv_heads`.
   [[nodiscard]] i64 items() const { return static_cast<i64>(plan.blocks.size()) * shape.kv_heads; }
@@ -44,7 +49,7 @@ struct Inputs {
   /// from the tile's first, so their tiles stay within a piece. An invariant call's tiles lie
   /// on a grid from the document's first key, whichever queries share the block.
   [[nodiscard]] int tile_limit(const Block& block, int first) const {
-    if (invariant) return first + kTileKeys - (first - block.first_key) % kTileKeys;
+    if (invariant) return first + kTileKeys - (first - block.keys.begin) % kTileKeys;
     return std::min(first + kTileKeys, reads_rows ? ring_step.keys.piece_end(first) : Piece::kEnd);
   }
 
@@ -73,6 +78,7 @@ struct Inputs {
   bool precise;
   const Real* sink;
   VisibleLanes user_mask;  ///< Each thread has a copy.
+  GatheredKeys gathered;   ///< Likewise.
 };
 
 /// Up to kLanes queries of an item.
@@ -109,7 +115,8 @@ class TileWalk {
         dots_(Scratch<Real>::panels(kLanes, keeps_dots ? in_.tile_keys() : 0)),
         options_(in_.steps, in_.scores, in_.bias, in_.plan.most_lanes, in_.tile_keys()),
         dropout_(in_.steps, in_.dropout, in_.plan.most_lanes, in_.tile_keys()),
-        user_mask_(in_.user_mask) {}
+        user_mask_(in_.user_mask),
+        gathered_(in_.gathered) {}
 
   void start(i64 item) {
     block_index_ = item / in_.shape.kv_heads;
@@ -127,16 +134,19 @@ class TileWalk {
     options_.start(block(), places_.data(), in_.ring_step.queries);
     dropout_.start(block(), places_.data(), in_.ring_step.queries);
     user_mask_.start(block(), places_.data());
+    gathered_.start(block(), kv_head_, user_mask_);
   }
 
   [[nodiscard]] i64 block_index() const { return block_index_; }
   [[nodiscard]] const Block& block() const { return in_.plan.blocks[block_index_]; }
   [[nodiscard]] Place query_place(int lane) const { return places_[lane]; }
-  [[nodiscard]] Place key_place(int row) const { return {block().batch, row, kv_head_}; }
+  [[nodiscard]] int row_of(int key) const { return gathered_.on() ? gathered_.row(key) : key; }
+  [[nodiscard]] int end_row(Interval tile) const { return row_of(tile.end - 1) + 1; }
+  [[nodiscard]] Place key_place(int key) const { return {block().batch, row_of(key), kv_head_}; }
   [[nodiscard]] const VisibleKeys& visible(int lane) const {
     return in_.plan.keys_of(places_[lane].batch, places_[lane].row);
   }
-  /// The keys of its patch of the current tile that the MaskRule shows a lane.
+  /// Those keys of its patch of the current tile that hold all that a lane sees.
   [[nodiscard]] Interval visible_in_patch(int lane) const {
     const Interval keys = patch_keys_[lane / kLanes];
     return {std::clamp(begin_[lane], keys.begin, keys.end),
@@ -154,6 +164,13 @@ class TileWalk {
     }
   }
 
+  /// Calls `visit(part, its global rows)` for parts of a tile's `keys`.
+  template <class Visitor>
+  void for_each_run(Interval keys, const Visitor& visit) const {
+    if (gathered_.on()) return gathered_.for_each_run(keys, visit);
+    visit(keys, in_.ring_step.keys.global(keys));
+  }
+
   /// `rows` holds the panel's queries, already multiplied by the scale.
   void set_queries(Panel panel, Matrix<Real> rows) {
     in_.steps.transpose(rows, panel.lanes, in_.shape.dim, queries_.panel(panel.first));
@@ -164,6 +181,11 @@ class TileWalk {
   template <class OnPatch, class OnTile>
   void run(const OnPatch& on_patch, const OnTile& on_tile) {
     const int lanes = block().lanes;
+    if (gathered_.on()) {  // Their bits hold the MaskRule too.
+      std::fill_n(begin_.begin(), lanes, 0);
+      std::fill_n(end_.begin(), lanes, gathered_.size());
+      return run_tiles({0, gathered_.size()}, on_patch, on_tile);
+    }
     // A document's kept keys all lie before its bands, so each part needs one interval per lane.
     for (const auto part : {&VisibleKeys::kept, &VisibleKeys::band}) {
       const Interval all =
@@ -173,21 +195,7 @@ class TileWalk {
         begin_[lane] = (visible(lane).*part).begin;
         end_[lane] = (visible(lane).*part).end;
       }
-      for (int first = all.begin; first < all.end;) {
-        const Interval tile{first, std::min(in_.tile_limit(block(), first), all.end)};
-        first = tile.end;
-        user_mask_.load(tile);
-        bool loaded = false;
-        for_each_panel([&](Panel panel) {
-          const Interval keys = patch_keys_[panel.first / kLanes] = keys_seen(panel, tile);
-          if (keys.empty()) return;
-          if (!std::exchange(loaded, true)) load(tile);
-          const Patch patch{panel, keys, keys.begin - tile.begin};
-          score(patch);
-          on_patch(patch, scores_.panel());
-        });
-        if (loaded) on_tile(tile);
-      }
+      run_tiles(all, on_patch, on_tile);
     }
   }
 
@@ -221,7 +229,7 @@ class TileWalk {
 
   /// Applies dropout to weights, or to their gradients.
   void drop(const Patch& patch, Matrix<Real> values) const {
-    dropout_.apply(patch.panel.first, patch.keys, values.data);
+    dropout_.apply(patch.panel.first, patch.tile_row, patch.keys.size(), values.data);
   }
 
   /// Turns the gradients of the current patch's scores into those of its scaled dot products.
@@ -230,17 +238,50 @@ class TileWalk {
   }
 
  private:
+  template <class OnPatch, class OnTile>
+  void run_tiles(Interval all, const OnPatch& on_patch, const OnTile& on_tile) {
+    for (int first = all.begin; first < all.end;) {
+      const Interval tile{first, std::min(tile_limit(first), all.end)};
+      first = tile.end;
+      if (!gathered_.on()) user_mask_.load(tile);
+      bool loaded = false;
+      for_each_panel([&](Panel panel) {
+        const Interval keys = patch_keys_[panel.first / kLanes] = keys_seen(panel, tile);
+        if (keys.empty()) return;
+        if (!std::exchange(loaded, true)) load(tile);
+        const Patch patch{panel, keys, keys.begin - tile.begin};
+        score(patch);
+        on_patch(patch, scores_.panel());
+      });
+      if (loaded) on_tile(tile);
+    }
+  }
+
+  [[nodiscard]] int tile_limit(int first) const {
+    if (!gathered_.on()) return in_.tile_limit(block(), first);
+    if (!in_.invariant) return first + kTileKeys;
+    return gathered_.first_from(in_.tile_limit(block(), gathered_.row(first)));
+  }
+
   Interval keys_seen(Panel panel, Interval tile) {
     const int begin = std::clamp(begin_[panel.first], tile.begin, tile.end);
     const Interval keys{begin, std::clamp(end_[panel.end() - 1], begin, tile.end)};
-    return user_mask_.on() ? user_mask_.find(panel.first, panel.lanes, keys) : keys;
+    if (gathered_.on())
+      return bits_.narrow(keys, gathered_.seen_by(panel.first, keys.begin), panel.lanes);
+    if (!user_mask_.on()) return keys;
+    return bits_.narrow(keys, user_mask_.find(panel.first, panel.lanes, keys), panel.lanes);
   }
 
   void load(Interval tile) {
-    dropout_.load(tile, in_.ring_step.keys);
-    for (int row = tile.begin; row < tile.end; ++row) {
-      in_.k.load(key_place(row), keys_.row(row - tile.begin));
-      in_.v.load(key_place(row), values_.row(row - tile.begin));
+    if (dropout_.on()) {
+      for_each_run(tile, [&](Interval run, GlobalRows rows) {
+        dropout_.load(run.begin - tile.begin, rows);
+      });
+    }
+    for (int key = tile.begin; key < tile.end; ++key) {
+      const Place place = key_place(key);
+      in_.k.load(place, keys_.row(key - tile.begin));
+      in_.v.load(place, values_.row(key - tile.begin));
     }
   }
 
@@ -249,8 +290,12 @@ class TileWalk {
     const auto [panel, keys, tile_row] = patch;
     dot_keys(patch, keys_, in_.shape.dim, queries_.panel(panel.first), scores_.panel());
     if (keeps_dots_) std::copy_n(scores_.row(0), keys.size() * kLanes, dots_.row(0));
-    options_.apply(places_.data(), panel.first, panel.lanes, in_.ring_step.keys.global(keys),
-                   scores_.row(0));
+    if (options_.on()) {
+      for_each_run(keys, [&](Interval run, GlobalRows rows) {
+        options_.apply(places_.data(), patch.panel.first, patch.panel.lanes,
+                       run.begin - patch.keys.begin, rows, scores_.row(0));
+      });
+    }
 
     // Interval ends never decrease, so every lane sees from the last one's begin to the first one's
     // end.
@@ -262,7 +307,7 @@ class TileWalk {
       in_.steps.hide(scores_.row(0) + static_cast<i64>(edge.begin - keys.begin) * kLanes,
                      edge.begin, edge.end, &begin_[panel.first], &end_[panel.first]);
     }
-    user_mask_.hide(in_.steps, keys, scores_.row(0));
+    bits_.hide(in_.steps, keys, scores_.row(0));
   }
 
   const Inputs<Real>& in_;
@@ -276,6 +321,8 @@ class TileWalk {
   ScoreOptions<Real> options_;
   DropoutMask<Real> dropout_;
   VisibleLanes user_mask_;
+  GatheredKeys gathered_;
+  LaneBits bits_;  ///< Of the current patch.
 };
 
 }  // namespace foveal::cpu

@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from foveal import _core
 from foveal._arguments import Options
-from foveal.torch import attention
+from foveal.torch import Selection, attention
 from foveal.torch._operator import dispatch, launch
 from foveal.torch._operator.inputs import Inputs
 from harness import kernels
@@ -63,7 +63,8 @@ def test_each_keyword_reaches_its_own_option(name, monkeypatch):
     value = others.get(name, {bool: True, int: 3}.get(type(default), 0.5))
     asked, q = [], torch.ones(5, 2, 3)
     monkeypatch.setattr(dispatch, "attention", lambda *given: asked.append(given[-1]) or (q,) * 3)
-    attention(q, q, q, **{name: value})
+    given = {name: value}
+    attention(q, q, q, **{"select": Selection(q, **given)} if name.endswith("_block") else given)
     assert asked == [Options(**{name: value})]
 
 

@@ -40,7 +40,7 @@ def _on_fp8_cores(case, result):
 
 def _rounds_weights(case, result):
     """To e4m3, which only the kernels that also take V in e4m3 do."""
-    plain = not (case.bias or case.mask or any(getattr(case, name) for name in SCORES))
+    plain = not any(getattr(case, name) for name in ("bias", "mask", "select", *SCORES))
     return _on_fp8_cores(case, result) and plain and kernel_dims(case)[1] == 128
 
 

@@ -6,6 +6,7 @@ import math
 import torch
 
 from harness.masks import score_shape, visible
+from harness.selection import selected
 from harness.user_mask import shown
 
 LAYOUTS = ("contiguous", "transposed", "heads_last", "sliced", "every_other_key", "expanded")
@@ -23,7 +24,7 @@ class Bias:
     lowest_keys: int = 0  # This many first keys hold the dtype's minimum.
 
 
-def _used(case, mask, shape, device):
+def _used(case, inputs, shape, device):
     """The elements of a four-axis bias that some visible pair reads."""
     used = torch.zeros(shape, dtype=torch.bool, device=device)
     _, _, q_rows, k_rows = score_shape(case)
@@ -33,10 +34,14 @@ def _used(case, mask, shape, device):
         if q_length and k_length:
             seen = visible(case, q_length, k_length, device)[None]
             batch, starts = q_start // q_rows, (0, q_start % q_rows, k_start % k_rows)
-            if mask is not None:
+            if inputs.mask is not None:
                 sizes = zip(starts, (case.heads[0], q_length, k_length), strict=True)
                 axes = [torch.arange(x, x + n, device=device) for x, n in sizes]
-                seen = seen & shown(mask, batch, *torch.meshgrid(*axes, indexing="ij"))
+                seen = seen & shown(inputs.mask, batch, *torch.meshgrid(*axes, indexing="ij"))
+            if inputs.select is not None:
+                rows = torch.arange(q_start, q_start + q_length, device=device)[None]
+                heads = torch.arange(case.heads[0], device=device)
+                seen = seen & selected(case, inputs.select, rows, heads, k_length)[0]
             part = used[batch % shape[0]]
             for axis, start in enumerate(starts):
                 if part.shape[axis] == 1:
@@ -47,7 +52,7 @@ def _used(case, mask, shape, device):
     return used
 
 
-def make_bias(case, mask, generator, device):
+def make_bias(case, inputs, generator, device):
     """Normal values, with NaN wherever no visible pair reads them."""
     spec, source = case.bias, generator.device
     dtype = torch.float32 if spec.float32 else case.dtype
@@ -61,7 +66,7 @@ def make_bias(case, mask, generator, device):
         for head in range(shape[1]):
             bias[:, head, head % 3 :: 3] = -math.inf
     bias[..., : spec.lowest_keys] = torch.finfo(dtype).min
-    unused = ~_used(case, mask, shape, device)
+    unused = ~_used(case, inputs, shape, device)
     bias = _arranged(spec.layout, bias.to(device).masked_fill_(unused, math.nan))
     most = 2 + len(case.queries.shape)
     if spec.layout == "expanded":

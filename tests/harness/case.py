@@ -8,8 +8,10 @@ from functools import partial
 
 import torch
 
+from foveal.torch import Selection
 from harness.bias import Bias, make_bias
 from harness.fp8 import encode, encode_blocks
+from harness.selection import Select, make_selection
 from harness.user_mask import Mask, make_mask
 
 INDEX_ARRAYS = ("cu_seqlens", "seqlens", "segment_ids")
@@ -87,6 +89,7 @@ class Case:
     keep_first: int = 0
     align: str = "end"
     mask: Mask | None = None
+    select: Select | None = None
     scale: float | None = None
     softcap: float | None = None
     bias: Bias | None = None
@@ -156,6 +159,7 @@ class Inputs:
     bias: torch.Tensor | None = None
     fp8: tuple | None = None  # The scales of e4m3 input.
     mask: tuple | torch.Tensor | None = None  # Spans, or booleans.
+    select: Selection | None = None
 
 
 def statistics_dtype(dtype):
@@ -195,8 +199,10 @@ def make_inputs(case, device):
         inputs.dlse = per_row(q_padding, heads, dtype=statistics)
     if case.mask is not None:
         inputs.mask = make_mask(case, device)
+    if case.select is not None:
+        inputs.select = make_selection(case, device)
     if case.bias is not None:
-        inputs.bias = make_bias(case, inputs.mask, generator, device)
+        inputs.bias = make_bias(case, inputs, generator, device)
     if isinstance(case.fp8, str):
         form = (
             encode_blocks if case.fp8 == "block" else partial(encode, per_head=case.fp8 == "head")

@@ -14,6 +14,7 @@ import torch
 from harness import dropout
 from harness.case import statistics_dtype
 from harness.masks import positions, score_shape, visible, with_four_axes
+from harness.selection import selected
 from harness.user_mask import shown
 
 _SCORES_AT_ONCE = {"cpu": 2**18, "cuda": 2**24}
@@ -228,6 +229,8 @@ def solve(case, inputs):
         at_bias = None
         if inputs.mask is not None:
             seen = seen & shown(inputs.mask, *_bias_index(case, q_rows, k_rows, heads))
+        if inputs.select is not None:
+            seen = seen & selected(case, inputs.select, q_rows, heads, k_rows.shape[1])
         if inputs.bias is not None:
             at_bias = _bias_index(case, q_rows, k_rows, heads)
             block["bias"] = inputs.bias.expand(score_shape(case))[at_bias]

@@ -36,7 +36,9 @@ def poisoned(value=math.nan):
 
 
 def _if_given(inputs):
-    return {name: x for name in ("fp8", "mask") if (x := getattr(inputs, name)) is not None}
+    return {
+        name: x for name in ("fp8", "mask", "select") if (x := getattr(inputs, name)) is not None
+    }
 
 
 def differentiate(case, inputs, function=attention):

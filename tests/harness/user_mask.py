@@ -185,7 +185,7 @@ def make_mask(case, device):
         booleans = BOOLEANS[spec.pattern](
             lambda shape: torch.rand(shape, generator=generator, device=source), shape, spec.size
         )
-    booleans, most = _arranged(spec.layout, booleans.to(device)), 2 + len(case.queries.shape)
+    booleans, most = arranged(spec.layout, booleans.to(device)), 2 + len(case.queries.shape)
     if spec.layout == "expanded":
         return booleans.expand(whole)[(0,) * (4 - most)]
     return booleans[(0,) * (4 - min(len(spec.axes), most))]
@@ -196,10 +196,10 @@ def _stored(case, spans, device):
     spans = spans.clamp(limits.min, limits.max).to(device, case.index_dtype)
     if case.mask.layout == "expanded":
         spans = spans[:1].expand_as(spans)
-    return _arranged(case.mask.layout, spans)[(0,) * (2 - len(case.queries.shape))]
+    return arranged(case.mask.layout, spans)[(0,) * (2 - len(case.queries.shape))]
 
 
-def _arranged(layout, x):
+def arranged(layout, x):
     """Storage that a view leaves out holds ones. A sliced one is misaligned."""
     if layout == "transposed":
         backwards = list(range(x.ndim))[::-1]

@@ -1,7 +1,7 @@
 """Foveal for JAX."""
 
 from foveal import _moved
-from foveal._arguments import Spans
+from foveal._arguments import Selection, Spans
 from foveal.jax import masks
 from foveal.jax._attention import Stats, attention
 from foveal.jax._context_parallel.context import ContextParallel
@@ -16,6 +16,7 @@ __all__ = [
     "OUT_NAME",
     "ClipLayer",
     "ContextParallel",
+    "Selection",
     "Spans",
     "Stats",
     "all_gather_matmul",

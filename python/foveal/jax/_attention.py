@@ -1,5 +1,6 @@
 """`attention`: turns Python arguments into a call. The rules on values live in C++."""
 
+import json
 import os
 import re
 import warnings
@@ -28,6 +29,7 @@ from foveal._arguments import (
     Backend,
     Keywords,
     Reader,
+    Selection,
     Spans,
     Window,
     is_block_scale,
@@ -65,6 +67,13 @@ _DETERMINISM_FLAG = re.compile(
 
 read = Reader(Array, np.ndarray, _Wrapper)
 jax.export.register_namedtuple_serialization(Spans, serialized_name="foveal.Spans")
+jax.tree_util.register_dataclass(Selection, ["indices"], ["key_block", "query_block"])
+jax.export.register_pytree_node_serialization(
+    Selection,
+    serialized_name="foveal.Selection",
+    serialize_auxdata=lambda sizes: json.dumps([*map(int, sizes)]).encode(),
+    deserialize_auxdata=lambda text: tuple(json.loads(text)),
+)
 
 
 class Stats(NamedTuple):
@@ -82,6 +91,7 @@ class _Options(Keywords, total=False):
     seqlens: _Lengths
     segment_ids: _Sides
     mask: Spans[_Array] | _Array | None
+    select: Selection[_Array] | None
     bias: _Array | None
     alibi: _Array | None
     sink: _Array | None
@@ -124,6 +134,7 @@ def attention(
     keep_first: int = 0,
     align: Align = "end",
     mask: Spans[_Array] | _Array | None = None,
+    select: Selection[_Array] | None = None,
     scale: float | None = None,
     softcap: float | None = None,
     bias: _Array | None = None,
@@ -145,9 +156,9 @@ def attention(
     """Exact softmax attention within documents, in memory linear in the tokens.
 
     The arguments and results are those of `foveal.torch.attention`, as docs/attention.md defines
-    them. Arrays, document boundaries and masks among them, may be traced, and so may `seed` and
-    the two offsets; the other arguments are static. Dropout needs a `seed`: an integer or a PRNG
-    key. An `nnx.Param` or other variable serves wherever an array does.
+    them. Arrays, document boundaries, masks and selected indices among them, may be traced, and so
+    may `seed` and the two offsets; the other arguments are static. Dropout needs a `seed`: an
+    integer or a PRNG key. An `nnx.Param` or other variable serves wherever an array does.
 
     Start `cu_seqlens` at 0, and count `segment_ids` from 1. Rows before the first offset are
     padding, and so are rows of id 0, so either slip silently loses the first document.
@@ -197,6 +208,9 @@ def attention(
     if mask is not None:
         booleans, *spans = read.mask(mask)
         given |= zip(MASK_ARRAYS, (booleans, *map(_saturated, spans)), strict=True)
+    if select is not None:
+        indices, options = read.selection(select, options)
+        given["select_indices"] = _saturated(indices)
     operands = {name: jnp.asarray(x) for name, x in given.items() if x is not None}
     if sink is not None:
         operands["sink"] = _per_head("sink", sink, operands["q"])
@@ -245,6 +259,8 @@ def _run(call: Call, operands: Arrays) -> Arrays:
     if "mask" in operands:
         mask, broadcast = _with_every_axis("mask", call, operands)
         call, operands = call._replace(mask_broadcast=broadcast), operands | {"mask": mask}
+    if "select_indices" in operands:
+        call = call._replace(one_group=operands["select_indices"].shape[-2] == 1)
     results: Arrays = foveal_attention(call, operands)
     return results
 
@@ -269,10 +285,10 @@ def _with_every_axis(name: str, call: Call, operands: Arrays) -> tuple[Array, tu
     return full, tuple(x for x, size in zip(axes, full.shape, strict=True) if size != sizes[x])
 
 
-def _saturated(spans: Any) -> Any:
+def _saturated(rows: Any) -> Any:
     """Without `jax_enable_x64`, NumPy's int64 would wrap around."""
-    wide = isinstance(spans, np.ndarray) and spans.dtype == np.int64
-    return spans.clip(0, np.iinfo(np.int32).max) if wide else spans
+    wide = isinstance(rows, np.ndarray) and rows.dtype == np.int64
+    return rows.clip(-1, np.iinfo(np.int32).max) if wide else rows
 
 
 def _per_head(name: str, values: _Array, q: Array) -> Array:

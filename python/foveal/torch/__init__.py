@@ -1,7 +1,7 @@
 """Foveal for PyTorch."""
 
 from foveal import _moved
-from foveal._arguments import Spans
+from foveal._arguments import Selection, Spans
 from foveal.torch import _private, masks
 from foveal.torch._attention import Stats, attention
 from foveal.torch._context_parallel.context import ContextParallel
@@ -15,6 +15,7 @@ __all__ = [
     "MLP",
     "ContextParallel",
     "QKClip",
+    "Selection",
     "SelfAttention",
     "Spans",
     "Stats",
@@ -30,3 +31,4 @@ __all__ = [
 
 _moved.restore_old_names(__name__)
 _private.name_for_export(Spans, serialized_type_name="foveal.Spans")
+_private.register_with_one_leaf(Selection, "indices", "foveal.Selection")

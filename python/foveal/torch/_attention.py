@@ -13,6 +13,7 @@ from foveal._arguments import (
     Keywords,
     Options,
     Reader,
+    Selection,
     Spans,
     Window,
     not_floating,
@@ -55,6 +56,7 @@ class _Options(Keywords, total=False):
     seqlens: _Lengths
     segment_ids: _Sides
     mask: Spans[Tensor] | Tensor | None
+    select: Selection[Tensor] | None
     bias: Tensor | None
     alibi: Tensor | None
     sink: Tensor | None
@@ -97,6 +99,7 @@ def attention(
     keep_first: int = 0,
     align: Align = "end",
     mask: Spans[Tensor] | Tensor | None = None,
+    select: Selection[Tensor] | None = None,
     scale: float | None = None,
     softcap: float | None = None,
     bias: Tensor | None = None,
@@ -153,6 +156,8 @@ def attention(
         align: Whether a document's last or first query and key line up.
         mask: Hides more keys, and skips their work. Either `Spans` of storage rows, or booleans
             that broadcast as `bias` does, with True visible.
+        select: Each query sees only the blocks of keys that its list names, counted from its
+            document's first key. The other keys' work is skipped.
         scale: Positive and finite; `D ** -0.5` by default.
         softcap: Bounds the scores smoothly to this size, from 1e-6 to 1e6.
         bias: Broadcasts to `[B, H, Sq, Sk]`, or packed `[H, Tq, Tk]`; q's dtype or float32, with
@@ -173,7 +178,7 @@ def attention(
             MX scales are `float8_e8m0fnu`, one for each 32 columns of their operand.
         backend: Forces a back end; `None` picks the fastest for q's device.
         cp: Attend across ranks, in place of the three document arguments. q, k, v and the query
-            axes of `bias` and `mask` hold this rank's rows.
+            axes of `bias`, `mask` and `select` hold this rank's rows.
         return_stats: Return `(out, Stats(lse, max_logit))`.
         raw_max_logit: Make `max_logit` the largest visible `scale * dot(q, k)`, before softcap,
             bias and ALiBi. That is the part which QK-Clip can shrink.
@@ -213,6 +218,9 @@ def attention(
         invariant=invariant,
         precise=precise,
     )
+    indices = None
+    if select is not None:
+        indices, options = _read.selection(select, options)
     # On the device, so that each replay of a CUDA graph draws anew.
     draws = seed is None and options.dropout > 0
     drawn = torch.randint(INT64_MAX, (), device=q.device) if draws else None
@@ -231,6 +239,7 @@ def attention(
         drawn,
         *_NO_SCALES,
         *(_NO_MASK if mask is None else _read.mask(mask)),
+        indices,
     )
     if options.fp8:
         scales = _read.fp8_scales(fp8, with_v=v is not None)

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import dataclasses
 import pkgutil
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
@@ -75,6 +76,29 @@ vars(transforms)["_dynamo_marked_constant"] = True
 
 # Without it, `torch.export.save` refuses a program that has the named tuple among its inputs.
 name_for_export = _find("torch.utils._pytree:_register_namedtuple", lambda *_, **__: None)
+
+
+_register_node = _find("torch.utils._pytree:register_pytree_node", lambda *_, **__: None)
+_attribute_key = _find("torch.utils._pytree:GetAttrKey", str)
+
+
+def register_with_one_leaf(kind: type, leaf: str, name: str) -> None:
+    """Makes a dataclass a pytree whose fields after the first, `leaf`, are static. With
+    `torch.export.register_dataclass` they would be leaves, which `vmap` refuses."""
+
+    def static(node: Any) -> list[Any]:
+        return [getattr(node, field.name) for field in dataclasses.fields(kind)[1:]]
+
+    _register_node(
+        kind,
+        lambda node: ([getattr(node, leaf)], static(node)),
+        lambda leaves, rest: kind(*leaves, *rest),
+        serialized_type_name=name,
+        flatten_with_keys_fn=lambda node: (
+            [(_attribute_key(leaf), getattr(node, leaf))],
+            static(node),
+        ),
+    )
 
 
 def may_be_in_forward_mode() -> bool:

@@ -106,7 +106,21 @@ def _spread(cp: ContextParallel, run: _Run, call: Call, operands: Arrays) -> Arr
         order = jnp.asarray(orders[0, : cp.total_length])
     else:
         order = jnp.asarray(orders)[jax.lax.axis_index(ring_axes)]
+    call, operands = with_a_list_for_each_row(call, operands)  # Ulysses reorders the rows.
     return Ulysses(a2a_axes, order, operands, overlap=call.ring is None).around(partial(run, call))
+
+
+def with_a_list_for_each_row(call: Call, operands: Arrays) -> tuple[Call, Arrays]:
+    """The same selection, if there is one, with a `query_block` of 1."""
+    if call.options.query_block == 1:
+        return call, operands
+    indices = operands["select_indices"]
+    *batch, lists, groups, entries = indices.shape
+    size, rows = call.options.query_block, operands["q"].shape[-3]
+    repeated = jnp.broadcast_to(indices[..., None, :, :], (*batch, lists, size, groups, entries))
+    by_row = jax.lax.collapse(repeated, len(batch), len(batch) + 2)[..., :rows, :, :]
+    options = call.options._replace(query_block=1)
+    return call._replace(options=options), operands | {"select_indices": by_row}
 
 
 def _own_spans(cp: ContextParallel, q: jax.Array) -> Arrays:

@@ -9,7 +9,7 @@ import jax
 from jax.sharding import NamedSharding, PartitionSpec, get_abstract_mesh
 
 from foveal.jax._collectives import axes_in, largest, mappable_axes
-from foveal.jax._context_parallel.attend import attend_across_devices
+from foveal.jax._context_parallel.attend import attend_across_devices, with_a_list_for_each_row
 from foveal.jax._context_parallel.context import ContextParallel
 from foveal.jax._operator import counters as _counters
 from foveal.jax._operator.call import Arrays, Call
@@ -24,6 +24,10 @@ def attend_on_mesh(
 ) -> Arrays:
     """The tokens are in the order of `cp.shard`."""
     mesh = cp._mesh() if get_abstract_mesh().empty else get_abstract_mesh()
+    if cp.rows % call.options.query_block:  # A list would serve two devices.
+        call, operands = with_a_list_for_each_row(call, operands)
+    if "select_indices" in operands:
+        call = call._replace(one_group=operands["select_indices"].shape[-2] == 1)
     sizes = call.sizes({name: operands[name] for name in "qk"})
     split = _find_split(cp, call, mesh, operands["q"], sizes)
     specs = {name: spec_of(call, split, name) for name in (*operands, *call.results)}
@@ -77,7 +81,7 @@ def _find_split(
         if name in free and devices > 1 and fitting:
             split[fitting[0]] += (name,)
             left[fitting[0]] //= devices
-    return split | {"kv_heads": split["heads"]}
+    return split | {"kv_heads": split["heads"], "lists": cp._axes}
 
 
 def _only(kept: tuple[str, ...], spec: PartitionSpec) -> PartitionSpec:

@@ -46,10 +46,12 @@ class Ulysses:
         def own_heads(x: Array, axis: int) -> Array:
             return jax.lax.dynamic_slice_in_dim(x, first, heads.stop - heads.start, axis)
 
+        def own_key_heads(x: Array) -> Array:
+            return self._shard_heads(jnp.repeat(x, self.copies, -2), key_heads, tokens + 1, tokens)
+
         operands["q"] = self._shard_heads(operands["q"], heads, tokens + 1, tokens)
         for name in keys_and_values(operands):
-            repeated = jnp.repeat(operands[name], self.copies, -2)
-            operands[name] = self._shard_heads(repeated, key_heads, tokens + 1, tokens)
+            operands[name] = own_key_heads(operands[name])
         for name in operands.keys() & {"sink", "alibi"}:
             operands[name] = own_heads(operands[name], 0)
         for name in operands.keys() & set(FP8_SCALES):
@@ -69,6 +71,11 @@ class Ulysses:
             operands[name] = x
         if "mask_query" in operands:
             operands["mask_query"] = self._gathered(operands["mask_query"], tokens)
+        if (indices := operands.get("select_indices")) is not None:
+            if indices.shape[-2] == 1:
+                operands["select_indices"] = self._gathered(indices, tokens)
+            else:
+                operands["select_indices"] = own_key_heads(indices)
         return operands
 
     def _gathered(self, x: Array, token_axis: int) -> Array:

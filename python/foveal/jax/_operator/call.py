@@ -23,6 +23,7 @@ AXES = {
     "mask": ("batch", "heads", "queries", "keys"),
     "mask_query": ("batch", "queries", "spans", "ends"),
     "mask_key": ("batch", "keys", "ends"),
+    "select_indices": ("batch", "lists", "kv_heads", "entries"),
     "alibi": ("heads",),
     "q_scale": ("heads",),
     "k_scale": ("kv_heads",),
@@ -88,6 +89,7 @@ class Call(NamedTuple):
     ring_step: tuple[int, int] | None = None  # Of one of those: its stride, and the global rows.
     alias: str | None = None  # A second checkpoint name for out and lse.
     mask_broadcast: tuple[str, ...] = ()  # As `broadcast`, for a mask of booleans.
+    one_group: bool = False  # Whether all key heads share a selection's lists.
 
     def mapped_axes(self) -> tuple[str, ...]:
         return tuple(f"mapped{level}" for level in range(self.mapped))
@@ -100,6 +102,8 @@ class Call(NamedTuple):
             own = tuple(f"all_{axis}" if axis in self.broadcast else axis for axis in own)
         if name == "mask":
             own = tuple(f"any_{axis}" if axis in self.mask_broadcast else axis for axis in own)
+        if name == "select_indices" and self.one_group:
+            own = (*own[:-2], "group", own[-1])
         return *self.mapped_axes(), *own
 
     def sizes(self, operands: Mapping[str, Any]) -> dict[str, int]:

@@ -58,9 +58,10 @@ def launch_shard(call: Call, mesh: Mesh | AbstractMesh, split: Split, operands: 
     sharing = split["heads"][len(split["kv_heads"]) :]
     if sharing and held > 1:
         own = jax.lax.axis_index(sharing) // (_devices(mesh, sharing) // held)
+        lists = operands.keys() & (set() if call.one_group else {"select_indices"})
         one_head = {
             name: jax.lax.dynamic_index_in_dim(operands[name], own, -2)
-            for name in keys_and_values(operands)
+            for name in (*keys_and_values(operands), *lists)
         }
         for name in operands.keys() & {"k_scale", "v_scale"}:
             one_head[name] = jax.lax.dynamic_index_in_dim(operands[name], own, -1)

@@ -9,7 +9,14 @@ import torch
 from torch import Tensor
 
 from foveal import _context_parallel as rules
-from foveal._arguments import DOCUMENT_ARRAYS, FP8_SCALES, MASK_ARRAYS, Options, argument_of
+from foveal._arguments import (
+    DOCUMENT_ARRAYS,
+    FP8_SCALES,
+    MASK_ARRAYS,
+    Options,
+    RingStepRows,
+    argument_of,
+)
 from foveal.torch._context_parallel.agreement import agreed
 from foveal.torch._context_parallel.collectives import (
     DifferentiableAllToAll,
@@ -18,7 +25,7 @@ from foveal.torch._context_parallel.collectives import (
 )
 from foveal.torch._context_parallel.context import ContextParallel, describe, wants_gradient
 from foveal.torch._context_parallel.ring import attend_in_ring
-from foveal.torch._context_parallel.rows import global_rows, span_arrays, upload
+from foveal.torch._context_parallel.rows import global_rows, piece_tables, span_arrays, upload
 from foveal.torch._context_parallel.schedule import Schedule, make_schedule
 from foveal.torch._context_parallel.ulysses import Ulysses
 from foveal.torch._operator import dispatch, launch
@@ -74,6 +81,8 @@ def prepare(
     device, groups, (ulysses, a2a_ranks, in_ring) = inputs.q.device, cp._groups, split_of(cp)
     with agreed(groups, device) as fields:
         inputs = with_documents(cp, inputs, options)
+        if inputs.select_indices is not None and device.type == "cpu":
+            _check_lists(cp, inputs, options)
         rules.check_heads(inputs.q.shape[-2], a2a_ranks)
         if options.invariant:
             rules.check_invariant(cp._strategy, inputs.k.shape[-2], a2a_ranks, cp._ranks)
@@ -89,6 +98,13 @@ def prepare(
         return None, inputs
     order = cp._order(device, cp._rank - groups[0].rank(), a2a_ranks)
     return order if in_ring else order[: cp._total], inputs
+
+
+def _check_lists(cp: ContextParallel, inputs: Inputs, options: Options) -> None:
+    """A repeated index would otherwise raise on one rank, while the others wait for it."""
+    (own,) = piece_tables([cp._placement.held(cp._rank)], inputs.q.device)
+    rows = RingStepRows(own, own, cp._placement.stride, cp._total)
+    launch.check(inputs, options, rows).check_lists(torch.get_num_threads())
 
 
 def needs_largest_magnitudes(cp: ContextParallel, inputs: Inputs, options: Options) -> bool:
@@ -172,7 +188,7 @@ def _description(
     differentiable: list[bool],
 ) -> dict[str, object]:
     tensors = dict(zip(Inputs._fields, map(describe, inputs, differentiable), strict=False))
-    for name in ("alibi", *MASK_ARRAYS):
+    for name in ("alibi", *MASK_ARRAYS, "select_indices"):
         tensors[argument_of(name)] = describe(getattr(inputs, name), False)
     settings = options._asdict()
     settings["window"] = settings.pop("window_left"), settings.pop("window_right")

@@ -29,6 +29,8 @@ def attend_traced(
     rows = 0
     if ulysses:  # Bad shapes would fail in the traced code, before `_prepare` could name them.
         rules.check_rows(cp.rows, **{name: x.shape for name, x in inputs.operands.items()})
+        if inputs.select_indices is not None:
+            rules.check_lists(inputs.select_indices.shape, inputs.k.shape, options.query_block)
         rows = a2a_ranks * cp.rows if in_ring else cp._total
     shared = ["device_seed"] if inputs.device_seed is not None else []
     if attend.needs_largest_magnitudes(cp, inputs, options):

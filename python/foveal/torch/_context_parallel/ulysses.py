@@ -14,6 +14,8 @@ from foveal._context_parallel import head_parts
 from foveal.torch._context_parallel.collectives import all_gather
 from foveal.torch._operator.inputs import Attend, Inputs, Results
 
+_PER_KEY_HEAD = ("k", "v", "select_indices")
+
 
 class Ulysses:
     """Tensors travel as `[rank, tokens, (batch), heads, columns]`. The columns of a bias or of a
@@ -53,10 +55,21 @@ class Ulysses:
             else:
                 whole[name] = self._gathered(start, x, -2) if x.shape[-2] == self.rows else x
         inputs = self.inputs
+        if (indices := inputs.select_indices) is not None:
+            if options.query_block > 1:  # In global order, other rows are neighbours.
+                by_row = indices.repeat_interleave(options.query_block, self.axis)
+                indices = by_row.narrow(self.axis, 0, self.rows)
+                options = options._replace(query_block=1)
+            if indices.shape[-2] > 1:
+                by_heads["select_indices"] = self._copied(indices), self.axis
+            else:
+                inputs = inputs._replace(select_indices=self._gathered(start, indices, self.axis))
         if inputs.mask_query is not None:
             inputs = inputs._replace(mask_query=self._gathered(start, inputs.mask_query, self.axis))
         outbound = [
-            self._by_rank(x.movedim(axis, 0), self.key_parts if name in ("k", "v") else self.parts)
+            self._by_rank(
+                x.movedim(axis, 0), self.key_parts if name in _PER_KEY_HEAD else self.parts
+            )
             for name, (x, axis) in by_heads.items()
         ]
         transfers = [start(*part) for part in zip(*outbound, strict=True)]

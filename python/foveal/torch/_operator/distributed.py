@@ -13,7 +13,7 @@ from foveal.torch._operator.inputs import Attend, Inputs, Results
 _BATCH, _HEADS = 0, 1
 # Each input's batch axis and head axis, counted from the end. One that it lacks is broadcast.
 _AXES: dict[str, tuple[int | None, int | None]] = {
-    **dict.fromkeys(("q", "k", "v"), (-4, -2)),
+    **dict.fromkeys(("q", "k", "v", "select_indices"), (-4, -2)),
     **dict.fromkeys(("sink", "alibi", "q_scale", "k_scale", "v_scale"), (None, -1)),
     **dict.fromkeys(("seqlens_q", "seqlens_k"), (-1, None)),
     **dict.fromkeys(("segment_ids_q", "segment_ids_k"), (-2, None)),
@@ -21,7 +21,7 @@ _AXES: dict[str, tuple[int | None, int | None]] = {
     "mask_query": (-4, None),
     "mask_key": (-3, None),
 }
-_PER_KEY_HEAD = ("k", "v", "k_scale", "v_scale")
+_PER_KEY_HEAD = ("k", "v", "k_scale", "v_scale", "select_indices")
 
 
 def attention(attend: Attend, inputs: Inputs, options: Options) -> Results:
@@ -124,13 +124,16 @@ class _Shards:
             gradients.append(Partial() if cut is not None and axis is None else placements[-1])
         # The redistribution's backward pass sums those shares, even if its forward does nothing.
         own = x.redistribute(placements=placements).to_local(grad_placements=gradients)
-        return own.index_select(head_axis, self._own_key_heads(own)) if picks and own.ndim else own
+        if picks and head_axis is not None:
+            return own.index_select(head_axis, self._own_key_heads(own))
+        return own
 
     def _axis(self, name: str, x: Tensor, cut: int) -> int | None:
         axis = _AXES.get(name, (None, None))[cut]
         if axis is None or -axis > x.ndim or cut not in self.cuts:
             return None
-        if name in ("bias", "mask") and x.shape[axis] == 1:
+        broadcasts = name in ("bias", "mask") or (name == "select_indices" and cut == _HEADS)
+        if broadcasts and x.shape[axis] == 1:
             return None
         whole = self.key_heads if cut == _HEADS and name in _PER_KEY_HEAD else self.sizes[cut]
         if x.shape[axis] != whole:

@@ -30,6 +30,7 @@ class Inputs(NamedTuple):
     mask: Tensor | None = None
     mask_query: Tensor | None = None
     mask_key: Tensor | None = None
+    select_indices: Tensor | None = None
 
     @property
     def token_axis(self) -> int:

@@ -20,7 +20,7 @@ _PER_ROW: tuple[str, ...] = (
     "segment_ids_q",
     "segment_ids_k",
 )
-_PER_ROW += ("mask_query", "mask_key")
+_PER_ROW += ("mask_query", "mask_key", "select_indices")
 
 
 def refuse_forward_mode(ctx: Any, *_: Any) -> NoReturn:

@@ -26,17 +26,8 @@ class VisibleLanes {
   /// For a tile within one piece.
   void load(Interval tile);
 
-  /// Finds which lanes of a panel see each of `keys`, which lie in the tile. Returns those keys
-  /// from the first to the last that any lane sees.
-  Interval find(int first_lane, int lanes, Interval keys);
-
-  /// Sets to -inf the scores that the latest find() hid. The panel's rows are the keys it returned.
-  template <class Real>
-  void hide(const Steps<Real>& steps, Interval keys, Real* scores) const {
-    if (hides_.empty()) return;
-    steps.hide_lanes(scores + i64{hides_.begin - keys.begin} * kLanes, hides_.size(),
-                     &seen_by_[hides_.begin - tile_.begin]);
-  }
+  /// The words of lane_bits.h for a panel and `keys`, which lie in the tile.
+  const u32* find(int first_lane, int lanes, Interval keys);
 
  private:
   // Each sets `seen_by`, which has an element for each of `keys`. The last clears bits only.
@@ -59,7 +50,6 @@ class VisibleLanes {
   GlobalRows global_keys_;
   std::vector<Interval> lanes_of_key_;
   std::vector<u32> seen_by_;  ///< For each key of the tile, and one more.
-  Interval hides_;            ///< The hull of the found keys that some lane does not see.
 };
 
 }  // namespace foveal::cpu

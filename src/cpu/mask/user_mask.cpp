@@ -1,32 +1,16 @@
-#include "cpu/user_mask.h"
+#include "cpu/mask/user_mask.h"
 
 #include <algorithm>
 #include <cstdint>
 
+#include "cpu/mask/lane_bits.h"
+
 namespace foveal::cpu {
 namespace {
-
-static_assert(kLanes == 32, "a u32 has a bit for each lane");
-
-/// The bits of the lanes below `end`, which may lie outside the panel.
-u32 lanes_below(int end) { return static_cast<u32>((u64{1} << std::clamp(end, 0, kLanes)) - 1); }
-
-Interval cut(Interval rows, Interval to) {
-  return {std::clamp(rows.begin, to.begin, to.end), std::clamp(rows.end, to.begin, to.end)};
-}
 
 Interval hull(Interval a, Interval b) {
   if (a.empty() || b.empty()) return a.empty() ? b : a;
   return {std::min(a.begin, b.begin), std::max(a.end, b.end)};
-}
-
-/// `keys`, without those at either end that are seen by exactly `lanes`.
-Interval trimmed(Interval keys, const u32* seen_by, u32 lanes) {
-  int begin = 0;
-  int end = keys.size();
-  while (begin < end && seen_by[begin] == lanes) ++begin;
-  while (begin < end && seen_by[end - 1] == lanes) --end;
-  return {keys.begin + begin, keys.begin + end};
 }
 
 }  // namespace
@@ -79,20 +63,17 @@ void VisibleLanes::load(Interval tile) {
   }
 }
 
-Interval VisibleLanes::find(int first_lane, int lanes, Interval keys) {
+const u32* VisibleLanes::find(int first_lane, int lanes, Interval keys) {
   u32* const seen_by = &seen_by_[keys.begin - tile_.begin];
-  const u32 all = lanes_below(lanes);
   if (mask_.has_booleans) {
     read_booleans(first_lane, lanes, keys, seen_by);
   } else if (mask_.query.count > 0) {
     read_query_spans(first_lane, lanes, keys, seen_by);
   } else {
-    std::fill_n(seen_by, keys.size(), all);
+    std::fill_n(seen_by, keys.size(), lanes_below(lanes));
   }
   if (mask_.key.count > 0) apply_key_spans(first_lane, keys, seen_by);
-  const Interval seen = trimmed(keys, seen_by, 0);
-  hides_ = trimmed(seen, seen_by + (seen.begin - keys.begin), all);
-  return seen;
+  return seen_by;
 }
 
 void VisibleLanes::read_booleans(int first_lane, int lanes, Interval keys, u32* seen_by) const {
