@@ -17,13 +17,14 @@ EVERY_OPTION = "-softcap-alibi-dropout-bias32"
 # Of each pass: on Hopper the plainest variant and one with every option, and a portable one.
 VARIANTS = {
     "sm_90a": (
-        r"plan(-ring)?|[a-z]+-bf16(-bias|-fp8)?|[a-z_]+-64x64-bf16|dbias-64x64-bf16-bias|d[kv]-256x256-bf16"
+        r"plan(-ring|-mask)?|(forward|dk_dv)-64x64-bf16-mask"
+        r"|[a-z]+-bf16(-bias|-fp8)?|[a-z_]+-64x64-bf16|dbias-64x64-bf16-bias|d[kv]-256x256-bf16"
         rf"|forward-128x128-bf16-fp8|forward-256x256-bf16{EVERY_OPTION}-ring-raw"
         rf"|(dq|dk|dv|dbias)-256x256-bf16{EVERY_OPTION}-ring-decoded"
         rf"|dk_dv-192x128-bf16{EVERY_OPTION}-ring-decoded"
     ),
     "sm_80": rf"(forward-64x64-bf16{EVERY_OPTION}-decoded-raw|dq_dk_dv-64x64-bf16{EVERY_OPTION}"
-    rf"|(dq|dk_dv|dbias)-64x64-bf16{EVERY_OPTION}-decoded)",
+    rf"|(dq|dk_dv|dbias)-64x64-bf16{EVERY_OPTION}-decoded-mask)",
 }
 
 DEVICE_FLAGS = [

@@ -13,6 +13,7 @@ from unittest import mock
 import pytest
 import torch
 
+from attention import test_mask
 from context_parallel import test_steps as test_ring_steps
 from foveal import _core
 from foveal.torch import attention
@@ -20,7 +21,7 @@ from harness import emulation
 from harness.bias import Bias
 from harness.case import Case, dense, packed, padded, segments
 from harness.fp8 import check_scales_between_bf16_values
-from harness.tables import schedules
+from harness.tables import masks, schedules
 from harness.tables.plain import RAGGED
 from harness.tables.scores import EVERY_SCORE
 from harness.torch_front import check
@@ -173,6 +174,20 @@ def test_tiny_documents(on_gpu, each):
 def test_a_deterministic_call_splits_a_group_of_heads(on_gpu, folder):
     each = Case("split", RAGGED, heads=(6, 2), causal=True, deterministic=True)
     assert "foveal_round_dk_dv" in launched(folder, lambda: on_gpu("gfx942", check, each, "cpu"))
+
+
+@pytest.mark.parametrize(
+    "each",
+    [x for x in masks.SMALL if re.search("(both|bhqk)-d64|rule-kept$|tree-pack", x.name)],
+    ids=lambda case: case.name,
+)
+def test_masks(on_gpu, each):
+    on_gpu("gfx942", check, each, "cpu")
+
+
+@pytest.mark.parametrize("form", ["query", "key", "booleans"])
+def test_hidden_tiles_are_skipped(on_gpu, form):
+    on_gpu("gfx942", test_mask.test_tiles_inside_a_masks_bounding_box_are_skipped, form, "cpu")
 
 
 @pytest.mark.parametrize("pairs", [None, "spans"])

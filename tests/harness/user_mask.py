@@ -96,6 +96,13 @@ def _images(queries, size):
     return _ranges((torch.tensor(0), torch.where(run % 2 == 1, end, queries.row + 1)))
 
 
+def _hub(queries, size):
+    """All queries see the first keys, and a window."""
+    return _ranges(
+        (torch.tensor(0), queries.row.clamp(max=size)), (queries.row - size, queries.row)
+    )
+
+
 def _diffusion(queries, size):
     """A noisy half sees its own block and the clean half's earlier ones, which is block-causal."""
     half = (queries.row.shape[1] + 1) // 2
@@ -120,6 +127,7 @@ SPANS = {
     "both-bands": lambda q, k, size: (_banded(q, 2, size), _banded(k, 1, size)[..., 0, :]),
     "tree": lambda q, k, size: (None, _subtrees(k, size)),
     "tree-window": lambda q, k, size: (_ranges((q.row - 3 * size, q.end)), _subtrees(k, size)),
+    "hub": lambda q, k, size: (_hub(q, size), None),
     "images": lambda q, k, size: (_images(q, size), None),
     "diffusion": lambda q, k, size: (_diffusion(q, size), None),
     "all-spanned": lambda q, k, _: (_constant(q, -5, 2**63 - 1), _constant(k, 0, 2**40)[..., 0, :]),

@@ -70,18 +70,18 @@ Backward::Backward(const Call& call, const Platform& platform, Workspace& worksp
       schedules_(backward_schedules(call, platform)),
       plan_(reserve_plan(call, workspace)) {
   const Shape& shape = call.shape;
+  Offer& offer = plan_.offer;
+  offer = offer_of(call, schedules_);
+  if (schedules_.size() > 1) offer.chosen = workspace.take<int>(1);
   plan_.statistics_rows = folded_rows(shape, schedules_.front());
-  if (schedules_.size() > 1) {
-    plan_.fuses = workspace.take<int>(1);
-    plan_.fusion_break_even = planned_break_even(call, *schedules_.back().back().variant);
-    plan_.fused_statistics_rows = folded_rows(shape, schedules_.back());
-  }
   i64 floats = 0;
   i64 pieces = 0;
   for (const Schedule& schedule : schedules_) {
+    const int number = number_of(schedule, offer);
+    offer.statistics_rows[number] = folded_rows(shape, schedule);
     for (const Launch& launch : schedule) {
       WorkList work = launch.work_list(shape);
-      work.choice = {plan_.fuses, is_fused(launch.variant->pass)};
+      work.choice = {offer.chosen, number};
       reserve_work(plan_, work, workspace);
     }
     floats = std::max(floats, Accumulators(call, schedule.back()).total());

@@ -26,19 +26,30 @@ i64 typical_reach(const Call& call, const Boundaries& other, i64 rows) {
   return std::min({mean, call.mask.reach(), rows});
 }
 
+/// A smaller call would lose too much to the launches of the schedules that the planner turns down.
+bool planner_may_choose(const Call& call) {
+  const Shape& shape = call.shape;
+  return !call.ring_step.given() &&
+         i64{shape.batch} * shape.q_rows * shape.heads * shape.dim >= 1 << 25;
+}
+
+/// The planner weighs each document by its tokens, and the host by its count. So the planner's mean
+/// is the larger, and must pass this to make the fused pass pay. Under a UserMask it counts
+/// visible keys instead.
+int planned_break_even(const Call& call, const Variant& fused) {
+  return (call.user_mask.given() ? 1 : 3) * fused.fusion_break_even(call);
+}
+
 enum class Fusion : int { no, yes, planner_decides };
 
 /// Fusing dq saves two GEMMs in seven, but zeroes, adds to and rounds an fp32 copy of dq.
 Fusion fusion(const Call& call, const Variant* fused) {
-  // A smaller call would lose too much to the launches that the planner turns down.
-  constexpr i64 kFewestElements = 1 << 25;
   const Shape& shape = call.shape;
   // Decoded operands give dq and dk different factors.
   if (fused == nullptr || call.deterministic || call.precise || call.fp8.decoded) return Fusion::no;
   // That copy spans all of a ring step's queries, however few keys it has.
   if (call.ring_step.given() && shape.k_rows < shape.q_rows / 4) return Fusion::no;
-  const i64 elements = i64{shape.batch} * shape.q_rows * shape.heads * shape.dim;
-  const bool can_plan = !call.ring_step.given() && elements >= kFewestElements;
+  const bool can_plan = planner_may_choose(call);
   if (!call.keys.segment_ids.given && !(call.user_mask.given() && can_plan)) {
     const i64 reach = typical_reach(call, call.keys, shape.k_rows);
     return reach > fused->fusion_break_even(call) ? Fusion::yes : Fusion::no;
@@ -46,6 +57,10 @@ Fusion fusion(const Call& call, const Variant* fused) {
   const bool may_be_long =
       std::min<i64>(shape.k_rows, call.mask.reach()) > planned_break_even(call, *fused);
   return may_be_long && can_plan ? Fusion::planner_decides : Fusion::no;
+}
+
+Launch key_launch(const Variant* variant, int heads) {
+  return {variant, heads, variant->folds_heads ? fold_log2(heads, *variant) : 0};
 }
 
 /// An item that covers a whole GQA group needs no atomics for dk and dv. Groups are split where
@@ -66,7 +81,28 @@ Launch key_launch(const Call& call, const Variant* variant) {
           heads * bytes_per_head > kMostStreamedBytes)) {
     --heads;
   }
-  return {variant, heads, variant->folds_heads ? fold_log2(heads, *variant) : 0};
+  return key_launch(variant, heads);
+}
+
+/// A mask can leave a few keys that nearly all queries see, such as the root of a tree. An item of
+/// those could outlast all others, so each schedule is also offered with one head to an item.
+std::vector<Schedule> with_split_heads(const Call& call, const std::vector<Schedule>& schedules) {
+  const int whole = schedules.front().back().heads_per_item;
+  std::size_t launches = 0;
+  for (const Schedule& schedule : schedules) launches += 2 * schedule.size();
+  if (!call.user_mask.given() || !planner_may_choose(call) || call.deterministic || whole == 1 ||
+      launches > kMaxWorkLists) {
+    return schedules;
+  }
+  std::vector<Schedule> all;
+  for (const int heads : {whole, 1}) {
+    for (const Schedule& schedule : schedules) {
+      for (Launch& launch : all.emplace_back(schedule)) {
+        if (!queries_resident(launch.variant->pass)) launch = key_launch(launch.variant, heads);
+      }
+    }
+  }
+  return all;
 }
 
 }  // namespace
@@ -87,10 +123,6 @@ Launch query_launch(Pass pass, const Call& call, const Platform& platform) {
                        ? 0
                        : fold_log2(call.shape.group(), *variant);
   return {variant, 1 << fold, fold};
-}
-
-int planned_break_even(const Call& call, const Variant& fused) {
-  return (call.user_mask.given() ? 1 : 3) * fused.fusion_break_even(call);
 }
 
 int key_splits(const Call& call, const Launch& forward) {
@@ -132,8 +164,27 @@ std::vector<Schedule> backward_schedules(const Call& call, const Platform& platf
     passes.insert(passes.end(),
                   {{platform.find(Pass::dk, call), dv.heads_per_item, dv.fold_log2}, dv});
   }
-  if (choice == Fusion::no) return {passes};
-  return {passes, {key_launch(call, fused)}};
+  if (choice == Fusion::no) return with_split_heads(call, {passes});
+  return with_split_heads(call, {passes, {key_launch(call, fused)}});
+}
+
+Offer offer_of(const Call& call, const std::vector<Schedule>& schedules) {
+  const Launch& first = schedules.front().back();
+  const Launch& last = schedules.back().back();
+  const bool splits =
+      schedules.size() > 1 && schedules[schedules.size() / 2].back().variant == first.variant;
+  Offer offer{};
+  offer.fusion_break_even =
+      last.variant != first.variant ? planned_break_even(call, *last.variant) : kNoRow;
+  offer.whole_heads = splits ? first.heads_per_item : 0;
+  offer.block_rows = first.variant->block_rows;
+  return offer;
+}
+
+int number_of(const Schedule& schedule, const Offer& offer) {
+  const Launch& keys = schedule.back();
+  return (is_fused(keys.variant->pass) ? Choice::kFused : 0) +
+         (keys.heads_per_item < offer.whole_heads ? Choice::kSplitHeads : 0);
 }
 
 }  // namespace foveal::gpu

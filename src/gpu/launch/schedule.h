@@ -19,18 +19,19 @@ struct Launch {
 /// For the forward, dq or dbias.
 Launch query_launch(Pass pass, const Call& call, const Platform& platform);
 
-/// The planner weighs each document by its tokens, and the host by its count. So the planner's mean
-/// is the larger, and must pass this to make the fused pass pay. Under a UserMask it counts
-/// visible keys instead.
-int planned_break_even(const Call& call, const Variant& fused);
-
 /// Into how many parts the forward splits each item's keys. See KeySplits.
 int key_splits(const Call& call, const Launch& forward);
 
 /// In order. Keys are resident in the last launch, and all such launches group heads alike.
 using Schedule = std::vector<Launch>;
 
-/// One schedule; or the two passes and then the fused pass, of which the planner takes one.
+/// If there are several, the planner takes one.
 std::vector<Schedule> backward_schedules(const Call& call, const Platform& platform);
+
+/// What the planner needs for that, but for memory.
+Offer offer_of(const Call& call, const std::vector<Schedule>& schedules);
+
+/// See Choice.
+int number_of(const Schedule& schedule, const Offer& offer);
 
 }  // namespace foveal::gpu

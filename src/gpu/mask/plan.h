@@ -6,7 +6,7 @@
 namespace foveal::gpu {
 
 constexpr int kMaskThreads = 256;
-constexpr int kListingBlocks = 3;  ///< On each SM, of the kernel that writes tile lists.
+constexpr int kListingBlocks = 2;  ///< On each SM, of the kernel that writes tile lists.
 
 /// Of several rows' intervals: what any of them holds (or more), and what all hold.
 struct alignas(16) Extent {

@@ -58,6 +58,7 @@ TileLists reserve_tile_lists(const PlanParams& plan, const WorkList& work, Works
 
 void launch_mask_choice(const Launcher& launcher, const Call& call, const PlanParams& plan) {
   const MaskParams params{plan, call.user_mask};
+  if (call.shape.k_rows == 0) return;
   launcher.launch(kMaskPlan, "foveal_choose_for_mask", {1, kPlanThreads}, &params);
 }
 

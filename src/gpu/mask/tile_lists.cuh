@@ -5,7 +5,7 @@
 #pragma once
 
 #include "gpu/mask/lower.cuh"
-#include "gpu/plan/block_scan.cuh"
+#include "gpu/plan/rows.cuh"
 
 namespace foveal::gpu {
 
@@ -69,6 +69,17 @@ class ResidentSide {
     return most;
   }
 
+  /// No resident row sees an earlier one of `streamed`.
+  [[nodiscard]] FOVEAL_DEVICE int first_seen(Interval streamed) const {
+    int first = streamed.end;
+    FOVEAL_UNROLL
+    for (const Extent& extent : extents_) {
+      const Interval seen = common(extent.hull, streamed);
+      if (!seen.empty()) first = lesser(first, seen.begin);
+    }
+    return first;
+  }
+
   [[nodiscard]] FOVEAL_DEVICE bool any_row_sees(Interval streamed) const {
     bool seen = false;
     for (int first = 0; first < rows_ && !seen; first += 4) {
@@ -95,7 +106,8 @@ class ResidentSide {
 };
 
 /// What the spans of the streamed rows of one batch row, which has `rows`, show of `resident`.
-FOVEAL_DEVICE Shown shown_by_spans(const Spans& spans, i64 batch, int rows, Interval streamed,
+/// Raises `streamed.begin` past rows that show nothing.
+FOVEAL_DEVICE Shown shown_by_spans(const Spans& spans, i64 batch, int rows, Interval& streamed,
                                    Interval resident) {
   if (spans.count == 0) return Shown::all;
   constexpr int kGroupRows = Spans::kGroupRows;
@@ -116,16 +128,18 @@ FOVEAL_DEVICE Shown shown_by_spans(const Spans& spans, i64 batch, int rows, Inte
   if (least == Shown::all || most == Shown::none) return most;
 
   const RowIntervals own{spans.rows + batch * rows * spans.count, spans.count};
-  bool seen = false;
-  for (int group = touched.begin; group < touched.end && !seen; ++group) {
+  int first = kNoRow;
+  for (int group = touched.begin; group < touched.end && first == kNoRow; ++group) {
     if (shown_by_group(group) == Shown::none) continue;
 #pragma unroll 8
     for (int i = 0; i < 2 * kGroupRows; ++i) {
       const int row = clamped(group * kGroupRows + i / 2, streamed.begin, streamed.end - 1);
-      seen |= !common(own.at(row, i % 2), resident).empty();
+      if (!common(own.at(row, i % 2), resident).empty()) first = lesser(first, row);
     }
   }
-  return seen ? Shown::some : Shown::none;
+  if (first == kNoRow) return Shown::none;
+  streamed.begin = first;
+  return Shown::some;
 }
 
 FOVEAL_DEVICE Shown shown_by_bits(const MaskBits& bits, int batch, Interval heads, Interval queries,
@@ -133,20 +147,26 @@ FOVEAL_DEVICE Shown shown_by_bits(const MaskBits& bits, int batch, Interval head
   if (bits.row_stride == 0) queries.end = queries.begin + 1;
   u32 shown = 0;
   u32 hidden = 0;
+  constexpr int kWords = 5;  // Read together, as they share a sector. They cover 128 keys.
   for (int head = heads.begin; head < heads.end; ++head) {
-    for (int key = keys.begin & -32; key < keys.end && (shown == 0 || hidden == 0); key += 32) {
-      const u32 wanted =
-          ~0U << greater(keys.begin - key, 0) & ~0U >> greater(key + 32 - keys.end, 0);
-      const u32* word = bits.row(batch, head, queries.begin) + lesser(key / 32, bits.last_word);
-#pragma unroll 16
-      for (int row = 0; row < queries.size(); ++row) {
-        const u32 found = __ldg(word + i64{row} * bits.row_stride);
-        shown |= found & wanted;
-        hidden |= ~found & wanted;
+    for (int first = keys.begin & -32; first < keys.end; first += 32 * kWords) {
+      const u32* row = bits.row(batch, head, queries.begin);
+#pragma unroll 4
+      for (int left = queries.size(); left > 0; --left, row += bits.row_stride) {
+        FOVEAL_UNROLL
+        for (int n = 0; n < kWords; ++n) {
+          const int key = first + 32 * n;
+          const auto below = [&](int end) { return (u64{1} << clamped(end - key, 0, 32)) - 1; };
+          const auto wanted = static_cast<u32>(below(keys.end) - below(keys.begin));
+          const u32 word = wanted != 0 ? __ldg(row + lesser(key / 32, bits.last_word)) : 0;
+          shown |= word & wanted;
+          hidden |= ~word & wanted;
+        }
       }
+      if (shown != 0 && hidden != 0) return Shown::some;
     }
   }
-  return shown == 0 ? Shown::none : hidden == 0 ? Shown::all : Shown::some;
+  return shown == 0 ? Shown::none : Shown::all;
 }
 
 /// Writes one item's list, for the query heads that it is drawn with. A block calls it.
@@ -172,25 +192,36 @@ class Lister {
     __syncthreads();
     if (threadIdx.x == 0) short_by = 0;
     int listed = 0;
+    int stretches = 0;
     for (int first = 0; first < tiles; first += kMaskThreads << log2) {
       const i64 tile = first + (i64{thread_index()} << log2);
       const int own = static_cast<int>(clamped<i64>(tiles - tile, 0, 1 << log2));
-      const int begin = own > 0 ? range.begin + static_cast<int>(tile) * work_.tile_rows : 0;
-      u32 edges = own > 0 ? edges_of({begin, begin + own * work_.tile_rows}) : kHidden;
-      // A softmax may round its first tile differently, so that must be the same for any block.
-      if (anchored() && tile == 0 && edges == kHidden) edges = ListedTile::with_edges(0).bits;
+      const int rows = own * work_.tile_rows;
+      int begin = own > 0 ? range.begin + static_cast<int>(tile) * work_.tile_rows : 0;
+      auto [edges, unseen] = classify({begin, begin + rows});
+      if (anchored()) {
+        // A softmax may round its first tile differently, so that must be the same for any block.
+        if (tile == 0 && edges == kHidden) edges = ListedTile::with_edges(0).bits;
+      } else if (log2 == 0 && params_.splits.count == 1) {
+        const int shift =
+            shift_of_stretch(edges != kHidden, unseen & -alignment(), first, stretches);
+        begin += shift;
+        if (shift > 0) edges = classify({begin, begin + rows}).edges;
+      }
       const int place = block_scan<kMaskThreads>(edges != kHidden ? 1 : 0, listed);
       if (edges == kHidden) continue;
       list[TileLists::kFirst + place] = ListedTile::with_edges(begin, edges).bits;
       if (own < 1 << log2) short_by = (1 << log2) - own;
     }
     __syncthreads();
+    const bool lacks_tiles = listed == 0 && item_.tiles > 0;
+    if (lacks_tiles && !work_.of_queries) zero_key_gradients();
     if (threadIdx.x != 0) return;
     list[TileLists::kTiles] = (listed << log2) - short_by;
     list[TileLists::kGranuleLog2] = log2;
     list[TileLists::kFirst + listed] = 0;
-    if (listed > 0 || item_.tiles == 0) return;
-    // The planner has left these rows to an attention kernel, which writes them after any tile.
+    if (!lacks_tiles || !work_.of_queries) return;
+    // One masked tile gives these queries their results, and their part in a ring step's merges.
     list[TileLists::kTiles] = 1;
     list[TileLists::kFirst] = ListedTile::with_edges(item_.band_begin).bits;
     list[TileLists::kFirst + 1] = 0;
@@ -199,9 +230,49 @@ class Lister {
  private:
   static constexpr u32 kHidden = ~0U;
 
+  struct Class {
+    u32 edges = kHidden;  ///< ListedTile's, or kHidden.
+    int unseen = 0;       ///< So many of the first rows are hidden.
+  };
+
   /// Whether the tiles keep the start that the planner gave them, which no other query can change.
   [[nodiscard]] FOVEAL_DEVICE bool anchored() const {
     return params_.invariant && work_.of_queries;
+  }
+
+  [[nodiscard]] FOVEAL_DEVICE int alignment() const {
+    return work_.of_queries && params_.aligns_keys ? 8 : 1;
+  }
+
+  /// A *stretch* of tiles between hidden ones moves up to its first visible row, which often frees
+  /// its last tile. The whole block calls this, for the tiles from `first` on.
+  FOVEAL_DEVICE static int shift_of_stretch(bool shown, int unseen, int first, int& stretches) {
+    __shared__ bool shown_tiles[2 * kMaskThreads];
+    __shared__ int shifts[kMaskThreads];
+    const u32 tile = first + threadIdx.x;
+    shown_tiles[tile % (2 * kMaskThreads)] = shown;
+    __syncthreads();
+    const int starts =
+        shown && (tile == 0 || !shown_tiles[(tile - 1) % (2 * kMaskThreads)]) ? 1 : 0;
+    int& shift = shifts[(block_scan<kMaskThreads>(starts, stretches) + starts) % kMaskThreads];
+    if (starts != 0) shift = unseen;
+    __syncthreads();
+    return shown ? shift : 0;
+  }
+
+  /// No attention kernel will visit these keys. A ring step only adds to their gradients.
+  FOVEAL_DEVICE void zero_key_gradients() const {
+    if (params_.ring_step.given()) return;
+    for (RowFill fill : params_.keys.fills) {
+      if (fill.view.data == nullptr) continue;
+      if (work_.tile_lists.head_stride != 0) {
+        fill.view.data = fill.view.at<unsigned short>(0, 0, heads_.begin / params_.shape.group());
+        fill.heads = 1;
+      }
+      for (int row = thread_index() / 32; row < item_.rows; row += kMaskThreads / 32) {
+        fill_row(fill, item_.batch, item_.row + row, false);
+      }
+    }
   }
 
   /// Tiles start at the first row that the item sees. Key splits must keep their common grid.
@@ -210,25 +281,26 @@ class Lister {
     const Interval seen = common({first, first + item_.tiles * work_.tile_rows}, residents_.hull());
     if (seen.empty()) return {};
     if (anchored()) return {first, seen.end};
-    const bool aligns = work_.of_queries && params_.aligns_keys;
-    const int step = params_.splits.count > 1 ? work_.tile_rows : aligns ? 8 : 1;
+    const int step = params_.splits.count > 1 ? work_.tile_rows : alignment();
     return {seen.begin - (seen.begin - first) % step, seen.end};
   }
 
-  /// ListedTile's, or kHidden.
-  [[nodiscard]] FOVEAL_DEVICE u32 edges_of(Interval streamed) const {
+  [[nodiscard]] FOVEAL_DEVICE Class classify(Interval streamed) const {
+    if (streamed.empty()) return {};
     const Shown own = residents_.shows(streamed);
-    if (own == Shown::none) return kHidden;
-    const Shown other = shown_by_other_parts(streamed);
-    if (other == Shown::none) return kHidden;
-    if (own == Shown::some && !residents_.any_row_sees(streamed)) return kHidden;
+    if (own == Shown::none) return {};
+    Interval rest = streamed;
+    const Shown other = shown_by_other_parts(rest);
+    if (other == Shown::none) return {};
+    if (own == Shown::some && !residents_.any_row_sees(rest)) return {};
     // Keys past the item's end must not reach dq.
     const bool has_spare_keys = !work_.of_queries && item_.rows < work_.block_rows;
-    return (own == Shown::some || has_spare_keys ? ListedTile::kOwnEdge : 0) |
-           (other == Shown::some ? ListedTile::kOtherEdge : 0);
+    return {(own == Shown::some || has_spare_keys ? ListedTile::kOwnEdge : 0) |
+                (other == Shown::some ? ListedTile::kOtherEdge : 0),
+            residents_.first_seen(rest) - streamed.begin};
   }
 
-  [[nodiscard]] FOVEAL_DEVICE Shown shown_by_other_parts(Interval streamed) const {
+  [[nodiscard]] FOVEAL_DEVICE Shown shown_by_other_parts(Interval& streamed) const {
     const MaskPlan& mask = params_.user_mask;
     const bool of_queries = work_.of_queries;
     const int rows = (of_queries ? params_.keys : params_.queries).rows;

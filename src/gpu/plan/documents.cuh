@@ -156,13 +156,13 @@ FOVEAL_DEVICE void choose_schedule(const PlanParams& params, int runs) {
   for (int index = thread_index(); index < runs; index += kPlanThreads) {
     const Run run = params.queries.runs[index];
     const int keys = run.partner < 0 ? 0 : params.keys.runs[run.partner].rows.size();
-    const i64 excess = lesser<i64>(keys, params.mask.reach()) - params.fusion_break_even;
+    const i64 excess = lesser<i64>(keys, params.mask.reach()) - params.offer.fusion_break_even;
     own += static_cast<float>(run.rows.size() * excess);
   }
   own = sum_over_lanes(own, 1, 32);
   if (lane_index() == 0) atomicAdd(&gain, own);
   __syncthreads();
-  if (threadIdx.x == 0) *params.fuses = gain > 0 ? 1 : 0;
+  if (threadIdx.x == 0) *params.offer.chosen = gain > 0 ? Choice::kFused : 0;
 }
 
 FOVEAL_DEVICE const FirstFault& plan_documents(const PlanParams& params) {
@@ -173,7 +173,8 @@ FOVEAL_DEVICE const FirstFault& plan_documents(const PlanParams& params) {
   if (params.runs_found == nullptr || *params.runs_found == 0) find_documents(params, first);
   __syncthreads();
   const int faulty = first.found;
-  if (params.fuses != nullptr) choose_schedule(params, faulty != 0 ? 0 : *params.queries.run_count);
+  if (params.offer.chosen != nullptr)
+    choose_schedule(params, faulty != 0 ? 0 : *params.queries.run_count);
   if (threadIdx.x == 0) {
     *params.faulty = faulty;
     if (params.runs_found != nullptr) *params.runs_found = 1 - faulty;

@@ -12,7 +12,7 @@
 namespace foveal::gpu {
 
 constexpr int kPlanThreads = 1024;
-constexpr int kMaxWorkLists = 5;
+constexpr int kMaxWorkLists = 8;
 constexpr int kNoRow = 0x7fffffff;
 
 /// A *run* is one document's rows on one side, without padding. Runs are in storage order. In a
@@ -52,13 +52,18 @@ struct Queue {
   u32 left;  ///< Blocks that have asked to leave a reserved SM.
 };
 
-/// A backward call can launch both the fused pass and the two passes, and let the planner choose.
+/// A backward call can launch several schedules, and let the planner choose one.
 struct Choice {
-  const int* fuses;  ///< Null if the host has chosen.
-  bool for_fused;    ///< Which schedule this launch is part of.
+  // A schedule's number is a sum of these.
+  static constexpr int kFused = 1;       ///< The fused pass, in place of two passes.
+  static constexpr int kSplitHeads = 2;  ///< Items of resident keys have one query head each.
+  static constexpr int kSchedules = 4;
+
+  const int* chosen;  ///< Null if the host has chosen.
+  int schedule;       ///< The one that this launch is part of.
 
   [[nodiscard]] FOVEAL_SHARED bool taken() const {
-    return fuses == nullptr || (*fuses != 0) == for_fused;
+    return chosen == nullptr || *chosen == schedule;
   }
 };
 
@@ -98,6 +103,16 @@ struct FoldedRows {
   [[nodiscard]] FOVEAL_SHARED u32 index(u32 row, u32 head) const {
     return (((head >> fold_log2) * rows + row) << fold_log2) + (head & ((1U << fold_log2) - 1));
   }
+};
+
+/// What the planner needs to choose a schedule.
+struct Offer {
+  int* chosen;            ///< Null if the host has chosen.
+  int fusion_break_even;  ///< It fuses if the mean query sees more keys than this.
+  /// If not 0, it may split heads. These are the rows and heads of an item of keys if it does not.
+  int whole_heads;
+  int block_rows;
+  FoldedRows statistics_rows[Choice::kSchedules];
 };
 
 /// What a ring step does with a query's row of out or dq.
@@ -152,23 +167,21 @@ struct PlanParams {
   Side keys;          ///< Shares the queries' runs where the boundaries are the same.
   bool shares_items;  ///< Whether tiny documents that lie side by side may.
   KeySplits splits;
-  int* fuses;             ///< If not null, receives whether the mean query sees more keys than
-  int fusion_break_even;  ///< this.
+  Offer offer;
   RingStepPlan ring_step;
   int* keys_met;    ///< RingStep::keys_met
   int* runs_found;  ///< If not null, whether an earlier ring step has left both sides' runs.
   WorkList lists[kMaxWorkLists];
   int list_count;
   int* faulty;
-  VisibleKeys* visible_keys;  ///< [batch * q_rows]
-  Interval* visible_queries;  ///< [batch * k_rows]; backward only.
-  int* diagonals;             ///< [batch * q_rows]: of each row's document. Optional.
-  View lse;                   ///< Forward only.
-  float* max_logit;           ///< Forward only, optional.
-  RowStatistics* statistics;  ///< Backward only.
-  FoldedRows statistics_rows;
-  FoldedRows fused_statistics_rows;  ///< In place of those, if the planner chooses the fused pass.
-  u32* sink_blocks_done;             ///< Backward only.
+  VisibleKeys* visible_keys;   ///< [batch * q_rows]
+  Interval* visible_queries;   ///< [batch * k_rows]; backward only.
+  int* diagonals;              ///< [batch * q_rows]: of each row's document. Optional.
+  View lse;                    ///< Forward only.
+  float* max_logit;            ///< Forward only, optional.
+  RowStatistics* statistics;   ///< Backward only.
+  FoldedRows statistics_rows;  ///< Unless the planner chooses the schedule.
+  u32* sink_blocks_done;       ///< Backward only.
 };
 
 }  // namespace foveal::gpu

@@ -111,7 +111,7 @@ void launch_plan(const Launcher& launcher, const Call& call, PlanParams& plan) {
   const bool prints = launcher.gpu().can_print;
   launcher.launch(helper, prints ? "foveal_plan_documents" : "foveal_plan_documents_silently",
                   {1, kPlanThreads}, &plan);
-  if (plan.has_user_mask && plan.fuses != nullptr) launch_mask_choice(launcher, call, plan);
+  if (plan.has_user_mask && plan.offer.chosen != nullptr) launch_mask_choice(launcher, call, plan);
   launcher.launch(helper, "foveal_plan_work", {std::max(sms, kMaxWorkLists + 1), kPlanThreads},
                   &plan);
   if (plan.has_user_mask) launch_mask_plan(launcher, call, plan);

@@ -40,8 +40,9 @@ FOVEAL_DEVICE void fill_statistics(const PlanParams& params, int batch, int row,
     if (params.statistics == nullptr) {
       *params.lse.at<float>(batch, row, head) = faulty ? not_a_number() : -infinity();
     } else {
-      const bool fused = params.fuses != nullptr && *params.fuses != 0;
-      const FoldedRows rows = fused ? params.fused_statistics_rows : params.statistics_rows;
+      const Offer& offer = params.offer;
+      const FoldedRows rows =
+          offer.chosen != nullptr ? offer.statistics_rows[*offer.chosen] : params.statistics_rows;
       const u32 index = rows.index(batch * params.shape.q_rows + row, head);
       params.statistics[index] = {infinity(), faulty ? not_a_number() : 0.0F};
     }

@@ -137,6 +137,11 @@ def _huge():
     wide = Case("many-heads", dense(1, 8192), heads=(32, 4), sink=5, **_D128)
     yield _masked(wide.but(causal=True), Mask("tree", size=100))
     yield _masked(wide, Mask("triangle", "qk"))
+    # Two passes and the fused one, each with its groups of heads split. Then two passes without.
+    long = wide.but(name="long-row", queries=dense(1, 16384), heads=(16, 2))
+    for size in (100, 1100):
+        yield _masked(long.but(name=f"long-row-{size}"), Mask("hub", size=size))
+    yield _masked(long.but(window=(300, 0)), Mask("images", size=100))
     many_keys = Case("many-keys", dense(1, 400), dense(1, 70_001), heads=(4, 1), **_D128)
     many_queries = Case("many-queries", dense(1, 41_000), dense(1, 700), heads=(2, 1), sink=3)
     many_documents = Case("many-documents", packed([2200, 900, 30] * 14, gap=1), causal=True)

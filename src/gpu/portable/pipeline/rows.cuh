@@ -24,13 +24,18 @@ FOVEAL_DEVICE void each_item(const Params& params, Action act) {
   const auto draw = [&] {
     return find_item(params.work, atomicAdd(&params.work.queue->drawn, 1U));
   };
+  const auto tiles_of = [&](Drawn drawn) -> u32 {
+    if constexpr (!kListsTiles) return drawn.item->tiles;
+    const int head = static_cast<int>(drawn.heads) * params.heads_per_item;
+    return list_of(params.work, params.shape, *drawn.item, head)[TileLists::kTiles];
+  };
   Work& work = current_work();
   while (true) {
     Drawn drawn{};
     if (threadIdx.x == 0 && !leaves_sm(params)) {
       do {
         drawn = draw();
-      } while (drawn.item != nullptr && drawn.item->tiles == 0);
+      } while (drawn.item != nullptr && tiles_of(drawn) == 0);
     }
     __syncthreads();  // All shared memory is free after this.
     if (threadIdx.x == 0) {
