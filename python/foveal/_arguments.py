@@ -25,8 +25,8 @@ NO_ALIBI_GRADIENT = (
     "pass -slopes * abs(distance) as bias. To keep them fixed, pass {}"
 )
 # For every call of the process, so that they reach those that an adapter makes.
-_ALWAYS_INVARIANT = os.environ.get("FOVEAL_INVARIANT", "") not in ("", "0")
-_ALWAYS_PRECISE = os.environ.get("FOVEAL_PRECISE", "") not in ("", "0")
+ALWAYS_INVARIANT = os.environ.get("FOVEAL_INVARIANT", "") not in ("", "0")
+ALWAYS_PRECISE = os.environ.get("FOVEAL_PRECISE", "") not in ("", "0")
 
 Window: TypeAlias = tuple[int | None, int | None] | None
 Align: TypeAlias = Literal["end", "start"]
@@ -302,8 +302,8 @@ class Reader:
             self.flag("deterministic", deterministic),
             self.flag("raw_max_logit", raw_max_logit),
             None if value_dim is None else self.integer("value_dim", value_dim),
-            self.flag("invariant", invariant) or _ALWAYS_INVARIANT,
-            self.flag("precise", precise) or _ALWAYS_PRECISE,
+            self.flag("invariant", invariant) or ALWAYS_INVARIANT,
+            self.flag("precise", precise) or ALWAYS_PRECISE,
         )
 
     def _scalar(self, name: str, value: object, kinds: tuple[type, ...], accepted: str) -> Any:

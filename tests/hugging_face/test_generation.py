@@ -43,6 +43,21 @@ def test_a_pack_in_a_static_cache(family):
         cache.reset()
 
 
+def test_invariant_needs_a_cache_with_all_keys():
+    model, ids = build("mistral"), tokens()
+
+    def decode(cache):
+        model(ids[:, :12], past_key_values=cache)
+        return model(ids[:, 12:], past_key_values=cache, invariant=True).logits
+
+    assert_near(decode(transformers.DynamicCache()), model(ids).logits[:, 12:])
+    with pytest.raises(ValueError, match="invariant is given beside a cache"):
+        decode(transformers.DynamicCache(config=model.config))
+    model = build("llama")
+    with pytest.raises(ValueError, match="invariant is given beside a cache"):
+        decode(transformers.StaticCache(model.config, 20))
+
+
 def test_a_cached_pack_is_continued_by_offsets_and_not_by_seq_idx():
     model, ids, places = build("llama"), tokens()[:1], positions()[:1]
 

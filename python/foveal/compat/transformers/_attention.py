@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from foveal import _arguments
 from foveal.compat.transformers import _checks
 from foveal.compat.transformers._documents import segment_ids
 from foveal.compat.transformers._introspection import always_crosses
@@ -61,6 +62,8 @@ def attend(
     elif cp is None:
         _checks.refuse_lost_cp(module)
     _checks.refuse_lost_tree(module, mask, others)
+    if invariant or _arguments.ALWAYS_INVARIANT:
+        _checks.check_invariant(mask)
 
     ids: Tensor | tuple[Tensor, Tensor] | None = None
     if cp is not None:

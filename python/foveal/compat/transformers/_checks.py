@@ -49,6 +49,15 @@ def refuse_lost_tree(module: nn.Module, mask: Mask, given: dict[str, Any]) -> No
         )
 
 
+def check_invariant(mask: Mask) -> None:
+    if mask.loses_first_keys:
+        raise ValueError(
+            "invariant is given beside a cache that is static, or holds only a window or a chunk; "
+            "expected past_key_values=DynamicCache(), without a config, and a model without "
+            "chunks, since the order of a sum follows from the document's first key"
+        )
+
+
 def refuse_lost_cp(module: nn.Module) -> None:
     if torch.compiler.is_compiling() or not (dist.is_available() and dist.is_initialized()):
         return

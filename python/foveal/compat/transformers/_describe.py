@@ -87,6 +87,8 @@ def _describe(
         mask = complete(Mask())
         mask.visible = build_visible()
         mask.fills_cache = 1 < q_length < kv_length and q_offset == 0
+    in_booleans = causal and mask.visible is not None and q_length < kv_length
+    mask.loses_first_keys = in_booleans or kv_offset > 0
     if any(name in (mask.keywords or {}) for name in TREE):
         _spans.follow_tree(mask)
     if mask.real_keys is not None and mask.visible is None:

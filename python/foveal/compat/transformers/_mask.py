@@ -41,6 +41,8 @@ class Mask:
         self.spans: Spans[Tensor] | None = None
         self.visible: Tensor | None = None  # [B, 1, Sq, Sk], where nothing else can express it.
         self.fills_cache: bool | Tensor = False  # Whether the queries are a static cache's first.
+        # Whether a cache has dropped first keys, or booleans hide where its documents start.
+        self.loses_first_keys = False
         self.dropped_queries = 0  # How many first queries the model has sliced off.
         self.keywords: dict[str, Any] | None = None  # The model's, as its layers may drop them.
         self.build: Callable[[], Tensor] | None = None  # Makes the tensor, where that is allowed.
