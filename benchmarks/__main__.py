@@ -215,7 +215,7 @@ def _run(plan: dict[str, list[Workload]], arguments: argparse.Namespace) -> Reco
 
     # Last, because launches stay slower once the profiler has attached.
     for workload, row in to_profile.items():
-        row |= _measured(workload, "cuda", lambda one: {"kernels": measure.kernel_breakdown(one)})
+        row |= _measured(workload, "cuda", measure.profile)
         _save(results, arguments.json)
     return results
 

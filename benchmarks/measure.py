@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .check import Checker
 from .contenders import Contender, foveal, foveal_with
-from .problem import Problem, RefusedError, describe
+from .problem import Attention, Problem, RefusedError, describe
 from .timing import Round, Timer, host_seconds, rotated
 
 Record = dict[str, Any]
@@ -113,8 +113,8 @@ def overheads(problem: Problem, rounds: int) -> Record:
     contenders = compare(problem, variants, rounds)
     attention = foveal(problem)
     plain, with_both = (foveal_with(problem, sink=on, stats=on).forward for on in (False, True))
-    results, forward_bytes = _with_scratch_bytes(attention.forward)
-    _, backward_bytes = _with_scratch_bytes(lambda: attention.backward(results["out"]))
+    results, forward_bytes = with_scratch_bytes(attention.forward)
+    _, backward_bytes = with_scratch_bytes(lambda: attention.backward(results["out"]))
     return {
         "contenders": contenders,
         "workspace_bytes": {"forward": forward_bytes, "backward": backward_bytes},
@@ -123,7 +123,7 @@ def overheads(problem: Problem, rounds: int) -> Record:
     }
 
 
-def _with_scratch_bytes(call: Callable[[], dict[str, Tensor]]) -> tuple[dict[str, Tensor], int]:
+def with_scratch_bytes(call: Callable[[], dict[str, Tensor]]) -> tuple[dict[str, Tensor], int]:
     """A call's results, and the most device memory that it held beside them."""
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_stats()["requested_bytes.all.current"]
@@ -149,9 +149,12 @@ def _host_microseconds(calls: list[Callable[[], object]], rounds: int) -> list[f
     return [1e6 * statistics.median(samples) for samples in seconds]
 
 
-def kernel_breakdown(problem: Problem) -> list[Record]:
+def profile(problem: Problem) -> Record:
+    return {"kernels": kernel_breakdown(foveal(problem))}
+
+
+def kernel_breakdown(attention: Attention) -> list[Record]:
     """The device time of each kernel and memset of Foveal's two passes, for one call."""
-    attention = foveal(problem)
     attention.run()
     outs: list[Tensor] = []
     passes: dict[str, Callable[[], object]] = {
@@ -161,7 +164,7 @@ def kernel_breakdown(problem: Problem) -> list[Record]:
     kernels = []
     for name, call in passes.items():
         torch.cuda.synchronize()
-        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as trace:
             for _ in range(_CALLS):
                 call()
             torch.cuda.synchronize()
@@ -172,7 +175,7 @@ def kernel_breakdown(problem: Problem) -> list[Record]:
                 "launches": event.count / _CALLS,
                 "us": event.self_device_time_total / _CALLS,
             }
-            for event in profile.key_averages()
+            for event in trace.key_averages()
             if event.device_type.name == "CUDA"
         ]
     return kernels

@@ -1,9 +1,11 @@
-"""What `precise` and `invariant` cost, and how far dq is off as keys and values get an offset."""
+"""What `precise` and `invariant` cost, and the gradients' errors where k and v have an offset."""
 
 import argparse
 import statistics
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,56 +15,93 @@ from foveal.torch import attention
 from .check import Checker
 from .contenders import foveal
 from .layers import positive
-from .problem import Problem
+from .measure import kernel_breakdown, with_scratch_bytes
+from .problem import Attention, Problem
 from .report import markdown
 from .timing import Timer, rotated
-from .workloads import SUITES, Workload, matching
+from .workloads import SUITES, matching
 
 _CALLS = 8
 # Each option, and the call that it is compared with.
 _BASELINES = {"deterministic": "plain", "invariant": "deterministic", "precise": "plain"}
 _OFFSETS = (0, 0.5, 1, 2, 3, 4, 6, 8)
+_KEYS = (128, 1024, 8192, 32768, 131072)
 
 
-def costs(workload: Workload, device: str, rounds: int) -> dict[str, str]:
-    problem = Problem(workload, device)
-    timers = {"plain": Timer(foveal(problem))}
-    timers |= {name: Timer(foveal(problem, **{name: True})) for name in _BASELINES}
+def _variants(problem: Problem) -> dict[str, Attention]:
+    return {"plain": foveal(problem)} | {x: foveal(problem, **{x: True}) for x in _BASELINES}
+
+
+def costs(problem: Problem, rounds: int) -> list[dict[str, str]]:
+    workload, on_gpu = problem.workload, problem.device == "cuda"
+    timers = {name: Timer(variant) for name, variant in _variants(problem).items()}
     times: dict[str, list[float]] = {name: [] for name in timers}
     for index in range(1 + rounds):
         for name in rotated(timers, index):
-            one = timers[name].round(_CALLS if device == "cuda" else 1)
+            one = timers[name].round(_CALLS if on_gpu else 1)
             times[name].append(one.forward_ms + one.backward_ms)
+    ms = {name: statistics.median(own[1:]) for name, own in times.items()}
     checker = Checker(problem)
+    rows = []
     for name, timer in timers.items():
         if fault := checker.fault(timer.results, sink=workload.sink):
             raise RuntimeError(f"{workload.name}, {name}: {fault}")
-    ms = {name: statistics.median(own[1:]) for name, own in times.items()}
-    row = {"workload": workload.name, "plain": f"{ms['plain']:.2f}"}
-    return row | {x: f"{ms[x]:.2f} ({ms[x] / ms[base] - 1:+.1%})" for x, base in _BASELINES.items()}
+        base = _BASELINES.get(name)
+        scratch = f"{with_scratch_bytes(timer.attention.run)[1] / 1e6:.1f}" if on_gpu else "-"
+        rows.append(
+            {
+                "Workload": workload.name,
+                "Call": name,
+                "ms": f"{ms[name]:.3f}",
+                "Cost": f"{ms[name] / ms[base] - 1:+.1%} over {base}" if base else "",
+                "Workspace, MB": scratch,
+            }
+        )
+    return rows
+
+
+def _print_kernels(problem: Problem) -> None:
+    for name, variant in _variants(problem).items():
+        times = (f"{x['kernel']} {x['us']:.0f}" for x in kernel_breakdown(variant))
+        print(f"{problem.workload.name}, {name}, µs: {', '.join(times).replace('foveal_', '')}")
 
 
 def _unfused(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    hidden = q.new_ones(len(q), len(k), dtype=torch.bool).triu(1 + len(k) - len(q))
     q, k, v = (x.transpose(0, 1) for x in (q, k, v))
     scores = q @ k.mT * q.shape[-1] ** -0.5
-    hidden = torch.ones_like(scores[0], dtype=torch.bool).triu(1)
     return (scores.masked_fill(hidden, -torch.inf).softmax(-1) @ v).transpose(0, 1)
 
 
-def errors(tokens: int, device: str) -> dict[str, list[float]]:
-    """dq's relative error in bf16 at each offset, for one causal document with heads of 128."""
+def errors(queries: int, keys: int, offset: float, device: str) -> dict[str, list[float]]:
+    """The relative errors of dq and dk in bf16, for the last queries of a causal document."""
     causal = partial(attention, causal=True)
     ways = {"Foveal": causal, "Unfused": _unfused, "precise=True": partial(causal, precise=True)}
-    noise = torch.randn(4, tokens, 2, 128, generator=torch.Generator().manual_seed(0)).to(device)
-    found: dict[str, list[float]] = {name: [] for name in ways}
-    for offset in _OFFSETS:
-        q, k, v, dout = (x.bfloat16() for x in (noise[0], *(noise[1:3] + offset), noise[3]))
-        wide = q.double().requires_grad_()
-        (exact,) = torch.autograd.grad(_unfused(wide, k.double(), v.double()), wide, dout.double())
-        for name, way in ways.items():
-            (dq,) = torch.autograd.grad(way(q.requires_grad_(), k, v), q, dout)
-            found[name].append(float((dq - exact).norm() / exact.norm()))
-    return found
+    generator = torch.Generator(device).manual_seed(0)
+    q, dout, k, v = (
+        (torch.randn(rows, 2, 128, generator=generator, device=device) + shift).bfloat16()
+        for rows, shift in [(queries, 0.0)] * 2 + [(keys, offset)] * 2
+    )
+
+    def gradients(way: Callable[..., Any], dtype: torch.dtype) -> tuple[Tensor, ...]:
+        leaves = [x.to(dtype).detach().requires_grad_() for x in (q, k)]
+        return torch.autograd.grad(way(*leaves, v.to(dtype)), leaves, dout.to(dtype))
+
+    exact = gradients(_unfused, torch.float64)
+    return {
+        name: [
+            float((found - true).norm() / true.norm())
+            for found, true in zip(gradients(way, torch.bfloat16), exact, strict=True)
+        ]
+        for name, way in ways.items()
+    }
+
+
+def _error_table(heading: str, found: dict[str, dict[str, list[float]]]) -> str:
+    def cells(own: dict[str, list[float]]) -> dict[str, str]:
+        return {name: f"{dq:.3%}, {dk:.3%}" for name, (dq, dk) in own.items()}
+
+    return markdown([{heading: label} | cells(own) for label, own in found.items()])
 
 
 def draw(found: dict[str, list[float]], title: str, path: Path) -> None:
@@ -87,8 +126,11 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--rounds", type=positive, default=5, help="default: %(default)s")
     parser.add_argument("--tokens", type=positive, default=4096, help="of the errors' document")
     parser.add_argument("--chart", type=Path, help="draw the errors in this file")
+    parser.add_argument("--profile", action="store_true", help="also list each kernel's time")
     arguments = parser.parse_args(argv)
     device = "cuda" if torch.cuda.is_available() else "cpu"
+    if arguments.profile and device == "cpu":
+        parser.error("--profile needs a GPU")
     suite = SUITES["models" if device == "cuda" else "cpu"]()
     try:
         usable = [one for one in suite if not (one.deterministic or one.dropout)]
@@ -96,17 +138,22 @@ def main(argv: list[str] | None = None) -> None:
     except ValueError as error:
         parser.error(str(error))
     machine = torch.cuda.get_device_name() if device == "cuda" else "CPU"
-    print(f"{machine}, forward + backward in milliseconds. invariant is over deterministic\n")
-    print(markdown([costs(one, device, arguments.rounds) for one in chosen]), end="\n\n")
+    problems = (Problem(one, device) for one in chosen)
+    print(f"{machine}, forward + backward\n")
+    print(markdown([row for one in problems for row in costs(one, arguments.rounds)]))
 
-    found = errors(arguments.tokens, device)
-    rows = [
-        {"dq at offset": name} | {str(x): f"{y:.2%}" for x, y in zip(_OFFSETS, own, strict=True)}
-        for name, own in found.items()
-    ]
-    print(markdown(rows))
+    tokens = arguments.tokens
+    by_offset = {str(x): errors(tokens, tokens, x, device) for x in _OFFSETS}
+    print(f"\nErrors of dq and dk, for {tokens:,} tokens\n\n{_error_table('Offset', by_offset)}")
+    lengths = [n for n in _KEYS if n <= 32 * tokens]
+    by_length = {f"{n:,}, {x}": errors(128, n, x, device) for n in lengths for x in (4, 7.3, 8)}
+    print(f"\nFor a document's last 128 queries\n\n{_error_table('Keys, offset', by_length)}\n")
     if arguments.chart:
-        draw(found, f"bf16, {arguments.tokens:,} causal tokens, {machine}", arguments.chart)
+        of_dq = {name: [own[name][0] for own in by_offset.values()] for name in by_offset["0"]}
+        draw(of_dq, f"bf16, {tokens:,} causal tokens, {machine}", arguments.chart)
+    # Last, because launches stay slower once the profiler has attached.
+    for one in chosen if arguments.profile else ():
+        _print_kernels(Problem(one, device))
 
 
 if __name__ == "__main__":

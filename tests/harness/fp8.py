@@ -55,7 +55,7 @@ def on_quantized_values(case, inputs):
         values = {name: quantized(x, sides[name].padding()) for name, x in operands.items()}
     else:
         scales = dict(zip(operands, inputs.fp8, strict=True))
-        values = {name: x.double() * scales[name][..., None] for name, x in operands.items()}
+        values = {name: x.double() * _factors(scales[name], x) for name, x in operands.items()}
     return dataclasses.replace(inputs, **values, fp8=None)
 
 

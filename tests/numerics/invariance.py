@@ -18,6 +18,7 @@ class Document:
 
     case: Case
     pairs: str | None = None
+    backend: str | None = None
 
     @property
     def length(self):
@@ -52,6 +53,7 @@ def _tensors(document, device):
     shapes |= {"dout": (heads, dim_v)}
     named = {n: torch.randn(length, *shape, generator=generator) for n, shape in shapes.items()}
     named["q"] *= 4
+    named["dout"] *= 2**-12  # As in training, where fp16's dS is subnormal.
     if document.pairs in ("bias", "booleans"):
         named["pairs"] = torch.randn(length, length, generator=generator)
     named = {name: x.to(device, case.dtype) for name, x in named.items()}
@@ -92,9 +94,10 @@ def _attend(document, own, sides, key, queries, keys, kv_heads):
         x[side.padding().flatten().to(device)] = math.nan
         return x.unflatten(0, side.shape)
 
-    q, k, v = operands = [among_others(name).requires_grad_() for name in "qkv"]
+    operands = [among_others(x).requires_grad_() for x in ("qk" if case.values_in_keys else "qkv")]
+    q, k, v, *_ = *operands, None
     boundaries = Case("", sides[0], None if sides[0] == sides[1] else sides[1])
-    options = case.options | index_arrays(boundaries, device)
+    options = case.options | index_arrays(boundaries, device) | {"backend": document.backend}
     options |= {name: own[name][heads] for name in ("sink", "alibi") if name in own}
     if document.pairs:
         options |= _pair_options(document.pairs, own, sides, rows, queries, keys)
@@ -102,7 +105,7 @@ def _attend(document, own, sides, key, queries, keys, kv_heads):
     results = {"out": out, "lse": stats.lse}
     if queries == keys == slice(0, document.length):
         gradients = torch.autograd.grad(out, operands, among_others("dout"))
-        results |= zip(("dq", "dk", "dv"), gradients, strict=True)
+        results |= zip(("dq", "dk", "dv"), gradients, strict=False)
     return {
         name: x.detach().flatten(0, len(sides[0].shape) - 1)[rows[name in ("dk", "dv")]]
         for name, x in results.items()

@@ -22,9 +22,9 @@ def document(name, length, pairs=None, **options):
 
 
 _D128 = {"dims": (128, 128)}
-_SCORES = {"softcap": 20.0, "alibi": 0.1}
 DOCUMENTS = [
     document("window-sink", 420, window=(127, 0), sink=8),
+    document("scores", 300, window=(170, 0), softcap=20.0, alibi=0.1),
     document("tiny", 23, sink=3),
     document("kept", 610, window=(150, 0), keep_first=20, heads=(6, 2), **_D128),
     document("chunks", 450, chunk=170, heads=(3, 3)),
@@ -32,6 +32,7 @@ DOCUMENTS = [
     document("bias", 333, "bias", window=(200, 0)),
     document("spans", 520, "spans", sink=6),
     document("booleans", 350, "booleans", window=(220, 0), **_D128),
+    document("latent", 400, window=(250, 0), values_in_keys=True, heads=(16, 2), **_D128),
 ]
 # Long enough that other calls would split keys, or fuse the backward.
 ON_GPU = [
@@ -41,6 +42,7 @@ ON_GPU = [
     document("mla", 700, window=(300, 0), dims=(192, 128), heads=(2, 2)),
     document("d256", 700, window=(300, 0), dims=(256, 256)),
     document("d576", 700, window=(300, 0), dims=(576, 512), heads=(16, 1)),
+    document("absorbed", 300, window=(170, 0), dims=(576, 512), values_in_keys=True, heads=(64, 1)),
 ]
 
 
@@ -50,7 +52,7 @@ def ids(documents):
 
 @pytest.mark.parametrize("each", DOCUMENTS, ids=ids(DOCUMENTS))
 def test_rearrangements_on_a_cpu(each):
-    """200 in all. Unrounded results hide no difference."""
+    """250 in all. Unrounded results hide no difference."""
     small = Document(each.case.but(dims=(8, 8), dtype=torch.float32), each.pairs)
     first = 25 * DOCUMENTS.index(each)
     assert_invariant(small, "cpu", range(first, first + 25))
@@ -61,6 +63,13 @@ def test_rearrangements_on_a_cpu(each):
 def test_rearrangements_on_a_gpu(case, pairs):
     seeds = 200 if case.name == "window-sink" else 30
     assert_invariant(Document(case, pairs), "cuda", range(seeds))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("first", [0, 100])
+def test_rearrangements_on_the_portable_kernels(first):
+    each = Document(DOCUMENTS[0].case, backend="portable")
+    assert_invariant(each, "cuda", range(first, first + 100))
 
 
 def test_other_calls_do_differ(device):

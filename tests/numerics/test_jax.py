@@ -34,12 +34,12 @@ def test_invariant_refuses_ring_attention():
 
 @pytest.mark.parametrize(
     ("strategy", "device"),
-    [(None, "cpu"), ("p2p", "cpu"), pytest.param(None, "cuda", marks=pytest.mark.gpu)],
+    [(None, "cpu"), ("a2a+p2p", "cpu"), pytest.param(None, "cuda", marks=pytest.mark.gpu)],
 )
 def test_precise_gradients(strategy, device):
-    case = SINKS.but(queries=dense(2, 150), dims=(20, 20))
+    case = SINKS.but(queries=dense(2, 152), dims=(20, 20))
     inputs = make_inputs(case, device)
-    function = across(make_context(150, 2, strategy=strategy)) if strategy else attention
+    function = across(make_context(152, (2, 2), strategy=strategy)) if strategy else attention
     arrays = arrays_of(inputs, device)
     if strategy:
         arrays = jax.device_get(arrays)

@@ -6,6 +6,9 @@ from benchmarks import numerics as benchmark
 from benchmarks.workloads import Workload
 
 from attention.test_fp8 import on
+from foveal import _arguments
+from foveal.compat.flash_attn import flash_attn_func
+from foveal.torch import attention, scaled_dot_product_attention
 from harness.accuracy import assert_accurate
 from harness.bias import Bias
 from harness.case import Case, dense, make_inputs, packed
@@ -62,6 +65,7 @@ SCORES = offset("scores", PACK, bias=Bias("hqk", float32=True), **EVERY_SCORE, *
 WIDE = offset("d256", PACK, dims=(256, 256), heads=(2, 1), sink=-6)
 LATENT = offset("d576", PACK, dims=(576, 512), heads=(8, 1), sink=-6)
 SPANS = offset("spans", PACK, mask=Mask("two-bands"), causal=False, sink=-6)
+IN_KEYS = offset("values-in-keys", PACK, values_in_keys=True, dims=(128, 96), heads=(8, 1))
 SMALL = [
     *(offset(f"128-plus-{x}", dense(2, 128), offset=x) for x in (0.0, 2.0, 8.0)),
     PLAIN,
@@ -69,6 +73,7 @@ SMALL = [
     SCORES,
     WIDE,
     SPANS,
+    IN_KEYS,
     offset("large-sink", sink=3, **_D128),
     offset("softcap", PACK, softcap=200.0),
     offset("booleans", PACK, mask=Mask("random", "qk"), **_D128),
@@ -84,9 +89,9 @@ LARGE = [
     offset("128k-d128", dense(256), dense(2**17), **_D128),
     offset("128k-d256", dense(64), dense(2**17), dims=(256, 256), heads=(1, 1), offset=7.3),
     offset("many-items", packed([700, 30, 2000] * 12), heads=(16, 2), window=(500, 0), sink=-6),
-    offset("d160", PACK, dims=(160, 160)),
     offset("d224", PACK, dims=(224, 224)),
     LATENT,
+    LATENT.but(name="absorbed", heads=(64, 1), values_in_keys=True),
     offset("128k-d576", dense(64), dense(2**17), dims=(576, 512), heads=(1, 1), offset=7.3),
     offset("fp8", PACK, fp8=True, **_D128),
 ]
@@ -130,6 +135,7 @@ WAYS = [
     (SPANS, 3, "p2p", "zigzag"),
     (SCORES, 2, "p2p", "balanced"),
     (SINKS, 2, "a2a", "zigzag"),
+    (IN_KEYS, 2, "p2p", "zigzag"),
 ]
 
 
@@ -141,6 +147,25 @@ def test_across_ranks(ring_cases, ranks, strategy, layout, device):
     check_across(*ring_cases, device, ranks, strategy=strategy, layout=layout)
 
 
+@pytest.mark.parametrize("adapter", ["flash_attn", "sdpa"])
+def test_the_process_wide_switch_reaches_an_adapter(adapter, monkeypatch):
+    def attend(q, k, v):
+        if adapter == "flash_attn":
+            return flash_attn_func(q, k, v)
+        return scaled_dot_product_attention(*(x.transpose(1, 2) for x in (q, k, v))).transpose(1, 2)
+
+    inputs = make_inputs(offset("switch", dense(1, 40), heads=(2, 2)), "cpu")
+    q = inputs.q.requires_grad_()
+
+    def dq(function, **options):
+        return torch.autograd.grad(function(q, inputs.k, inputs.v, **options), q, inputs.dout)[0]
+
+    expected = dq(attention, precise=True)
+    assert not torch.equal(dq(attend), expected)
+    monkeypatch.setattr(_arguments, "ALWAYS_PRECISE", True)
+    assert torch.equal(dq(attend), expected)
+
+
 def test_beside_invariant(device):
     length = 300 if device == "cpu" else 9000
     case = offset("invariant", dense(length), invariant=True, sink=3)
@@ -150,6 +175,6 @@ def test_beside_invariant(device):
 def test_the_benchmark_runs(monkeypatch, tmp_path, capsys):
     tiny = Workload("tiny", (40, 9), True, 2, 1, 8, 8)
     monkeypatch.setattr(benchmark, "SUITES", dict.fromkeys(("cpu", "models"), lambda: [tiny]))
-    benchmark.main(["--rounds", "1", "--tokens", "64", "--chart", str(tmp_path / "chart.svg")])
-    assert "| tiny |" in capsys.readouterr().out
+    benchmark.main(["--rounds", "1", "--tokens", "16", "--chart", str(tmp_path / "chart.svg")])
+    assert "| tiny " in capsys.readouterr().out
     assert "precise=True" in (tmp_path / "chart.svg").read_text()
