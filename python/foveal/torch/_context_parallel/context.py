@@ -183,6 +183,9 @@ class ContextParallel:
             valid = valid.any(0)
         valid = valid.view(*valid.shape, *[1] * (x.ndim - dim - 1))
         rows = x.index_select(dim, index)
+        if x.dtype is torch.float8_e8m0fnu:  # It has no `where` either.
+            code = rows.new_full((), fill, dtype=torch.float32).to(x.dtype).view(torch.uint8)
+            return rows.view(torch.uint8).where(valid, code).view(x.dtype)
         if x.dtype is torch.float8_e4m3fn:  # It has no masked_fill_.
             return rows.where(valid, rows.new_full((), fill))
         return rows.masked_fill_(~valid, fill)
