@@ -49,9 +49,9 @@ struct Tiling {
   [[nodiscard]] FOVEAL_SHARED constexpr int statistics_stages() const {
     return score_stages + (pass == Pass::dv ? 2 : 1);
   }
-  /// With dO in registers, the dq pass forms rowsum(dout * out) itself.
+  /// The dq pass forms rowsum(dout * out) itself where shared memory has room for out.
   [[nodiscard]] FOVEAL_SHARED constexpr bool writes_statistics() const {
-    return pass == Pass::dq && value_operand_in_registers;
+    return pass == Pass::precise_dq ? dim <= 128 : pass == Pass::dq && value_operand_in_registers;
   }
   /// In the fused pass, each warpgroup makes 64 rows by this many columns of a tile's dq: half of
   /// the rows up to head size 64, and half of the columns above.

@@ -160,6 +160,14 @@ Tiling with_widest_tiles(Tiling t, int stages) {
   return t;
 }
 
+Tiling with_most_stages(Tiling t, int limit) {
+  t.score_stages = t.value_stages = limit;
+  while (shared_bytes(t) > kSharedBytes) {
+    --(t.value_stages == t.score_stages ? t.value_stages : t.score_stages);
+  }
+  return t;
+}
+
 /// A third warpgroup hides more of the softmax, and Q in registers spares shared memory's
 /// bandwidth. Either is worth somewhat narrower tiles.
 Tiling derived_forward(Tiling t) {
@@ -198,11 +206,7 @@ std::vector<Tiling> derived(int size) {
         {Pass::dk_dv, size, size, 2, 0, 0, 0, 1, kShared, kShared, 2, Section::gemms});
   }
   for (Tiling& t : tilings) {
-    t = t.pass == Pass::forward ? derived_forward(t) : derived_backward(t);
-    t.score_stages = t.value_stages = 5;
-    while (shared_bytes(t) > kSharedBytes) {
-      --(t.value_stages == t.score_stages ? t.value_stages : t.score_stages);
-    }
+    t = with_most_stages(t.pass == Pass::forward ? derived_forward(t) : derived_backward(t), 5);
   }
   return tilings;
 }
@@ -213,7 +217,8 @@ Tiling precise(Tiling t, Options options) {
   t.warpgroups = 2;
   t.ping_pong = Section::gemms;
   t.score_operand_in_registers = t.value_operand_in_registers = t.dim <= 64 && !options.any();
-  if (t.dim <= 128 && !options.any() && !options.mask) return with_widest_tiles(t, 4);
+  if (t.dim <= 128 && !options.any() && !options.mask)
+    return with_most_stages(with_widest_tiles(t, 3), 4);
   if (options.any()) t.tile_rows = std::min(t.tile_rows, options.softcap && t.dim > 64 ? 48 : 64);
   while (matrix_registers(t) > 192) t.tile_rows -= 16;
   return t;

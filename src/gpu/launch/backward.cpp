@@ -125,7 +125,7 @@ void Backward::launch_schedule(const Launcher& launcher, const Schedule& schedul
 
   launch_rowwise(launcher, "foveal_zero", ZeroParams{{floats.total() / 4, choice}, accumulators_},
                  true);
-  if (!schedule.front().variant->writes_statistics) {
+  if (!schedule.front().variant->writes_statistics || sweep == Sweep::second) {
     launch_rowwise(launcher, "foveal_write_statistics",
                    StatisticsParams{{pairs * 4, choice},
                                     shape,

@@ -7,6 +7,9 @@ namespace foveal::gpu::hopper {
 namespace {
 
 constexpr bool kWritesStatistics = kTiling.writes_statistics();
+/// Q and dO arrive only once the previous item is done with their buffers. So an item waits for
+/// each just before its first GEMM, and forms its statistics while those run.
+constexpr bool kOpensLate = kWritesStatistics && !kTiling.value_operand_in_registers;
 constexpr int kColumns = kTiling.launch_columns();
 using Means = MeanKeys<Accumulator<kColumns>>;
 
@@ -40,12 +43,12 @@ FOVEAL_DEVICE void load_residents(const Params& params) {
     for (int w = 0; w < kWarpgroups; ++w) {
       const Origin origin = query_origin(params, work, w);
       if constexpr (!kTiling.score_operand_in_registers) shared.q.prefetch(params.q, origin);
-      if constexpr (kWritesStatistics) {
+      if constexpr (kTiling.value_operand_in_registers) {
         load_queries(shared.dout, params.dout, item, w, origin);
-        load_queries(shared.out, params.out, item, w, origin);
       } else {
         shared.dout.prefetch(params.dout, origin);
       }
+      if constexpr (kWritesStatistics) load_queries(shared.out, params.out, item, w, origin);
       if constexpr (kTiling.score_operand_in_registers) {
         load_queries(shared.q, params.q, item, w, origin);
       }
@@ -62,7 +65,9 @@ FOVEAL_DEVICE void load_residents(const Params& params) {
       if constexpr (!kTiling.score_operand_in_registers) {
         load_queries(shared.q, params.q, item, w, origin);
       }
-      if constexpr (!kWritesStatistics) load_queries(shared.dout, params.dout, item, w, origin);
+      if constexpr (!kTiling.value_operand_in_registers) {
+        load_queries(shared.dout, params.dout, item, w, origin);
+      }
     }
   });
 }
@@ -102,9 +107,16 @@ class Math {
  private:
   FOVEAL_DEVICE void open_item() {
     const Work& work = shared_.queue[item_];
-    const QueryRow queries[2] = {{params_, work, 0}, {params_, work, 1}};
     options_.open(work);
     options_.fetch_bias(options_.upcoming(work, 0));
+    if constexpr (kOpensLate) return;
+    take_statistics(work);
+    if constexpr (!kWritesStatistics) dout_.open(item_);
+    q_.open(item_);
+  }
+
+  FOVEAL_DEVICE void take_statistics(const Work& work) {
+    const QueryRow queries[2] = {{params_, work, 0}, {params_, work, 1}};
     if constexpr (kWritesStatistics) {
       float lse[2];
       float dlse[2];
@@ -115,7 +127,7 @@ class Math {
         const bool given = query.real && params_.dlse.data != nullptr;
         dlse[half] = given ? __ldg(query.in<float>(params_.dlse)) : 0.0F;
       }
-      dout_.open(item_);
+      if constexpr (!kOpensLate) dout_.open(item_);
       float dots[2];
       dot_with_output(dots);
       FOVEAL_UNROLL
@@ -124,30 +136,29 @@ class Math {
         if (queries[half].real && thread_column() == 0)
           statistics_of(params_, queries[half]) = queries_.rows[half];
       }
-    } else {
-      FOVEAL_UNROLL
-      for (int half = 0; half < 2; ++half) {
-        queries_.rows[half] = stored_statistics(params_, queries[half]);
-        if constexpr (kPrecise) {
-          earlier_excess_[half] = excess_[half];
-          excess_[half] = first_excess(params_, queries[half], queries_.rows[half]);
-        }
-      }
-      dout_.open(item_);
     }
-    q_.open(item_);
+    FOVEAL_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      if constexpr (!kWritesStatistics)
+        queries_.rows[half] = stored_statistics(params_, queries[half]);
+      if constexpr (kPrecise) {
+        earlier_excess_[half] = excess_[half];
+        excess_[half] = first_excess(params_, queries[half], queries_.rows[half]);
+      }
+    }
   }
 
   FOVEAL_DEVICE void dot_with_output(float (&dots)[2]) const {
     const auto out = shared_.out.copy(warpgroup_).acquire(item_);
     float sums[4] = {};
-    FOVEAL_UNROLL
+#pragma unroll(kOpensLate ? 2 : kDimV / 16)  // Beside the GEMMs, more would spill.
     for (int step = 0; step < kDimV / 16; ++step) {
       u32 x[4];
+      u32 y[4];
       out.read(step, x);
+      dout_.read(item_, step, y);
       FOVEAL_UNROLL
-      for (int j = 0; j < 4; ++j)
-        sums[j] = add_dot(sums[j], x[j], dout_.registers().columns(step)[j]);
+      for (int j = 0; j < 4; ++j) sums[j] = add_dot(sums[j], x[j], y[j]);
     }
     dots[0] = sum_over_lanes(sums[0] + sums[2], 1, 4);
     dots[1] = sum_over_lanes(sums[1] + sums[3], 1, 4);
@@ -156,20 +167,24 @@ class Math {
   /// Adds the previous tile to dq, if kPending, and computes this one's dS.
   template <bool kPending, bool kEndsItem>
   FOVEAL_DEVICE void advance(int tile) {
+    constexpr bool kFirst = !kPending || kEndsItem;
     Accumulator<kTileRows> scores;
     Accumulator<kTileRows> dp;
     const Work& work = shared_.queue[item_];
     ping_pong_.wait();
     if constexpr (kPending) start_gradient();
     if constexpr (kPending && kPrecise) await<1>(means_.sums);  // Frees the registers of P.
+    if constexpr (kOpensLate && kFirst) q_.open(item_);
     q_.multiply(scores, item_, shared_.k.acquire(step_));
     if constexpr (kPending) {  // Frees the registers of dS for dP.
       await<1>(dq_);
       shared_.k.release(step_ - 1);
     }
+    if constexpr (kOpensLate && kFirst) dout_.open(item_);
     dout_.multiply(dp, item_, shared_.v.acquire(step_));
     ping_pong_.signal();
-    if constexpr (!kPending || kEndsItem) {
+    if constexpr (kFirst) {
+      if constexpr (kOpensLate) take_statistics(work);
       q_.started(item_);
       options_.started(work);
       dout_.started(item_);

@@ -188,7 +188,15 @@ class Resident {
     }
   }
 
-  [[nodiscard]] FOVEAL_DEVICE const Operand<kColumns>& registers() const { return registers_; }
+  /// As Tile::read().
+  FOVEAL_DEVICE void read(u32 item, int step, u32 (&x)[4]) const {
+    if constexpr (kInRegisters) {
+      FOVEAL_UNROLL
+      for (int j = 0; j < 4; ++j) x[j] = registers_.columns(step)[j];
+    } else {
+      pipe_.tile(item).read(step, x);
+    }
+  }
 
  private:
   Pipeline pipe_;
