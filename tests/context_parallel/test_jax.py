@@ -14,7 +14,7 @@ import torch
 from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
-from foveal.jax import LSE_NAME, OUT_NAME, ContextParallel, Spans, Stats, attention
+from foveal.jax import LSE_NAME, OUT_NAME, ContextParallel, Selection, Spans, Stats, attention
 from harness.accuracy import assert_accurate
 from harness.case import make_inputs
 from harness.jax_front import arrays_of, differentiate, to_torch
@@ -61,10 +61,13 @@ def across(cp, check_vma=True, function=attention):
             given |= {
                 f"spans_{n}": x for n, x in given.pop("mask")._asdict().items() if x is not None
             }
+        if select := given.pop("select", None):
+            given["indices"] = select.indices
         given |= {"q": q, "k": k, "v": v}
         options = {name: x for name, x in given.items() if not isinstance(x, jax.Array)}
         arrays = {n: x for n, x in given.items() if n not in options}
-        axes = dict.fromkeys(arrays.keys() & {"q", "k", "v", "segment_ids", "spans_query"}, axis)
+        by_token = {"q", "k", "v", "segment_ids", "spans_query", "indices"}
+        axes = dict.fromkeys(arrays.keys() & by_token, axis)
         for name in arrays.keys() & {"bias", "mask"}:
             if arrays[name].shape[-2:-1] == (cp.total_length,):
                 axes[name] = arrays[name].ndim - 2
@@ -75,6 +78,8 @@ def across(cp, check_vma=True, function=attention):
         def on_device(arrays):
             spans = {n: arrays.pop(f"spans_{n}") for n in Spans._fields if f"spans_{n}" in arrays}
             arrays |= {"mask": Spans(**spans)} if spans else {}
+            if select:
+                arrays["select"] = Selection(arrays.pop("indices"), select.key_block)
             return function(**arrays, **options, cp=cp, return_stats=True)
 
         specs = {name: P(*[None] * axes[name], split) if name in axes else P() for name in arrays}

@@ -21,7 +21,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
 from compat import test_ranks as test_compat_ranks
-from context_parallel import test_dispatch, test_masks
+from context_parallel import test_dispatch, test_masks, test_selections
 from foveal.torch import ContextParallel, SelfAttention, attention
 from foveal.torch._operator import launch
 from harness.accuracy import assert_accurate
@@ -559,6 +559,7 @@ def test_on_gloo(tmp_path):
     scenarios = [
         every_case,
         every_mask,
+        partial(every_mask, tables.SELECTED),
         sizes_that_do_not_divide,
         groups_of_one_rank,
         dropout_without_a_seed_follows_rank_0,
@@ -582,6 +583,7 @@ def test_on_gloo(tmp_path):
         bad_arguments,
         *test_dispatch.ON_GLOO,
         *test_masks.ON_GLOO,
+        *test_selections.ON_GLOO,
         *test_compat_ranks.ON_GLOO,
     ]
     run_ranks(RANKS, "gloo", tmp_path, scenarios)

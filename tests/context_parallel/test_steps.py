@@ -12,7 +12,7 @@ from foveal.torch._operator import launch
 from harness import kernels
 from harness.accuracy import assert_accurate
 from harness.ranks import differentiate_across
-from harness.tables.parallel import MASKED_ON_GPU, ON_GPU, holders_of, layouts_of
+from harness.tables.parallel import MASKED_ON_GPU, ON_GPU, SELECTED_ON_GPU, holders_of, layouts_of
 from harness.threads import run_threads
 
 WAYS = [(3, "p2p"), (4, "all_gather"), (8, "p2p"), (2, "all_gather"), (5, "p2p")]
@@ -43,6 +43,16 @@ def test_masks_in_every_layout(ring_cases):
         ranks, strategy = WAYS[turn % len(WAYS)]
         held = turn % 3 > 0 and True in holders_of(case)
         check(case, "cuda", ranks, strategy=strategy, layout=layout, held=held)
+
+
+@pytest.mark.gpu
+@pytest.mark.select
+@pytest.mark.parametrize("ring_cases", [[x] for x in SELECTED_ON_GPU], ids=lambda x: x[0].name)
+def test_selections_in_every_layout(ring_cases):
+    (case,) = ring_cases
+    for turn, layout in enumerate(layouts_of(case), SELECTED_ON_GPU.index(case)):
+        ranks, strategy = WAYS[turn % len(WAYS)]
+        check(case, "cuda", ranks, strategy=strategy, layout=layout)
 
 
 @pytest.mark.gpu

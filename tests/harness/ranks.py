@@ -10,7 +10,7 @@ from functools import partial
 import torch
 import torch.distributed as dist
 
-from foveal.torch import ContextParallel, Spans, attention
+from foveal.torch import ContextParallel, Selection, Spans, attention
 from harness.case import make_inputs
 from harness.tables.parallel import has_query_axis, lengths_of
 from harness.torch_front import differentiate, poisoned
@@ -76,6 +76,20 @@ def _own_rows_of(cp, mask, tokens):
     return cp.shard(mask, -2, fill=True) if mask.shape[-2:-1] == (tokens,) else mask
 
 
+def _own_lists(cp, select, axis, tokens):
+    """This rank's selection, and the unsharded one that all ranks' amount to. Consecutive local
+    rows share a list: that of the first. Lists of padding alone repeat an index."""
+    size = select.query_block
+
+    def by_row(lists, rows):
+        return lists.repeat_interleave(size, axis).narrow(axis, 0, rows)
+
+    own = cp.shard(by_row(select.indices, tokens), axis, fill=0 if size == 1 else -1)
+    own = own[..., ::size, :, :]
+    whole = Selection(cp.unshard(by_row(own, cp.rows), axis), select.key_block)
+    return dataclasses.replace(select, indices=own), whole
+
+
 def differentiate_across(case, group, device="cpu", function=attention, held=False, **settings):
     """The case's inputs, and every result as if from one device. A `held` mask is cp's own."""
     inputs = make_inputs(case, device)
@@ -87,6 +101,8 @@ def differentiate_across(case, group, device="cpu", function=attention, held=Fal
         shards["bias"] = cp.shard(inputs.bias, -2, fill=math.nan)
     if inputs.mask is not None:
         shards["mask"] = None if held else _own_rows_of(cp, inputs.mask, case.queries.shape[-1])
+    if inputs.select is not None:
+        shards["select"], inputs.select = _own_lists(cp, inputs.select, axis, inputs.q.shape[axis])
     own = dataclasses.replace(inputs, documents={}, **shards)
     with poisoned():
         results = differentiate(case, own, partial(function, cp=cp))

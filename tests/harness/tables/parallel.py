@@ -6,6 +6,7 @@ import torch
 
 from harness.bias import Bias
 from harness.case import Case, dense, packed, padded, segments
+from harness.selection import Select
 from harness.user_mask import Mask
 
 STRATEGIES = ("p2p", "all_gather", "a2a")
@@ -86,6 +87,23 @@ MASKED = [
     _case("one-spanned-token", packed([1]), sink=0, mask=Mask("all-spanned")),
     _case("no-spanned-tokens", packed([0, 0]), sink=0, mask=Mask("both")),
 ]
+_BY_HEAD = Select(5, 4, per_head=True)
+# Those with a query_block have no bias, whose NaN would follow the unsharded rows' lists.
+SELECTED = [
+    EVERYTHING.but(name="everything-selected", select=Select(20, per_head=True)),
+    EVERYTHING_MASKED.but(
+        name="everything-booleans-selected", select=Select(9, 2, layout="sliced")
+    ),
+    EVERYTHING_SPANNED.but(name="everything-spans-selected", select=Select(7, 8), precise=True),
+    _case("one-list-for-all-heads", _ROWS, causal=True, sink=20, gain=2.0, select=Select(12)),
+    _case("blocks-by-head", _GAPS, heads=(12, 2), sink=2, dlse=True, select=_BY_HEAD),
+    _case("shared-lists", _ROWS, heads=(12, 3), select=Select(3, 16, 8, per_head=True)),
+    _case("one-shared-list", _UNEVEN, sink=0, select=Select(1, 4, 128), index_dtype=torch.int64),
+    _case("selected-in-keys", _GAPS, heads=(12, 1), values_in_keys=True, select=Select(9, 1, 2)),
+    _case("selected-fp8", _ROWS, causal=True, fp8=True, deterministic=True, select=_BY_HEAD),
+    _case("nothing-selected", _UNEVEN, sink=0, dlse=True, select=Select(0)),
+    _case("no-selecting-tokens", packed([0, 0]), sink=0, select=Select(2)),
+]
 SEVEN_KEY_HEADS = _case("28-7", _UNEVEN, causal=True, heads=(28, 7), dropout=0.1)
 LONG = _case(
     "2999", packed([1000, *[250] * 4, 999]), causal=True, heads=(4, 1), dims=(8, 8), alibi=0.02
@@ -142,6 +160,18 @@ MASKED_ON_GPU = [
     ),
     _case("long-blocks", _LONG_ROWS, mask=Mask("blocks", "b1qk", size=200), **_MASKED_128),
     _case("long-diffusion", dense(3000), mask=Mask("diffusion", size=32)),
+]
+_LATENT = {"dims": (576, 512), "heads": (64, 1), "values_in_keys": True}
+# As ON_GPU, with one head size for all but the last.
+SELECTED_ON_GPU = [
+    *(
+        x.but(dtype=torch.bfloat16, dims=(128, 128), bias=x.bias and EVERYTHING.bias)
+        for x in SELECTED
+    ),
+    _case("long-top", _MIXED, causal=True, select=Select(300, pattern="near"), **_MASKED_128),
+    _case("long-by-head", _LONG_ROWS, select=Select(4, 64, per_head=True), **_MASKED_128),
+    _case("long-tiles", dense(3000), select=Select(9, 64, 64), deterministic=True, **_MASKED_128),
+    _case("long-latent", packed([700, 300]), causal=True, select=Select(200), **_LATENT),
 ]
 
 
