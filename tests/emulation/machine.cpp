@@ -11,6 +11,7 @@
 #include <deque>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <vector>
 
 namespace emulation {
@@ -30,6 +31,7 @@ struct Offer {
   std::array<float, 4> b{};
 };
 using Offers = std::array<Offer, kLanes>;
+using Matrix = std::array<std::array<float, 16>, 16>;
 
 struct Copy {
   void* target;
@@ -51,6 +53,7 @@ struct Machine {
   std::deque<Fibre> fibres;
   std::jmp_buf scheduler{};
   Offers pending, shown;
+  std::array<std::optional<Matrix>, 2> products;  ///< Of `shown`, for each half of the wave.
 } machine;
 
 void require(bool condition, const char* otherwise) {
@@ -88,12 +91,17 @@ void add_fibre() {
   if (_setjmp(machine.scheduler) == 0) setcontext(&start);
 }
 
+void show_offers() {
+  machine.shown = machine.pending;
+  for (Offer& offer : machine.pending) offer.made = false;
+  for (auto& product : machine.products) product.reset();
+}
+
 /// Until each lane is at a barrier or has ended. Returns whether any is at a barrier.
 bool run_wave(unsigned first, unsigned end) {
   bool waits = false;
-  for (bool exchanges = true; exchanges; machine.shown = machine.pending) {
+  for (bool exchanges = true; exchanges; show_offers()) {
     exchanges = false;
-    machine.pending = {};
     for (unsigned thread = first; thread < end; ++thread) {
       State& state = machine.fibres[thread].state;
       if (state == State::ready || state == State::exchanging) resume(thread);
@@ -137,6 +145,27 @@ const Offer& offer_of(unsigned other) {
 /// Within the running thread's half of the wave.
 const Offer& offer_in_warp(unsigned other) { return offer_of(lane() / 32 * 32 + other); }
 
+/// A times B, whose elements the lanes have offered. The first lane that asks multiplies for all.
+template <unsigned kColumns>
+const Matrix& product_of(unsigned half, auto a, auto b) {
+  std::optional<Matrix>& product = machine.products[half];
+  if (product) return *product;
+  Matrix right;
+  for (unsigned k = 0; k < 16; ++k) {
+    for (unsigned j = 0; j < kColumns; ++j) right[k][j] = b(k, j);
+  }
+  Matrix& result = product.emplace();
+  for (unsigned i = 0; i < 16; ++i) {
+    std::array<float, 16> row{};
+    for (unsigned k = 0; k < 16; ++k) {
+      const float left = a(i, k);
+      for (unsigned j = 0; j < kColumns; ++j) row[j] += left * right[k][j];
+    }
+    result[i] = row;
+  }
+  return result;
+}
+
 }  // namespace
 
 void run(const Launch& launch) {
@@ -164,7 +193,9 @@ unsigned read_lane(unsigned value, unsigned other) {
 unsigned long long ballot(bool vote) {
   exchange({.word = vote ? 1U : 0U});
   unsigned long long votes = 0;
-  for (unsigned i = 0; i < kLanes; ++i) votes |= (machine.shown[i].word == 1 ? 1ULL : 0ULL) << i;
+  for (unsigned i = 0; i < kLanes; ++i) {
+    if (machine.shown[i].made && machine.shown[i].word == 1) votes |= 1ULL << i;
+  }
   return votes;
 }
 
@@ -174,12 +205,11 @@ unsigned long long ballot(bool vote) {
 //   D[i][j] is value i % 4 of lane 16 * (i / 4) + j.
 void mfma(const float* a, const float* b, float* acc) {
   exchange({.a = {a[0], a[1], a[2], a[3]}, .b = {b[0], b[1], b[2], b[3]}});
+  const Matrix& d = product_of<16>(
+      0, [](unsigned i, unsigned k) { return offer_of(16 * (k / 4) + i).a[k % 4]; },
+      [](unsigned k, unsigned j) { return offer_of(16 * (k / 4) + j).b[k % 4]; });
   for (unsigned value = 0; value < 4; ++value) {
-    const unsigned i = lane() / 16 * 4 + value;
-    const unsigned j = lane() % 16;
-    for (unsigned k = 0; k < 16; ++k) {
-      acc[value] += offer_of(16 * (k / 4) + i).a[k % 4] * offer_of(16 * (k / 4) + j).b[k % 4];
-    }
+    acc[value] += d[lane() / 16 * 4 + value][lane() % 16];
   }
 }
 
@@ -189,13 +219,16 @@ void mfma(const float* a, const float* b, float* acc) {
 //   D[i][j] is value 2 * (i / 8) + j % 2 of lane 4 * (i % 8) + j / 2.
 void mma(const float* a, const float* b, float* acc) {
   exchange({.a = {a[0], a[1], a[2], a[3], a[4], a[5], a[6], a[7]}, .b = {b[0], b[1], b[2], b[3]}});
+  const Matrix& d = product_of<8>(
+      lane() / 32,
+      [](unsigned i, unsigned k) {
+        return offer_in_warp(4 * (i % 8) + k % 8 / 2).a[4 * (k / 8) + 2 * (i / 8) + k % 2];
+      },
+      [](unsigned k, unsigned j) {
+        return offer_in_warp(4 * j + k % 8 / 2).b[2 * (k / 8) + k % 2];
+      });
   for (unsigned value = 0; value < 4; ++value) {
-    const unsigned i = lane() % 32 / 4 + value / 2 * 8;
-    const unsigned j = lane() % 4 * 2 + value % 2;
-    for (unsigned k = 0; k < 16; ++k) {
-      acc[value] += offer_in_warp(4 * (i % 8) + k % 8 / 2).a[4 * (k / 8) + 2 * (i / 8) + k % 2] *
-                    offer_in_warp(4 * j + k % 8 / 2).b[2 * (k / 8) + k % 2];
-    }
+    acc[value] += d[lane() % 32 / 4 + value / 2 * 8][lane() % 4 * 2 + value % 2];
   }
 }
 

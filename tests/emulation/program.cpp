@@ -41,9 +41,10 @@ bool Program::compile(int count, const char* const* options) {
   std::string folder = fs::path(own_library()).replace_filename("program-XXXXXX");
   if (mkdtemp(folder.data()) == nullptr) return false;
   code = folder + "/code.so";
+  // The process has the standard libraries, and linking them would take as long as compiling.
   std::string command = "cd" + argument(folder) +
                         " && " EMULATION_COMPILER
-                        " -std=c++20 -O0 -shared -fPIC -fvisibility=hidden -I. -I" +
+                        " -std=c++20 -O0 -shared -nostdlib -fPIC -fvisibility=hidden -I. -I" +
                         argument(EMULATION_SOURCES) + " -include builtins.h main.cpp -o code.so" +
                         argument(own_library());
   for (const std::string option : std::span(options, count)) {
