@@ -5,6 +5,7 @@ Suites:
   breadth    other ordinary shapes: odd head sizes and groups, softcap, cross-attention
   small      short sequences and decoding, against scaled_dot_product_attention
   masks      trees, image spans, block diffusion and boolean masks
+  selected   sparse models' selected keys, and independent random ones; without peers
   wide       heads of 512, and of 576 with the values inside the keys
   random     realistic shapes from a seeded generator
   sweep      other lengths, head groups, windows and packs
@@ -106,9 +107,8 @@ def _compile_ahead(
 ) -> dict[str, Contender]:
     """Fills the disk caches. Returns the contenders, whose peers now skip what failed there."""
     on_gpu = [one for suite, rows in plan.items() if suite != "cpu" for one in rows]
-    with_peers = [
-        one for suite in plan if suite not in {*_AGAINST_SDPA, "overheads"} for one in plan[suite]
-    ]
+    others = {*_AGAINST_SDPA, "overheads", "selected"}
+    with_peers = [one for suite in plan if suite not in others for one in plan[suite]]
 
     def key(name: str, workload: Workload) -> Hashable:
         return name, flex.variant(workload) if name == "flex" else workload
@@ -192,9 +192,12 @@ def _run(plan: dict[str, list[Workload]], arguments: argparse.Namespace) -> Reco
     to_profile: dict[Workload, Record] = {}
     for suite, workloads in plan.items():
         device = "cpu" if suite == "cpu" else "cuda"
+        contenders = with_sdpa if suite in _AGAINST_SDPA else on_gpu
+        if suite == "selected":
+            contenders = {name: one for name, one in contenders.items() if name == "foveal"}
         method = partial(
             measure.comparison,
-            contenders=with_sdpa if suite in _AGAINST_SDPA else on_gpu,
+            contenders=contenders,
             rounds=arguments.rounds,
             unbroken=arguments.unbroken,
         )

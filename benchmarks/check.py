@@ -48,38 +48,45 @@ def _reference(problem: Problem, kv_head: int, start: int, sink: bool) -> dict[s
     """One key head's results for the rows from `start`, as [heads, rows, size] or [heads]."""
     workload = problem.workload
     group = workload.heads // workload.kv_heads
-    q, dout = (_heads(x, kv_head, group).double() for x in (problem.q, problem.dout))
+    all_q, all_dout = (_heads(x, kv_head, group) for x in (problem.q, problem.dout))
     k, v = (_heads(x, kv_head, 1)[0].double() for x in (problem.k, problem.v))
     sinks = _heads(problem.sink, kv_head, group).double()[:, None, None]
     if not sink:
         sinks = torch.full_like(sinks, -torch.inf)
     first, end = key_intervals(workload)
-    first_on_device, end_on_device = first.to(q.device), end.to(q.device)
+    first_on_device, end_on_device = first.to(k.device), end.to(k.device)
     scale = workload.dim**-0.5
-    bits = _dropout_bits(workload, kv_head).to(q.device) if workload.dropout else None
+    bits = _dropout_bits(workload, kv_head).to(k.device) if workload.dropout else None
     bias = (
         None if problem.bias is None else problem.bias.detach()[kv_head * group :][:group].double()
     )
     dbias = None if bias is None else torch.zeros_like(bias)
     length = workload.token_shape[-1]
 
-    out, dq, dk, dv = (torch.zeros_like(x) for x in (dout, q, k, v))
-    dsink, max_logit = q.new_zeros(group), q.new_full((group,), -torch.inf)
+    # With many heads to a key head, all their rows in float64 would fill a GPU.
+    out, dq = (torch.zeros_like(x, dtype=torch.float32) for x in (all_dout, all_q))
+    dk, dv = torch.zeros_like(k), torch.zeros_like(v)
+    dsink, max_logit = k.new_zeros(group), k.new_full((group,), -torch.inf)
     step = max(1, min(1024, _CHUNK_SCORES // (group * max(workload.key_lengths))))
     for top in range(start, workload.tokens, step):
         rows = slice(top, top + step)
-        keys = slice(int(first[top]), int(end[rows][-1]))
-        index = torch.arange(keys.start, keys.stop, device=q.device)
-        hidden = (index < first_on_device[rows, None]) | (index >= end_on_device[rows, None])
-        scores = scale * q[:, rows] @ k[keys].T
+        q, dout = all_q[:, rows].double(), all_dout[:, rows].double()
+        keys = torch.arange(int(first[top]), int(end[rows][-1]), device=k.device)
+        hidden = (keys < first_on_device[rows, None]) | (keys >= end_on_device[rows, None])
+        # Within the batch row.
+        query = torch.arange(top, top + len(hidden), device=k.device) % length
+        if problem.select:
+            hidden |= ~problem.select.named(kv_head, query, keys)
+            needed = ~hidden.all(0)
+            keys, hidden = keys[needed], hidden[:, needed]
+        key = keys % length
+        scores = scale * q @ k[keys].T
         slope: Tensor | float = 1.0  # Of the capped score, with respect to the raw one.
         if workload.softcap:
             tanh = (scores / workload.softcap).tanh_()
             scores, slope = workload.softcap * tanh, 1 - tanh.square()
-        # Within the batch row.
-        query, key = torch.arange(top, top + len(hidden), device=q.device) % length, index % length
         if problem.mask:
-            heads = torch.arange(group, device=q.device) + kv_head * group
+            heads = torch.arange(group, device=k.device) + kv_head * group
             hidden = hidden | ~problem.mask.visible(heads, query, key)
         if bias is not None:
             scores += bias[:, query[:, None], key]
@@ -87,14 +94,14 @@ def _reference(problem: Problem, kv_head: int, start: int, sink: bool) -> dict[s
         max_logit = torch.maximum(max_logit, scores.amax((1, 2)))
         lse = torch.logaddexp(scores.logsumexp(-1, keepdim=True), sinks)
         p = scores.sub_(lse).exp_()
-        kept, dp = p, dout[:, rows] @ v[keys].T
+        kept, dp = p, dout @ v[keys].T
         if bits is not None:
             keep = (bits[:, rows, key // _WORD] >> key % _WORD & 1).double() / (
                 1 - workload.dropout
             )
             kept, dp = p * keep, dp * keep
-        out[:, rows] = kept @ v[keys]
-        delta = (dout[:, rows] * out[:, rows]).sum(-1, keepdim=True)
+        out[:, rows] = exact = kept @ v[keys]
+        delta = (dout * exact).sum(-1, keepdim=True)
         ds = dp.sub_(delta).mul_(p)
         if dbias is not None:
             dbias.index_add_(
@@ -102,8 +109,8 @@ def _reference(problem: Problem, kv_head: int, start: int, sink: bool) -> dict[s
             )
         ds *= slope
         dq[:, rows] = scale * (ds @ k[keys])
-        dk[keys] += scale * (ds.flatten(0, 1).T @ q[:, rows].flatten(0, 1))
-        dv[keys] += kept.flatten(0, 1).T @ dout[:, rows].flatten(0, 1)
+        dk[keys] += scale * (ds.flatten(0, 1).T @ q.flatten(0, 1))
+        dv[keys] += kept.flatten(0, 1).T @ dout.flatten(0, 1)
         dsink -= ((sinks - lse).exp() * delta).sum((1, 2))
 
     by_row = {"out": out, "dq": dq, "dk": dk[None], "dv": dv[None]}
@@ -136,7 +143,8 @@ class Checker:
         self._tolerance = tolerance or _TOLERANCE[problem.q.dtype]
         self._kv_heads = sorted({0, workload.kv_heads - 1})
         self._start = 0
-        if workload.causal and not workload.mask:  # A tree's last rows miss most of its keys.
+        # The last rows of a tree or a selection miss most of its keys.
+        if workload.causal and not (workload.mask or workload.select):
             first, end = key_intervals(workload)
             scores_from_row = (end - first).flip(0).cumsum(0) * workload.heads // workload.kv_heads
             self._start = int((scores_from_row > _MAX_SCORES).sum())
@@ -170,7 +178,9 @@ class Checker:
             overall = float(error.norm() / expected.norm())
             if overall > self._tolerance:
                 return f"{name} is off by {overall:.2g} of its norm"
-            worst = float((_run_norms(error) / _run_norms(expected)).max()) if by_row else 0.0
+            # Keys that nothing selects give 0 / 0, which would hide every other run.
+            runs = (_run_norms(error) / _run_norms(expected)).nan_to_num() if by_row else None
+            worst = 0.0 if runs is None else float(runs.max())
             if worst > _RUN_SLACK * self._tolerance:
                 return f"{name} is off by {worst:.2g} of its norm in a run of {_RUN_ROWS} rows"
         return None

@@ -41,6 +41,8 @@ def foveal_with(problem: Problem, *, sink: bool, stats: bool, **more: Any) -> At
     }
     if problem.mask:
         options["mask"] = problem.mask.argument
+    if problem.select:
+        options["select"] = problem.select.argument
     if workload.dropout:
         options |= {"dropout": workload.dropout, "seed": DROPOUT_SEED}
     v: Tensor | None = problem.v

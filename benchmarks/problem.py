@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from .masks import Masked
+from .selections import Selected
 from .workloads import Workload
 
 DROPOUT_SEED = 1  # Foveal's. It is fixed so that the results can be checked.
@@ -46,8 +47,11 @@ class Problem:
         self.cu_seqlens = torch.tensor(offsets, dtype=torch.int32, device=device)
         self.real_rows: Tensor | None = None  # Which rows of a padded batch hold tokens.
         self.mask = Masked(workload, device) if workload.mask else None
+        self.select = Selected(workload, device) if workload.select else None
 
     def floor_ms(self) -> float:
+        if self.select:
+            return self.workload.floor_ms(self.select.pairs())
         batch = 1 if self.workload.packed else len(self.workload.lengths)
         return self.workload.floor_ms(None if self.mask is None else batch * self.mask.pairs())
 

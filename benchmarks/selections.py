@@ -43,13 +43,17 @@ class _Indexer:
         keys, popularity = normal(len(blocks), _FEATURES), 0.7 * normal(len(blocks))
         noise = torch.Generator(self.device).manual_seed(hash(float(popularity[0])) % 2**32)
         lists = []
-        for queries, own in zip(features.split(_CHUNK_ROWS), newest.split(_CHUNK_ROWS), strict=True):
+        for queries, own in zip(
+            features.split(_CHUNK_ROWS), newest.split(_CHUNK_ROWS), strict=True
+        ):
             ages = own[:, None] - blocks
             if self.workload.independent:
                 scores = torch.rand(ages.shape, generator=noise, device=self.device)
             else:
                 scores = queries @ keys.T + popularity + 4 * (ages.relu() * (-4 / count)).exp()
-            top = scores.masked_fill_(ages < 0, -torch.inf).topk(min(count, len(blocks)), sorted=False)
+            top = scores.masked_fill_(ages < 0, -torch.inf).topk(
+                min(count, len(blocks)), sorted=False
+            )
             lists.append(top.indices.int().masked_fill_(top.values == -torch.inf, -1))
         return torch.cat(lists)
 
@@ -60,7 +64,7 @@ def _tokens(indexer: _Indexer) -> Selection[Tensor]:
 
 
 def _compressed(indexer: _Indexer) -> Selection[Tensor]:
-    """DeepSeek V4: a window of 128, and 512 of the keys that follow, which pool four tokens each."""
+    """DeepSeek V4: a window of 128, and 512 of the later keys, which pool four tokens each."""
     rows = indexer.rows
     pooled = indexer.best((rows + 1) // 4 - 1, 512)
     window = (rows[:, None, None] - torch.arange(128, device=rows.device)).clamp(min=-1).int()

@@ -54,6 +54,8 @@ class Workload:
     row_length: int | None = None
     mask: str = ""  # One of `masks.MASKS`.
     values_in_keys: bool = False  # Foveal gets `v=None`, and peers a view of k.
+    select: str = ""  # One of `selections.SELECTIONS`.
+    independent: bool = False  # Whether each of its lists is a uniform draw of its own.
 
     def __post_init__(self) -> None:
         if self.key_length and (self.packed or self.causal or self.bias or self.dropout):
@@ -64,6 +66,10 @@ class Workload:
             raise ValueError("row_length takes no bias or dropout")
         if self.mask and (self.window is not None or self.key_length or self.row_length):
             raise ValueError("mask takes no window, key_length or row_length")
+        if self.select and (
+            self.packed or self.lengths[1:] or self.mask or self.window is not None
+        ):
+            raise ValueError("select needs a batch of one row, without mask or window")
         if self.values_in_keys and self.row_length:
             raise ValueError("values_in_keys takes no row_length")
 
@@ -92,7 +98,7 @@ class Workload:
         return self.tokens * self.heads * self.dim + keys * self.kv_heads * columns
 
     def visible_pairs(self) -> int:
-        """How many (query, key) pairs one head scores, without `mask`."""
+        """How many (query, key) pairs one head scores, without `mask` and `select`."""
         if not self.causal:
             return sum(length * (self.key_length or length) for length in self.lengths)
         pairs = 0
@@ -104,7 +110,7 @@ class Workload:
     def floor_ms(self, pairs: float | None = None) -> float:
         """The least time of the timed passes in bf16: the larger of arithmetic and traffic.
 
-        Under a mask, `pairs` replaces `visible_pairs()`.
+        Under a mask or a selection, `pairs` replaces `visible_pairs()`.
         """
         # Two GEMMs in the forward and five in the backward, four of the seven over `dim`.
         depth = self.dim + self.dim_v if self.forward_only else 4 * self.dim + 3 * self.dim_v
@@ -142,6 +148,7 @@ def _listed(key: str) -> list[Workload]:
             forward_only=row.get("forward_only", False),
             segment_ids=row.get("segment_ids", False),
             mask=row.get("mask", ""),
+            select=row.get("select", ""),
             values_in_keys=row.get("values_in_keys", False),
         )
         for row in _DEFINITIONS[key]
@@ -150,6 +157,15 @@ def _listed(key: str) -> list[Workload]:
 
 def model_workloads() -> list[Workload]:
     return _listed("workloads")
+
+
+def selected_workloads() -> list[Workload]:
+    """Each row, and then its worst case for kernels that share keys between queries."""
+    return [
+        each
+        for one in _listed("selected")
+        for each in (one, replace(one, name=f"{one.name}-independent", independent=True))
+    ]
 
 
 def _first_tokens(lengths: list[int], tokens: int) -> tuple[int, ...]:
@@ -288,6 +304,7 @@ SUITES: dict[str, Callable[[], list[Workload]]] = {
     "breadth": partial(_listed, "breadth"),
     "small": partial(_listed, "small"),
     "masks": partial(_listed, "masks"),
+    "selected": selected_workloads,
     "wide": partial(_listed, "wide"),
     "random": random_workloads,
     "sweep": sweep_workloads,
