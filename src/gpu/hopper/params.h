@@ -104,8 +104,8 @@ struct Tiling {
   }
   /// A block's warpgroups share 512 registers per thread index. Each starts with a quarter.
   [[nodiscard]] FOVEAL_SHARED constexpr int summer_registers(int summer) const {
-    const int accumulators = pass == Pass::precise_dq ? 2 : 1;
-    return greater(accumulators * summed_columns(summer) / 2 + 32, 128);
+    const int sums = summed_columns(summer) / (pass == Pass::precise_dq ? 1 : 2);
+    return greater(sums + (sums < 128 ? 40 : 32), 128);
   }
   [[nodiscard]] FOVEAL_SHARED constexpr int scorer_registers() const {
     return 512 - 24 - summer_registers(0) - summer_registers(1);

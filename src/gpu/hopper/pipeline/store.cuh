@@ -26,14 +26,20 @@ FOVEAL_DEVICE void transpose_pairs(u32& x0, u32& x1, u32& x2, u32& x3) {
 template <int kColumns>
 FOVEAL_DEVICE void load_rows(Operand<kColumns>& operand, const Element* const (&rows)[2],
                              const int (&columns)[2]) {
+  const uint4* pieces[2];
+  int limits[2];
+  FOVEAL_UNROLL
+  for (int half = 0; half < 2; ++half) {
+    pieces[half] = reinterpret_cast<const uint4*>(rows[half] + 4 * thread_column());
+    limits[half] = columns[half] - 4 * thread_column();
+    asm("" : "+l"(pieces[half]), "+r"(limits[half]));  // Or each load gets its own of both.
+  }
   const auto each_piece = [&](auto visit) {
     FOVEAL_UNROLL
     for (int i = 0; i < kColumns / 16; ++i) visit(i / 2 * 32, i % 2, &operand.x[i / 2 * 8 + i % 2]);
   };
   each_piece([&](int column, int half, u32* x) {
-    column += 4 * thread_column();
-    const auto* piece = reinterpret_cast<const uint4*>(rows[half] + column);
-    const uint4 pairs = column < columns[half] ? __ldcg(piece) : uint4{};
+    const uint4 pairs = column < limits[half] ? __ldcg(pieces[half] + column / 8) : uint4{};
     x[0] = pairs.x, x[2] = pairs.y, x[4] = pairs.z, x[6] = pairs.w;
   });
   operand.pin();

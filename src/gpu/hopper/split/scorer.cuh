@@ -27,18 +27,24 @@ class Products {
 
   /// Issues a tile's scores. `first` says that it starts an item.
   FOVEAL_DEVICE void start(Scores& scores, u32 item, u32 step, bool first) const {
-    start_scores(scores, step);
+    multiply(scores, score_tile(step));
     if (kSplit.lags && !first) Weights::pass_turn(use_of(item, step) - 1, 0);
   }
 
   /// The same, and dP after them.
   FOVEAL_DEVICE void start(Scores& scores, Scores& dp, u32 item, u32 step, bool first) const {
     if (kKeepsValues && first) shared_.resident_values.wait_full(item);
-    start_scores(scores, step);
-    if constexpr (kKeepsValues) {
-      multiply_transposed(dp, shared_.resident_values.tile(item), values(step));
+    if constexpr (!kStreamsValues) {
+      // Step by step together, or ptxas keeps all of K's descriptors until dP needs them again.
+      multiply(scores, score_tile(step), [&]<bool kAdd>(int i, u64 keys) {
+        if (i < kDimV / 16) add_step<kAdd>(dp, shared_.resident_values.tile(item).columns(i), keys);
+      });
+    } else if constexpr (kKeepsValues) {
+      multiply(scores, score_tile(step));
+      multiply_transposed(dp, shared_.resident_values.tile(item), shared_.values.acquire(step));
     } else {
-      multiply(dp, values(step));
+      multiply(scores, score_tile(step));
+      multiply(dp, shared_.values.acquire(step));
     }
     if (kSplit.lags && !first) Weights::pass_turn(use_of(item, step) - 1, 0);
   }
@@ -57,28 +63,28 @@ class Products {
   FOVEAL_DEVICE void look_ahead(u32 step) { next_is_full_ = shared_.scores.is_full(step + 1); }
 
  private:
-  FOVEAL_DEVICE void start_scores(Scores& scores, u32 step) const {
+  [[nodiscard]] FOVEAL_DEVICE Tile<kTileRows, kDim> score_tile(u32 step) const {
     if (!next_is_full_) shared_.scores.wait_full(step);
-    multiply(scores, shared_.scores.tile(step));
+    return shared_.scores.tile(step);
   }
 
-  [[nodiscard]] FOVEAL_DEVICE Tile<kTileRows, kDimV> values(u32 step) const {
-    if constexpr (kStreamsValues) return shared_.values.acquire(step);
-    return {shared_.scores.tile(step).offset};
-  }
-
-  /// Starts acc = resident * streamed^T, over the streamed tile's columns.
+  /// Starts acc = resident * streamed^T, over the streamed tile's columns. Each of `beside` is
+  /// called after every step, with its number and the streamed tile's descriptor.
   template <int kColumns>
-  FOVEAL_DEVICE void multiply(Scores& acc, Tile<kTileRows, kColumns> streamed) const {
-    constexpr int kHeldSteps = lesser(kHeldColumns, kColumns) / 16;
+  FOVEAL_DEVICE void multiply(Scores& acc, Tile<kTileRows, kColumns> streamed,
+                              auto... beside) const {
     begin_gemm();
     add_step<false>(acc, held_.columns(0), streamed.columns(0));
+    (beside.template operator()<false>(0, streamed.columns(0)), ...);
     FOVEAL_UNROLL
-    for (int i = 1; i < kHeldSteps; ++i) add_step<true>(acc, held_.columns(i), streamed.columns(i));
-    FOVEAL_UNROLL
-    for (int i = kHeldSteps; i < kColumns / 16; ++i) {
-      add_step<true>(acc, shared_.resident_scores.tile(0).columns(i - kHeldSteps),
-                     streamed.columns(i));
+    for (int i = 1; i < kColumns / 16; ++i) {
+      if (i < kHeldColumns / 16) {
+        add_step<true>(acc, held_.columns(i), streamed.columns(i));
+      } else {
+        add_step<true>(acc, shared_.resident_scores.tile(0).columns(i - kHeldColumns / 16),
+                       streamed.columns(i));
+      }
+      (beside.template operator()<true>(i, streamed.columns(i)), ...);
     }
     commit_gemm();
   }
