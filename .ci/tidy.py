@@ -21,6 +21,7 @@ VARIANTS = {
         r"|[a-z]+-bf16(-bias|-fp8)?|[a-z_]+-64x64-bf16|dbias-64x64-bf16-bias|d[kv]-256x256-bf16"
         rf"|forward-128x128-bf16-fp8|forward-256x256-bf16{EVERY_OPTION}-ring-raw"
         rf"|(dq|dk|dv|dbias)-256x256-bf16{EVERY_OPTION}-ring-decoded"
+        r"|(top_keys|key_lists)-bf16-select"
         rf"|dk_dv-192x128-bf16{EVERY_OPTION}-ring-decoded"
     ),
     "sm_80": rf"(forward-64x64-bf16{EVERY_OPTION}-decoded-raw|dq_dk_dv-64x64-bf16{EVERY_OPTION}"

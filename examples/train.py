@@ -17,6 +17,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from tqdm import tqdm
 
+import indexer
 import ranks
 from corpus import Batch, CorpusError, pack, read_documents
 from devices import why_not_gpu
@@ -60,7 +61,9 @@ def train(
 ) -> Iterator[Record]:
     torch.manual_seed(args.seed)
     tp = mesh["tp"] if mesh is not None and args.tp > 1 else None
-    model = Model(args.width, args.layers, group=tp, overlap=args.overlap).to(args.device)
+    model = Model(args.width, args.layers, group=tp, overlap=args.overlap)
+    indexed = indexer.add_indexers(model, args.width) if args.sparse else []
+    model.to(args.device)
     optimizer = Optimizer(model, args.lr, args.weight_decay, args.steps)
     threshold = math.inf if args.no_clip else args.threshold
     clip = QKClip(threshold, group=None if mesh is None else mesh.get_group("cp"))
@@ -68,8 +71,10 @@ def train(
 
     batches = pack(documents, args.tokens, args.seed)
     for step in range(1, args.steps + 1):
+        for layer in indexed:
+            layer.warming_up = step <= indexer.WARM_UP * args.steps
         loss = loss_of(model, next(batches), args, mesh)
-        loss.backward()
+        sum((layer.indexer_loss / args.tokens for layer in indexed), loss).backward()
         if mesh is not None:
             ranks.add_up(loss, model, mesh)
         optimizer.step()
@@ -171,6 +176,7 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--threshold", type=positive, default=30.0, help="QK-Clip's max logit (%(default)s)")
     add("--no-clip", action="store_true", help="measure the max logit, but never clip")
     add("--fp8", action="store_true", help="quantise attention's q, k and v to e4m3")
+    add("--sparse", action="store_true", help="attend to the keys that an indexer learns to choose")
     add("--seed", type=seed, default=0, help="of the weights and the data order (%(default)s)")
     add("--deterministic", action="store_true", help="use only kernels that repeat bit for bit")
     add("--device", choices=list(SIZES), help="(cuda if there is a suitable GPU)")
@@ -184,6 +190,8 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
 
 def check_shares(args: argparse.Namespace) -> None:
     kv_heads = args.width // HEAD_DIM
+    if args.sparse and (args.tp > 1 or args.layers < 2):
+        raise SystemExit("error: --sparse needs --tp 1, and --layers 2 or more")
     if kv_heads % args.tp:
         raise SystemExit(f"error: --tp must divide the {kv_heads} key head(s), got {args.tp}")
     if args.cp == 1 and args.tokens % args.tp:  # Context parallelism would pad them.

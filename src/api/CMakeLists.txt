@@ -1,1 +1,1 @@
-target_sources(foveal PRIVATE attention.cpp checks.cpp validate.cpp visibility.cpp)
+target_sources(foveal PRIVATE attention.cpp checks.cpp indexer.cpp validate.cpp visibility.cpp)

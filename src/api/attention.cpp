@@ -16,24 +16,7 @@ namespace {
 using api::Access;
 using api::is_packed;
 using api::RingStepRows;
-
-constexpr std::uintptr_t kWorkspaceAlignment = 16;
-
-/// Strides that the caller's tensor leaves undefined (a packed call's batch axis, axes of size one,
-/// every axis of an empty tensor) become those of a dense tensor, which any back end accepts.
-View view_of(const Tensor& tensor, bool packed) {
-  if (!tensor.given()) return {};
-  const bool empty = api::is_empty(tensor);
-  std::array<i64, Tensor::kMaxRank> strides{};
-  u64 dense = 1;
-  for (int slot = Tensor::kMaxRank - 1; slot >= 0; --slot) {
-    const int axis = packed ? slot - 1 : slot;
-    const i64 size = axis >= 0 && axis < tensor.rank ? tensor.shape[axis] : 1;
-    strides[slot] = size > 1 && !empty ? tensor.strides[axis] : static_cast<i64>(dense);
-    dense *= static_cast<u64>(greater<i64>(size, 1));
-  }
-  return {tensor.data, strides[0], strides[1], strides[2], strides[3]};
-}
+using api::view_of;
 
 IndexArray index_array_of(const Tensor& array) {
   if (!array.given()) return {};
@@ -229,18 +212,6 @@ void check_input_memory(const Problem& problem) {
   }
 }
 
-void check_resources(const Resources& resources, std::size_t needed) {
-  if (resources.workspace_bytes < needed) {
-    refuse("workspace_bytes is ", resources.workspace_bytes, "; expected at least ", needed);
-  }
-  const auto address = reinterpret_cast<std::uintptr_t>(resources.workspace);
-  if (needed > 0 && (address == 0 || address % kWorkspaceAlignment != 0)) {
-    refuse("workspace is ", resources.workspace, "; expected a non-null multiple of ",
-           kWorkspaceAlignment);
-  }
-  if (resources.threads < 0) refuse("threads is ", resources.threads, "; expected 0 or more");
-}
-
 // Each of the next five checks one of the caller's buffers, and returns it as kernels take it.
 
 View gradient_buffer(const char* name, const Tensor& tensor, const Tensor& operand, DType dtype) {
@@ -347,7 +318,7 @@ void api::forward(const Problem& problem, const RingStepRows* ring_step, const R
   if (buffers.max_logit == nullptr) call.scores.raw_max_logit = false;
   attach_notes(call, ring_step, results.out);
   const Kernels& kernels = kernels_for(call);
-  check_resources(resources, kernels.forward_workspace_bytes(call));
+  api::check_resources(resources, kernels.forward_workspace_bytes(call));
   kernels.forward(call, buffers, resources);
 }
 
@@ -382,7 +353,7 @@ void api::backward(const Problem& problem, const RingStepRows* ring_step, const 
       .dbias = dbias_buffer(gradients.dbias, problem.bias, sum_dtype(call, problem.bias.dtype))};
   attach_notes(call, ring_step, gradients.dq);
   const Kernels& kernels = kernels_for(call);
-  check_resources(resources, kernels.backward_workspace_bytes(call));
+  api::check_resources(resources, kernels.backward_workspace_bytes(call));
   kernels.backward(call, buffers, resources);
 }
 

@@ -161,5 +161,32 @@ void check_operand(const char* name, const Tensor& tensor, Access access) {
   }
 }
 
+void check_resources(const Resources& resources, std::size_t needed) {
+  constexpr std::uintptr_t kWorkspaceAlignment = 16;
+  if (resources.workspace_bytes < needed) {
+    refuse("workspace_bytes is ", resources.workspace_bytes, "; expected at least ", needed);
+  }
+  const auto address = reinterpret_cast<std::uintptr_t>(resources.workspace);
+  if (needed > 0 && (address == 0 || address % kWorkspaceAlignment != 0)) {
+    refuse("workspace is ", resources.workspace, "; expected a non-null multiple of ",
+           kWorkspaceAlignment);
+  }
+  if (resources.threads < 0) refuse("threads is ", resources.threads, "; expected 0 or more");
+}
+
+View view_of(const Tensor& tensor, bool packed) {
+  if (!tensor.given()) return {};
+  const bool empty = is_empty(tensor);
+  std::array<i64, Tensor::kMaxRank> strides{};
+  u64 dense = 1;
+  for (int slot = Tensor::kMaxRank - 1; slot >= 0; --slot) {
+    const int axis = packed ? slot - 1 : slot;
+    const i64 size = axis >= 0 && axis < tensor.rank ? tensor.shape[axis] : 1;
+    strides[slot] = size > 1 && !empty ? tensor.strides[axis] : static_cast<i64>(dense);
+    dense *= static_cast<u64>(greater<i64>(size, 1));
+  }
+  return {tensor.data, strides[0], strides[1], strides[2], strides[3]};
+}
+
 }  // namespace api
 }  // namespace foveal

@@ -6,6 +6,7 @@
 
 #include "core/basics.h"
 #include "core/refuse.h"
+#include "core/view.h"
 #include "foveal/attention.h"
 
 namespace foveal {
@@ -79,5 +80,11 @@ void check_per_head(const char* name, const Tensor& tensor);
 
 /// check_memory() for q, k, v, out or a gradient of those, which must be addressable().
 void check_operand(const char* name, const Tensor& tensor, Access access);
+
+void check_resources(const Resources& resources, std::size_t needed);
+
+/// Strides that the caller's tensor leaves undefined (a packed call's batch axis, axes of size one,
+/// every axis of an empty tensor) become those of a dense tensor, which any back end accepts.
+[[nodiscard]] View view_of(const Tensor& tensor, bool packed);
 
 }  // namespace foveal::api

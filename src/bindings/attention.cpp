@@ -1,4 +1,4 @@
-// include/foveal/attention.h for Python.
+// include/foveal for Python.
 #include "foveal/attention.h"
 
 #include <nanobind/stl/string_view.h>
@@ -8,6 +8,7 @@
 
 #include "api/checks.h"
 #include "api/ring_step.h"
+#include "bindings/indexer.h"
 #include "bindings/module.h"
 #include "bindings/problem.h"
 #include "bindings/tensors.h"
@@ -106,6 +107,25 @@ void run_backward(const Checked& problem, nb::handle out, nb::handle lse, nb::ha
   api::backward(problem, problem.ring_step(), results, gradients, resources);
 }
 
+api::IndexerArguments indexer_from(const nb::dict& tensors, const nb::tuple& options) {
+  return indexer_arguments(
+      [&](const char* name) {
+        return tensors.contains(name) ? tensor_from(tensors[name]) : Tensor{};
+      },
+      [&]<class T>(const char* name, T) {
+        const nb::object value = options.attr(name);
+        return value.is_none() ? std::nullopt : std::optional(nb::cast<T>(value));
+      });
+}
+
+void run_indexer(const nb::dict& tensors, const nb::tuple& options,
+                 const nb::tuple& resource_fields) {
+  const api::IndexerArguments arguments = indexer_from(tensors, options);
+  const Resources resources = resources_from(resource_fields);
+  const nb::gil_scoped_release unlocked;
+  api::run(arguments, resources);
+}
+
 }  // namespace
 
 void bind_attention(nb::module_& module) {
@@ -119,6 +139,10 @@ void bind_attention(nb::module_& module) {
   module.attr("INPUT_NAMES") = names_in(kInputs);
   module.attr("OPTION_NAMES") = names_in(kOptions);
   module.def("addressable", [](nb::handle tensor) { return addressable(tensor_from(tensor)); });
+  module.def("indexer_workspace_bytes", [](const nb::dict& tensors, const nb::tuple& options) {
+    return api::workspace_bytes(indexer_from(tensors, options));
+  });
+  module.def("run_indexer", run_indexer);
 
   nb::class_<Checked>(module, "Problem")
       .def("__init__", construct, arg("inputs"), arg("options"), arg("ring_step") = nb::none())

@@ -1,4 +1,4 @@
-// include/foveal/attention.h for XLA's foreign function interface, on a CPU, CUDA and ROCm.
+// include/foveal for XLA's foreign function interface, on a CPU, CUDA and ROCm.
 //
 // Everything crosses by name. An option is an attribute, and each buffer has an attribute that
 // holds its position among the operands or the results. What was not given has no attribute.
@@ -9,9 +9,11 @@
 #include <cstdio>
 #include <optional>
 #include <stdexcept>
+#include <string>
 #include <string_view>
 
 #include "api/ring_step.h"
+#include "bindings/indexer.h"
 #include "bindings/module.h"
 #include "bindings/problem.h"
 #include "xla/ffi/api/ffi.h"
@@ -139,6 +141,15 @@ void run_backward(const Frame& frame) {
                 frame.resources(), frame.action);
 }
 
+/// An array is a result in one pass and an operand in another, so results have names of their own.
+void run_indexer(const Frame& frame) {
+  const auto tensor = [&](const std::string& name) {
+    return frame.attributes.contains(name) ? frame.operand(name) : frame.result(name + "_result");
+  };
+  const auto option = [&]<class T>(const char* name, T) { return frame.if_given<T>(name); };
+  api::run(indexer_arguments(tensor, option), frame.resources(), frame.action);
+}
+
 using Stage = ffi::ExecutionStage;
 using Pass = void (*)(const Frame&);
 
@@ -217,6 +228,7 @@ void bind_xla(nanobind::module_& module) {
     nanobind::dict handlers;
     handlers["forward"] = handler_for<run_forward>(platform);
     handlers["backward"] = handler_for<run_backward>(platform);
+    handlers["indexer"] = handler_for<run_indexer>(platform);
     return handlers;
   });
 }

@@ -1,7 +1,7 @@
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 target_link_libraries(foveal PRIVATE OpenMP::OpenMP_CXX)
-target_sources(foveal PRIVATE backend.cpp backward.cpp forward.cpp fp8.cpp plan.cpp threads.cpp
-                              mask/selection.cpp mask/user_mask.cpp)
+target_sources(foveal PRIVATE backend.cpp backward.cpp forward.cpp fp8.cpp indexer.cpp plan.cpp
+                              threads.cpp mask/selection.cpp mask/user_mask.cpp)
 
 # Compiles simd/ once more, into the namespace foveal::cpu::<name>, with the flags that follow.
 function(foveal_add_instruction_set name)

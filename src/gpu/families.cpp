@@ -4,6 +4,7 @@
 
 #include "core/refuse.h"
 #include "gpu/hopper/family.h"
+#include "gpu/indexer/launch.h"
 #include "gpu/launch/bias_gradient.h"
 #include "gpu/launch/quantizer.h"
 #include "gpu/launch/rowwise.h"
@@ -23,6 +24,8 @@ void add_programs(const Platform& platform, DType dtype, std::map<std::string, P
                                platform.family.encoder}) {
     if (helper != nullptr) add(helper->program(platform.target, dtype));
   }
+  for (const Helper* helper : indexer_helpers(platform.target))
+    add(helper->program(platform.target, dtype));
   for (u32 bits = 0; bits < 1U << kOptionFields.size(); ++bits) {
     Options options;
     for (u32 i = 0; i < kOptionFields.size(); ++i) {

@@ -27,6 +27,7 @@ from harness.tables.scores import EVERY_SCORE
 from harness.torch_front import check
 from numerics import test_precise
 from numerics.invariance import Document, assert_invariant
+from sparse import indexer
 
 pytestmark = pytest.mark.skipif(
     not (shutil.which(emulation.COMPILER) and emulation.HIP_HEADER.exists()),
@@ -304,3 +305,13 @@ def test_amd_gets_one_warning_and_keeps_its_current_gpu(on_gpu, folder):
 def test_a_gpu_without_the_back_end_is_named(on_gpu, gpu, backend, message):
     with pytest.raises(ValueError, match=message):
         on_gpu(gpu, attend, backend)
+
+
+@pytest.mark.parametrize("gpu", ["sm_89", "gfx942"])
+def test_the_indexer_and_its_target(on_gpu, gpu):
+    for each in indexer.CASES[1:3] + indexer.CASES[5 : 7 if gpu == "gfx942" else 8]:
+        on_gpu(gpu, indexer.check_top_keys, each, "cpu")
+    for each, options in indexer.TARGETS[1:]:
+        on_gpu(gpu, partial(indexer.check_selected_weights, **options), each, "cpu")
+    on_gpu(gpu, indexer.check_ties, "cpu")
+    on_gpu(gpu, indexer.check_nan, "cpu")

@@ -65,6 +65,8 @@ def moved(value, device):
     """Arguments of the C++ library, with each tensor described as if it were on that device."""
     if isinstance(value, tuple):
         return getattr(value, "_make", tuple)(moved(x, device) for x in value)
+    if isinstance(value, dict):
+        return {name: moved(x, device) for name, x in value.items()}
     if not hasattr(value, "data_ptr"):
         return value
     dtype = _core.DType[str(value.dtype).removeprefix("torch.")]
@@ -80,8 +82,9 @@ def _library_on(device):
         forward = moving(_core.Problem.forward)
         backward = moving(_core.Problem.backward)
 
+    functions = "addressable", "indexer_workspace_bytes", "run_indexer"
     return SimpleNamespace(
-        Problem=Problem, DType=_core.DType, addressable=moving(_core.addressable)
+        Problem=Problem, DType=_core.DType, **{x: moving(getattr(_core, x)) for x in functions}
     )
 
 
@@ -89,10 +92,13 @@ def on_gpu(gpu, function, *arguments):
     """Within that process: calls a function for which all CPU tensors are on the GPU."""
     import pytest
 
-    from foveal.torch._operator import launch
+    from foveal.torch._operator import indexer, launch
 
     device = GPUS[gpu]
-    with mock.patch.multiple(launch, _core=_library_on(device), _device_number=lambda _: device):
+    with (
+        mock.patch.multiple(launch, _core=_library_on(device), _device_number=lambda _: device),
+        mock.patch.object(indexer, "_core", launch._core),
+    ):
         try:
             function(*arguments)
         except pytest.fail.Exception as failure:  # It cannot be pickled.

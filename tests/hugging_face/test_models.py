@@ -95,7 +95,7 @@ def test_numerics_reach_attention(option, monkeypatch):
     ("given", "message"),
     [
         ({"output_attentions": True}, "output_attentions is True"),
-        ({"indices": OFFSETS}, "indices is a Tensor; expected None"),
+        ({"indices": OFFSETS}, "indices is given to a .* that has no indexer"),
         ({"cu_seq_lens_q": OFFSETS}, "cu_seq_lens_k is None"),
         ({"seq_idx": ALL_ONES[:, 1:]}, r"seq_idx has shape \[2, 12\]; expected \[2, 13\]"),
         ({"attention_mask": torch.ones(2, 1, 13, 13, dtype=torch.int64)}, "as torch.int64"),

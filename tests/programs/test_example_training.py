@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 from torch.testing import assert_close
 
+import indexer
 import plot
 import train
 from corpus import pack
@@ -68,6 +69,40 @@ def test_clip_holds_the_max_logit_while_the_model_learns(tmp_path, capsys):
 def test_fp8_changes_the_loss_a_little(tmp_path):
     plain, fp8 = (run(tmp_path, "run", "--steps", "10", *flag)[-1] for flag in ([], ["--fp8"]))
     assert 0 < abs(fp8["loss"] / plain["loss"] - 1) < 0.01
+
+
+def test_sparse_is_dense_until_the_indexer_has_warmed_up(tmp_path, monkeypatch):
+    monkeypatch.setattr(indexer, "KEPT_KEYS", 4)
+    monkeypatch.setattr(indexer, "WARM_UP", 0.5)
+    flags = ["--steps", "2", "--tokens", "64"]
+    dense, sparse = (run(tmp_path, "run", *flags, *flag) for flag in ([], ["--sparse"]))
+    assert sparse[0] == dense[0]
+    assert 1e-4 < abs(sparse[1]["loss"] / dense[1]["loss"] - 1) < 0.05
+
+
+def test_the_indexer_learns_which_keys_attention_weighs(monkeypatch):
+    torch.manual_seed(0)
+    attention = Model(64, 2).blocks[1].attention
+    attention.qkv.weight.data *= 3  # Sharper weights.
+    attention.sink.data.fill_(-100)
+    layer, x = indexer.SparseAttention(attention, 64), torch.randn(24, 64)
+    optimizer = torch.optim.Adam(layer.parameters(), 0.03)
+    noted, weigh = [], indexer.selected_weights
+    monkeypatch.setattr(
+        indexer, "selected_weights", lambda *x, **y: noted.append(weigh(*x, **y)) or noted[-1]
+    )
+    monkeypatch.setattr(indexer, "LONGEST_DOCUMENT", 24)
+    losses = []
+    for _ in range(15):
+        layer(x, window=None, fp8=False, positions=torch.arange(24), causal=True)
+        optimizer.zero_grad()
+        layer.indexer_loss.backward()
+        optimizer.step()
+        losses.append(layer.indexer_loss.item())
+    assert all(parameter.grad is None for parameter in attention.parameters())
+    assert_close(noted[0].sum(-1), torch.full((24, 1), 2.0))  # Of the attention's own q and k.
+    entropy = torch.special.entr(noted[0] / 2).sum().item()
+    assert losses[-1] - entropy < 0.2 * (losses[0] - entropy)
 
 
 def test_a_deterministic_run_repeats(tmp_path, monkeypatch, device):
@@ -178,6 +213,7 @@ def test_fp32_muon_takes_the_same_steps():
         (["--data", "no such file"], "no such file does not exist"),
         (["--cp", "2"], "--cp 2 needs 2 process.* torchrun --nproc-per-node 2"),
         (["--cp", "2", "--tp", "2"], "--cp 2 with --tp 2 needs 4 process"),
+        (["--sparse", "--layers", "1"], "--sparse needs --tp 1, and --layers 2 or more"),
         (["--log", "."], "cannot write --log"),
         (["--lr", "1e18", "--steps", "20"], "diverged at step"),
     ],

@@ -6,6 +6,7 @@ from foveal.torch import _private, masks
 from foveal.torch._attention import Stats, attention
 from foveal.torch._context_parallel.context import ContextParallel
 from foveal.torch._functional import scaled_dot_product_attention, varlen_attn
+from foveal.torch._indexer import selected_weights, top_keys
 from foveal.torch._layers import MLP, SelfAttention
 from foveal.torch._qk_clip.clip import QKClip, clip_factors
 from foveal.torch._routing import route_attention
@@ -26,6 +27,8 @@ __all__ = [
     "matmul_reduce_scatter",
     "route_attention",
     "scaled_dot_product_attention",
+    "selected_weights",
+    "top_keys",
     "varlen_attn",
 ]
 

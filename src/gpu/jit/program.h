@@ -30,11 +30,13 @@ struct Helper {
   const char* file;
   bool has_dtype = true;
   const char* option = "";  ///< How its name ends, if only calls with some option need it.
+  const char* define = nullptr;
 
   [[nodiscard]] Program program(const Target& target, DType dtype) const {
     Program program{target, name, file};
     if (has_dtype) program.set_dtype(dtype);
     program.name += option;
+    if (define != nullptr) program.defines.emplace_back(define);
     return program;
   }
 };

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from foveal import _arguments
-from foveal.compat.transformers import _checks
+from foveal.compat.transformers import _checks, _sparse
 from foveal.compat.transformers._documents import segment_ids
 from foveal.compat.transformers._introspection import always_crosses
 from foveal.compat.transformers._mask import Mask
@@ -34,14 +34,19 @@ def attend(
     invariant: bool = False,
     precise: bool = False,
     cp: ContextParallel | None = None,
+    indices: Tensor | None = None,
+    block_indices: Tensor | None = None,
     foveal_windows: Windows | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
     """The function for `AttentionInterface`: `[B, H, S, D]` in, and `[B, S, H, Dv]` out."""
     _checks.refuse_unsupported(others)
     q, k, v = (x.transpose(1, 2) for x in (query, key, value))
+    select = None
+    if indices is not None or block_indices is not None:
+        select, mask = _sparse.selection(module, q, k, indices, block_indices, cp, others)
     # As in eager attention, a mask overrides the layer's `is_causal` and `sliding_window`.
-    if attention_mask is None:
+    elif attention_mask is None:
         if is_causal is None:
             is_causal = getattr(module, "is_causal", not always_crosses(module))
         # Eager attention ignores `sliding_window`, and bidirectional models count on that.
@@ -71,7 +76,9 @@ def attend(
     elif foveal_windows is not None:
         ids = foveal_windows.segment_ids(q)
     # A tensor is the whole mask, unless it has one row for all queries and so no documents.
-    elif not isinstance(attention_mask, Tensor) or attention_mask.shape[2] == 1 < q.shape[1]:
+    elif select is None and (
+        not isinstance(attention_mask, Tensor) or attention_mask.shape[2] == 1 < q.shape[1]
+    ):
         ids = segment_ids(module, q, k, mask, others)
 
     options: dict[str, Any] = {
@@ -79,6 +86,7 @@ def attend(
         "causal": mask.causal and not mask.sees_ahead,
         "window": mask.window,
         "mask": mask.argument(q.device),
+        "select": select,
         "scale": scaling,
         "softcap": softcap,
         "bias": _bias(q, mask.visible, position_bias),

@@ -22,7 +22,7 @@ from foveal.compat.transformers._mask import TREE, Mask
 
 # A layer is handed every keyword of its model, so unknown ones cannot be refused. These are the
 # ones that would change the result.
-_UNSUPPORTED = ("block_indices", "block_table", "head_mask", "indices", "sinks")
+_UNSUPPORTED = ("block_table", "head_mask", "sinks")
 
 
 def refuse_unsupported(given: dict[str, Any]) -> None:

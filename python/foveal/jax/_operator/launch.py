@@ -26,26 +26,27 @@ _DEVICE = {"cpu": -1, "cuda": 0, "rocm": _core.FIRST_ROCM_DEVICE}
 _HEAD_MULTIPLE = {"cpu": 1, "cuda": 8, "rocm": 8}
 
 
+def described(name: str, array: jax.Array, platform: str) -> _core._Tensor:
+    """Its shape and dtype, for C++ to validate."""
+    dtype = _core.DType.__members__.get(array.dtype.name)
+    if dtype is None:
+        raise unknown_dtype(argument_of(name), array.dtype)
+    if any(map(jax.export.is_symbolic_dim, array.shape)):
+        raise ValueError(
+            f"{name} has the symbolic shape {list(array.shape)}; expected fixed sizes, which "
+            "the workspace depends on. Export one program for each shape"
+        )
+    return 0, dtype, _DEVICE[platform], array.shape, (0,) * array.ndim
+
+
 def problem(
     operands: Arrays, options: Options, platform: str, ring_step: tuple[int, int] | None = None
 ) -> _core.Problem:
     """Validates a call from its shapes and dtypes."""
-
-    def describe(name: str) -> _core._Tensor | None:
-        if name not in operands:
-            return None
-        array = operands[name]
-        dtype = _core.DType.__members__.get(array.dtype.name)
-        if dtype is None:
-            raise unknown_dtype(argument_of(name), array.dtype)
-        if any(map(jax.export.is_symbolic_dim, array.shape)):
-            raise ValueError(
-                f"{name} has the symbolic shape {list(array.shape)}; expected fixed sizes, which "
-                "the workspace depends on. Export one program for each shape"
-            )
-        return 0, dtype, _DEVICE[platform], array.shape, (0,) * array.ndim
-
-    inputs = _Inputs._make(map(describe, _core.INPUT_NAMES))
+    inputs = _Inputs._make(
+        described(name, operands[name], platform) if name in operands else None
+        for name in _core.INPUT_NAMES
+    )
     pieces = 0, _core.DType.int32, _DEVICE[platform], (1, 2), (2, 1)
     return _core.Problem(inputs, options, ring_step and RingStepRows(pieces, pieces, *ring_step))
 
@@ -102,12 +103,12 @@ def _custom_call(platform: str, call: Call, operands: Arrays) -> Arrays:
         f"foveal_{call.direction}", list(results.values()), input_output_aliases=aliases
     )(
         *operands.values(),
-        **{name: _attribute(value) for name, value in attributes.items() if value is not None},
+        **{name: attribute(value) for name, value in attributes.items() if value is not None},
     )
     return dict(zip(results, arrays, strict=True))
 
 
-def _attribute(value: object) -> Any:
+def attribute(value: object) -> Any:
     """A number in the width that C++ reads, whatever `jax_enable_x64` says."""
     if isinstance(value, (bool, str)):
         return value
