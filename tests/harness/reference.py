@@ -120,7 +120,8 @@ def _blocks(case, device):
     grouped_starts = all_starts.split([len(starts) for starts in by_size.values()])
     for (q_length, k_length), starts in zip(by_size, grouped_starts, strict=True):
         seen = visible(case, q_length, k_length, device)
-        matrices = max(1, _SCORES_AT_ONCE[device.type] // seen.numel())
+        elements = max(seen.numel(), k_length * case.dims[0] // 2)
+        matrices = max(1, _SCORES_AT_ONCE[device.type] // elements)
         for some in starts.split(max(1, matrices // case.heads[0])):
             q_rows = some[:, :1] + torch.arange(q_length, device=device)
             k_rows = some[:, 1:] + torch.arange(k_length, device=device)
@@ -149,19 +150,19 @@ def _add_to_bias(total, index, block):
 
 
 class _Totals:
-    """Whole float64 results, built from blocks. dk and dv are kept per query head until the end."""
+    """Whole float64 results, built from blocks."""
 
     def __init__(self, case, inputs):
         self.case, self.bias, device = case, inputs.bias, inputs.q.device
-        heads, (dim, dim_v) = case.heads[0], case.dims
+        (heads, kv_heads), (dim, dim_v) = case.heads, case.dims
         q_rows, k_rows = math.prod(case.queries.shape), math.prod(case.key_side.shape)
         shapes = {
             "out": (q_rows, heads, dim_v),
             "lse": (q_rows, heads),
             "max_logit": (heads,),
             "dq": (q_rows, heads, dim),
-            "dk": (k_rows, heads, dim),
-            "dv": (k_rows, heads, dim_v),
+            "dk": (k_rows, kv_heads, dim),
+            "dv": (k_rows, kv_heads, dim_v),
         } | ({} if case.sink is None else {"dsink": (heads,)})
         if case.with_dbias:
             shapes["dbias"] = with_four_axes(inputs.bias).shape
@@ -182,16 +183,19 @@ class _Totals:
                 total[heads] = torch.maximum(total[heads], value.double())
             elif name == "dsink":
                 total[heads] += value
+            elif name in ("dk", "dv"):
+                rows = at_keys[0] * total.shape[1] + at_keys[1]
+                shares = value.double().expand(*rows.shape, -1).flatten(0, -2)
+                total.flatten(0, 1).index_add_(0, rows.flatten(), shares)
             else:
-                total[at_keys if name in ("dk", "dv") else at_queries] = value.double()
+                total[at_queries] = value.double()
 
     def finish(self):
         results = dict(self.values)
         for name in ("out", "lse", "dq"):
             results[name] = results[name].unflatten(0, self.case.queries.shape)
         for name in ("dk", "dv"):
-            per_key_head = results[name].unflatten(1, (self.case.heads[1], -1)).sum(2)
-            results[name] = per_key_head.unflatten(0, self.case.key_side.shape)
+            results[name] = results[name].unflatten(0, self.case.key_side.shape)
         if self.case.values_in_keys:
             results["dk"][..., : self.case.dims[1]] += results.pop("dv")
         if "dbias" in results:
@@ -212,12 +216,12 @@ def solve(case, inputs):
         query_words, key_words = dropout.words(case, device)
 
     for seen, q_rows, k_rows, heads in _blocks(case, device):
-        at_queries, at_keys = (q_rows[:, None], heads[:, None]), (k_rows[:, None], heads[:, None])
-        at_key_heads = k_rows[:, None], heads[:, None] // group
+        at_queries = q_rows[:, None], heads[:, None]
+        at_keys = k_rows[:, None], heads[:, None] // group
         block = {
             "q": q[at_queries],
-            "k": k[at_key_heads],
-            "v": v[at_key_heads],
+            "k": k[at_keys],
+            "v": v[at_keys],
             "dout": dout[at_queries],
             "sink": None if inputs.sink is None else inputs.sink[heads],
             "dlse": None if inputs.dlse is None else inputs.dlse.flatten(0, -2)[at_queries],
