@@ -3,7 +3,8 @@ or on more shared memory than the GPU has. Needs no GPU, but clang 19 and 22 for
 
     check_portable.py [--all] [TARGET...]
 
-With --all it compiles every head size, with no score options and with all of them.
+With --all it compiles every head size, with no score options and with all of them, and each of
+those with select.
 """
 
 import os
@@ -25,6 +26,7 @@ _OTHERS = (
     f"forward-256x256{_EVERY_OPTION}-raw",
     "dk_dv-576x512-bf16",
 )
+_SELECTING = ("forward-128x128-bf16-select", "dk_dv-128x128-bf16-select")
 _SOURCES = Path(__file__).parents[1] / "src"
 _CLANG_FLAGS = ("-x", "hip", "--cuda-device-only", "-nogpuinc", "-nogpulib", "-S", "-o-")
 _AMD_SHARED_BYTES = 64 * 1024
@@ -34,7 +36,9 @@ def is_chosen(target: str, variant: str, everything: bool) -> bool:
     if not re.search(r"\dx\d", variant):
         return "fp16" not in variant and (everything or target in _WITH_HELPERS)
     if everything:
-        return variant.endswith(("-bf16", _EVERY_OPTION))
+        return variant.removesuffix("-select").endswith(("-bf16", _EVERY_OPTION))
+    if variant in _SELECTING:
+        return target in _WITH_HELPERS
     return variant.endswith("-128x128-bf16") or variant in _OTHERS
 
 

@@ -77,6 +77,7 @@ def _parser() -> argparse.ArgumentParser:
     warm.add_argument("--fp8", action="store_true", help="also compile for calls with fp8")
     warm.add_argument("--mask", action="store_true", help="also compile for calls with a mask")
     warm.add_argument("--precise", action="store_true", help="also compile for calls with precise")
+    warm.add_argument("--select", action="store_true", help="also compile for calls with select")
     warm.add_argument(
         "--jobs",
         type=_positive,
@@ -102,11 +103,14 @@ def _main() -> None:
     if arguments.command == "info":
         print(_info.report())
         return
-    wanted = arguments.head_size, arguments.dtype, arguments.scores, arguments.cp, arguments.fp8
+    flags = arguments.cp, arguments.fp8, arguments.mask, arguments.precise, arguments.select
+    wanted = arguments.head_size, arguments.dtype, arguments.scores, *flags
     try:
         for target in arguments.target or _info.default_targets():
-            variants = _warm.needed(target, *wanted, arguments.mask, arguments.precise)
-            _warm.warm(target, variants, arguments.jobs)
+            _warm.warm(target, _warm.needed(target, *wanted), arguments.jobs)
+            if arguments.select and target == "sm_90a":  # Hopper runs the portable kernels.
+                variants = _warm.for_selections(_warm.needed("sm_90", *wanted))
+                _warm.warm("sm_90", variants, arguments.jobs)
     except RuntimeError as error:
         sys.exit(f"python -m foveal warm: error: {error}")
 

@@ -51,15 +51,22 @@ def needed(
     fp8: bool = False,
     mask: bool = False,
     precise: bool = False,
+    select: bool = False,
 ) -> list[str]:
     """The variants that calls with these (D, Dv) and dtypes can use, with any of these score
     options on or off. None stands for USUAL_SIZES, and for both dtypes. `cp` adds those of context
-    parallelism, and `fp8`, `mask` and `precise` those of these options."""
+    parallelism, and `fp8`, `mask`, `precise` and `select` those of these options."""
     variants = for_head_sizes(_core.variants(target), head_sizes or USUAL_SIZES)
     unwanted = {*DTYPES, *SCORES}.difference(dtypes or DTYPES, scores)
     asked = {"ring": cp, "fp8": fp8, "decoded": fp8, "mask": mask, "precise_dq": precise}
+    asked["select"] = select
     unwanted |= {word for word, wanted in asked.items() if not wanted}
     return [variant for variant in variants if unwanted.isdisjoint(_words(variant))]
+
+
+def for_selections(variants: Sequence[str]) -> list[str]:
+    """Those that calls with `select` use."""
+    return [x for x in variants if "select" in _words(x) or _sizes_of(x) is None]
 
 
 def _compiles(target: str, variant: str) -> bool:

@@ -3,7 +3,6 @@
 
 #include <algorithm>
 
-#include "core/refuse.h"
 #include "gpu/families.h"
 #include "gpu/launch/backward.h"
 #include "gpu/launch/forward.h"
@@ -55,7 +54,6 @@ std::size_t workspace_bytes(const Call& call) {
 
 template <class Direction, class Buffers>
 void run(const Call& given, const Buffers& buffers, const Resources& resources) {
-  if (given.selection.given()) refuse("select is given with q on a GPU; expected CPU tensors");
   const std::optional<Call> pack = as_pack(given);
   const Call& call = pack && strides_allow_packing(given, buffers) ? *pack : given;
   const Platform platform = platform_of(call);

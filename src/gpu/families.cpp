@@ -11,6 +11,7 @@
 #include "gpu/mask/planner.h"
 #include "gpu/plan/planner.h"
 #include "gpu/portable/family.h"
+#include "gpu/select/planner.h"
 
 namespace foveal::gpu {
 namespace {
@@ -20,8 +21,8 @@ std::array<const Family*, 2> families() { return {&hopper::family(), &portable::
 
 void add_programs(const Platform& platform, DType dtype, std::map<std::string, Program>& programs) {
   const auto add = [&](const Program& program) { programs.emplace(program.name, program); };
-  for (const Helper* helper : {&kPlan, &kRingPlan, &kMaskPlan, &kRowwise, &kBiasRows, &kQuantize,
-                               platform.family.encoder}) {
+  for (const Helper* helper : {&kPlan, &kRingPlan, &kMaskPlan, &kSelectPlan, &kRowwise, &kBiasRows,
+                               &kQuantize, platform.family.encoder}) {
     if (helper != nullptr) add(helper->program(platform.target, dtype));
   }
   for (const Helper* helper : indexer_helpers(platform.target))
@@ -65,7 +66,8 @@ Platform platform_of(Device device, Backend backend) {
 
 bool holds(const Platform& platform, const Call& call) {
   constexpr int kInEveryFamily = 256;
-  if (greater(call.shape.dim, call.shape.dim_v) <= kInEveryFamily) return true;
+  if (greater(call.shape.dim, call.shape.dim_v) <= kInEveryFamily && !call.selection.given())
+    return true;
   Call rounded = call;  // As the backward sees it.
   rounded.fp8 = {.decoded = call.fp8.encoded && !call.fp8.blocks};
   return platform.find(Pass::forward, call) != nullptr &&
@@ -80,6 +82,11 @@ Platform platform_of(const Call& call) {
     for (const Platform& other : platforms_on({first.target.vendor, first.target.number})) {
       if (holds(other, call)) return other;
     }
+  }
+  if (call.selection.given() && first.family.backend == Backend::hopper) {
+    refuse(
+        "select is given with backend \"hopper\", which has no kernels for it; expected "
+        "\"portable\" or none");
   }
   refuse("q and v have head sizes ", call.shape.dim, " and ", call.shape.dim_v, ", for which the ",
          first.family.name, " back end has no kernels with these options on ", first.target.name(),

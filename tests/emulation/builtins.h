@@ -34,6 +34,7 @@ extern "C" __global__ void spoil_shared_memory() {
 #define __hip_atomic_load(source, order, scope) (*(source))
 #define __hip_atomic_exchange(target, value, order, scope) __atomic_exchange_n(target, value, order)
 #define __hip_atomic_fetch_add(target, value, order, scope) __atomic_fetch_add(target, value, order)
+#define __hip_atomic_fetch_or(target, value, order, scope) __atomic_fetch_or(target, value, order)
 #define __hip_atomic_fetch_max(target, value, order, scope) __atomic_fetch_max(target, value, order)
 #define __hip_atomic_fetch_min(target, value, order, scope) __atomic_fetch_min(target, value, order)
 #define __hip_atomic_compare_exchange_strong(target, expected, value, success, failure, scope) \

@@ -21,10 +21,12 @@ from harness import emulation
 from harness.bias import Bias
 from harness.case import Case, dense, packed, padded, segments
 from harness.fp8 import check_scales_between_bf16_values
+from harness.selection import Select
 from harness.tables import masks, schedules
 from harness.tables.plain import RAGGED
 from harness.tables.scores import EVERY_SCORE
 from harness.torch_front import check
+from harness.user_mask import Mask
 from numerics import test_precise
 from numerics.invariance import Document, assert_invariant
 from sparse import indexer
@@ -212,6 +214,41 @@ def test_precise_gradients(on_gpu, gpu, each):
 def test_precise_gradients_in_a_ring(on_gpu):
     in_ring_steps = partial(test_precise.check_across, strategy="p2p", layout="zigzag")
     on_gpu("gfx942", in_ring_steps, test_precise.SINKS.but(queries=dense(150)), "cpu", 2)
+
+
+SELECTED = Case("selected", PACK, causal=True, dlse=True, heads=(3, 1), sink=3)
+_BY_HEAD = Select(2, 64, 16, per_head=True)
+_KEPT = {"window": (30, 9), "keep_first": 3, "causal": False}
+_EVERYTHING = SELECTED.but(bias=Bias("1hqk"), mask=Mask("both"), raw_max_logit=True, **EVERY_SCORE)
+_LATENT = Case("latent", dense(5), dense(300), heads=(32, 1), dims=(576, 512), sink=3)
+_TWO_BITMAPS = Case("two-bitmaps", dense(3), dense(140_000), heads=(1, 1), dims=(8, 8))
+# Each with whether its pass of dk and dv scatters.
+SELECTIONS = [
+    ("gfx942", SELECTED.but(name="keys", select=Select(70)), False),
+    ("gfx942", SELECTED.but(name="blocks", select=_BY_HEAD, heads=(2, 2)), False),
+    ("gfx942", SELECTED.but(name="kept", select=Select(9, 4, 2), **_KEPT), False),
+    ("gfx942", SELECTED.but(name="few", keys=packed([700, 3, 5, 200]), select=Select(2, 2)), True),
+    ("gfx942", _TWO_BITMAPS.but(select=Select(90)), True),
+    ("gfx942", _EVERYTHING.but(name="everything", select=Select(30, 2)), False),
+    ("sm_80", _LATENT.but(select=Select(20), values_in_keys=True), True),
+    ("sm_80", _LATENT.but(name="repeatable", select=Select(3, 4), deterministic=True), False),
+]
+
+
+@pytest.mark.parametrize(
+    ("gpu", "each", "scatters"), SELECTIONS, ids=[each.name for _, each, _ in SELECTIONS]
+)
+def test_selections(on_gpu, folder, gpu, each, scatters):
+    log = launched(folder, lambda: on_gpu(gpu, check, each, "cpu"))
+    assert ("foveal_count_namers" not in log) == scatters
+
+
+@pytest.mark.parametrize(
+    ("layout", "select"), [("zigzag", Select(3, 16)), ("striped", Select(1, 2))], ids=str
+)
+def test_selections_in_a_ring(on_gpu, layout, select):
+    in_ring_steps = partial(test_ring_steps.check, strategy="p2p", layout=layout)
+    on_gpu("gfx942", in_ring_steps, SELECTED.but(queries=dense(170), select=select), "cpu", 2)
 
 
 def test_more_elements_of_dbias_than_warps(on_gpu):

@@ -79,13 +79,14 @@ def test_every_call_has_kernels_that_fit(target):
         passes.setdefault(family, set()).add(own)
     for name in _core.variants():
         own, _, family = name.partition("-")
-        if own == "forward" and not any(word in name for word in ("ring", "fp8", "narrow", "raw")):
+        if own == "forward" and not re.search("ring|fp8|narrow|latent|raw", name):
             sizes = map(int, family.partition("-")[0].split("x"))  # Hopper has more of them.
             held = _warm.for_head_sizes(plain, [tuple(sizes)])[0].split("-")[1]
             family = f"{held}-{family.partition('-')[2]}"
-            assert {"forward", "dq", "precise_dq"} <= passes[family]
-            assert "dk_dv" in passes[family] or {"dk", "dv"} <= passes[family]
-            assert ("dbias" in passes[family]) == ("bias" in family)
+            for found in (passes[family], passes[f"{family}-select"]):
+                assert {"forward", "dq", "precise_dq"} <= found
+                assert "dk_dv" in found or {"dk", "dv"} <= found
+                assert ("dbias" in found) == ("bias" in family)
 
 
 @pytest.mark.parametrize("target", ["sm_75", "sm_80a", "sm_080", "gfx1100", "80", ""])

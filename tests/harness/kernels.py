@@ -4,7 +4,7 @@ same ones at the same time."""
 import os
 import re
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache, partial
+from functools import cache
 
 import torch
 
@@ -25,16 +25,21 @@ def target(portable=False):
 
 
 @cache
-def _head_sizes(dims, fp8):
+def _head_sizes(dims, fp8, portable):
     """Those of the kernels that run a call."""
-    plain = [name for name in _core.variants(target()) if re.search(r"\d-bf16(-fp8)?$", name)]
+    plain = [
+        name for name in _core.variants(target(portable)) if re.search(r"\d-bf16(-fp8)?$", name)
+    ]
     chosen = [name for name in _warm.for_head_sizes(plain, [dims]) if ("-fp8" in name) == fp8]
     return chosen[0].split("-")[1] if chosen else "none"
 
 
 def _family(case, fp8=False):
     """What the names of a case's kernel variants end in."""
-    words = [_head_sizes(case.dims, fp8), "fp16" if case.dtype == torch.float16 else "bf16"]
+    words = [
+        _head_sizes(case.dims, fp8, bool(case.select)),
+        "fp16" if case.dtype == torch.float16 else "bf16",
+    ]
     words += [name for name in SCORES if getattr(case, name)]
     if case.bias:
         words.append("bias32" if case.bias.float32 else "bias")
@@ -42,7 +47,7 @@ def _family(case, fp8=False):
 
 
 def _families(cases, ring_cases):
-    """Without the word "mask"."""
+    """Without the words "mask" and "select"."""
     cases = [case.but(fp8=False) if case.fp8 == "block" else case for case in cases]
     families = {*map(_family, [*cases, *ring_cases])}
     families |= {f"{_family(case)}-ring" for case in ring_cases}
@@ -55,8 +60,11 @@ def _families(cases, ring_cases):
     return families
 
 
-def needed(cases, ring_cases=()):
-    """Their variants, and those that serve every head size."""
+def needed(cases, ring_cases=(), select=False):
+    """The variants of those with or without a selection, and those that serve every head size."""
+    cases, ring_cases = (
+        [x for x in some if bool(x.select) == select] for some in (cases, ring_cases)
+    )
 
     @cache
     def families(raw, masked, precise):
@@ -68,10 +76,13 @@ def needed(cases, ring_cases=()):
 
     return [
         name
-        for name in _core.variants(target())
+        for name in _core.variants(target(portable=select))
         if not re.search(r"\dx\d", name)
-        or re.sub("-raw|-mask|-narrow|-latent", "", name).partition("-")[2]
-        in families("-raw" in name, "-mask" in name, name.startswith("precise"))
+        or (
+            ("-select" in name) == select
+            and re.sub("-raw|-mask|-select|-narrow|-latent", "", name).partition("-")[2]
+            in families("-raw" in name, "-mask" in name, name.startswith("precise"))
+        )
     ]
 
 
@@ -79,9 +90,10 @@ def compile_share(cases, ring_cases):
     """Under pytest-xdist, each worker takes its own share."""
     workers = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1"))
     worker = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+    jobs = [
+        (name, target(portable=select))
+        for select in sorted({bool(case.select) for case in [*cases, *ring_cases]} or {False})
+        for name in needed(cases, ring_cases, select)
+    ]
     with ThreadPoolExecutor(max(1, len(os.sched_getaffinity(0)) // workers)) as pool:
-        list(
-            pool.map(
-                partial(_core.warm, target=target()), needed(cases, ring_cases)[worker::workers]
-            )
-        )
+        list(pool.map(lambda job: _core.warm(*job), jobs[worker::workers]))

@@ -144,7 +144,7 @@ def test_warm_takes_the_kernels_of_both_bias_dtypes_or_of_neither(monkeypatch):
 def test_warm_can_take_every_variant():
     sizes = [*((size, size) for size in range(16, 513, 16)), (192, 128), (576, 512)]
     names = _warm.needed(
-        "sm_90a", sizes, None, _warm.SCORES, cp=True, fp8=True, mask=True, precise=True
+        "sm_90a", sizes, None, _warm.SCORES, cp=True, fp8=True, mask=True, precise=True, select=True
     )
     assert names == _core.variants()
 
@@ -153,6 +153,18 @@ def test_warm_takes_the_kernels_of_masks_only_on_request():
     plain, more = (_warm.needed("sm_90a", [(64, 64)], ["bf16"], mask=x) for x in (False, True))
     assert plain == [name for name in more if "-mask" not in name]
     assert {"plan-mask", "forward-64x64-bf16-mask", "dq_dk_dv-64x64-bf16-mask"} <= {*more}
+
+
+def test_warm_takes_the_portable_kernels_of_selections_for_hopper_too(monkeypatch):
+    found = {}
+    monkeypatch.setattr(_warm, "warm", lambda target, variants, _: found.update({target: variants}))
+    flags = ["--target", "sm_90a", "--head-size", "64", "--dtype", "bf16", "--select"]
+    monkeypatch.setattr(sys, "argv", ["foveal", "warm", *flags])
+    runpy.run_module("foveal")["_main"]()
+    passes = {f"{name}-64x64-bf16-select" for name in ("forward", "dq", "dk_dv")}
+    assert {name for name in found["sm_90"] if "64x64" in name} == passes
+    assert {"plan", "plan-select", "rowwise-bf16"} <= {*found["sm_90"]}
+    assert not any("select" in name for name in _warm.needed("sm_80", None, None))
 
 
 def test_fp8_takes_the_next_head_size_that_has_kernels():

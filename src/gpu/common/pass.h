@@ -32,7 +32,8 @@ struct Options {
   bool fp8 = false;      ///< Q and K are e4m3. Only in Hopper's forward.
   bool decoded = false;  ///< See Fp8::decoded. In all other kernels, for input that is e4m3.
   bool raw = false;      ///< max_logit is of the dot products, and those differ from the logits.
-  bool mask = false;     ///< The call has a UserMask, so items have tile lists.
+  bool mask = false;     ///< The call has a UserMask, so items have tile lists,
+  bool select = false;   ///< or with a KeySelection, gathers.
 
   /// The size of one bias element; 0 without a bias.
   [[nodiscard]] FOVEAL_SHARED constexpr int bias_bytes() const { return bias32 ? 4 : bias ? 2 : 0; }

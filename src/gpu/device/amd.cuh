@@ -46,6 +46,7 @@ FOVEAL_DEVICE u32 __float_as_uint(float x) { return __builtin_bit_cast(u32, x); 
 FOVEAL_DEVICE float __int_as_float(int x) { return __builtin_bit_cast(float, x); }
 FOVEAL_DEVICE float __uint_as_float(u32 x) { return __builtin_bit_cast(float, x); }
 FOVEAL_DEVICE int __ffs(int x) { return __builtin_ffs(x); }
+FOVEAL_DEVICE int __popc(u32 x) { return __builtin_popcount(x); }
 FOVEAL_DEVICE float fabsf(float x) { return __builtin_fabsf(x); }
 FOVEAL_DEVICE float fmaxf(float a, float b) { return __builtin_fmaxf(a, b); }
 FOVEAL_DEVICE float fmaf(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
@@ -113,6 +114,10 @@ FOVEAL_DEVICE T atomicMax(T* target, T value) {
 template <class T>
 FOVEAL_DEVICE T atomicMin(T* target, T value) {
   return __hip_atomic_fetch_min(target, value, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT);
+}
+
+FOVEAL_DEVICE u32 atomicOr(u32* target, u32 value) {
+  return __hip_atomic_fetch_or(target, value, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT);
 }
 
 FOVEAL_DEVICE int atomicExch(int* target, int value) {

@@ -103,8 +103,8 @@ class HopperVariant final : public Variant {
     return 2048 * dq_layout.columns / dim;
   }
 
-  void launch(const Launcher& launcher, const Call& call, const PassParams& common, const View& out,
-              const View& dout) const override {
+  void launch(const Launcher& launcher, const Call& call, const PassParams& common,
+              const SelectPlan&, const View& out, const View& dout) const override {
     const Shape& shape = call.shape;
     const bool by_queries = queries_resident(pass);
     const Boxes queries{shape.batch, shape.q_rows, shape.heads,
@@ -133,6 +133,7 @@ class HopperVariant final : public Variant {
 
 Variants variants(const Target&, Options options, DType dtype) {
   Variants all;
+  if (options.select) return all;
   const auto add = [&](const std::vector<Tiling>& tilings, bool narrow) {
     for (const Tiling& tiling : tilings) {
       // The forward takes e4m3 operands as they are, and the backward in 16 bits.

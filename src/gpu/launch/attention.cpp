@@ -36,7 +36,7 @@ void launch_attention(const Launcher& launcher, const Call& call, const PlanPara
   params.user_mask = plan.user_mask;
   params.visible_keys = plan.visible_keys;
   params.visible_queries = plan.visible_queries;
-  launch.variant->launch(launcher, call, params, out, dout);
+  launch.variant->launch(launcher, call, params, plan.select, out, dout);
 }
 
 }  // namespace foveal::gpu

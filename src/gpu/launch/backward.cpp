@@ -29,9 +29,10 @@ struct Accumulators {
     }
     // In a ring step, dk and dv are fp32 accumulators already. Where dv is added to dk, only sums
     // that start from zero are the same in either order.
-    const bool needed = call.ring_step.given()
-                            ? call.dv_in_dk && call.deterministic
-                            : call.dv_in_dk || keys.heads_per_item != shape.group();
+    const bool needed =
+        call.ring_step.given()
+            ? call.dv_in_dk && call.deterministic
+            : call.dv_in_dk || keys.heads_per_item != shape.group() || keys.item_queries > 0;
     if (!needed) return;
     key_parts = call.deterministic ? shape.group() / keys.heads_per_item : 1;
     dk = key_rows(shape) * shape.kv_heads * key_parts * shape.dim;
@@ -157,7 +158,7 @@ void Backward::launch_schedule(const Launcher& launcher, const Schedule& schedul
   params.dq_accum.panel_rows = pairs;
   for (const Launch& launch : schedule) {
     params.work = *lists++;
-    if (sweep == (params.work.of_queries ? Sweep::second : Sweep::first)) continue;
+    if (sweep == (queries_resident(launch.variant->pass) ? Sweep::second : Sweep::first)) continue;
     launch_attention(launcher, call_, plan_, launch, params, buffers.out, buffers.dout);
   }
   if (sweep == Sweep::first) return;

@@ -85,7 +85,8 @@ Options options_of(const Call& call) {
                   .ring = call.ring_step.given(),
                   .fp8 = call.fp8.on && !call.fp8.blocks,
                   .decoded = call.fp8.decoded,
-                  .mask = call.user_mask.given()};
+                  .mask = call.user_mask.given(),
+                  .select = call.selection.given()};
   options.raw = call.scores.raw_max_logit && options.changes_logits();
   return options;
 }

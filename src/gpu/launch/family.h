@@ -46,7 +46,7 @@ struct Variant {
 
   /// `out` and `dout` are the backward's inputs.
   virtual void launch(const Launcher& launcher, const Call& call, const PassParams& params,
-                      const View& out, const View& dout) const = 0;
+                      const SelectPlan& select, const View& out, const View& dout) const = 0;
 
  protected:
   /// Fills in the fields that every family's Tiling has, and the program. Its file is in `folder`,
@@ -94,7 +94,7 @@ struct Platform {
 };
 
 /// Options' fields in order, by the names that they have in code and in a variant's name.
-inline constexpr std::array<std::pair<const char*, bool Options::*>, 10> kOptionFields{
+inline constexpr std::array<std::pair<const char*, bool Options::*>, 11> kOptionFields{
     {{"softcap", &Options::softcap},
      {"alibi", &Options::alibi},
      {"dropout", &Options::dropout},
@@ -104,7 +104,8 @@ inline constexpr std::array<std::pair<const char*, bool Options::*>, 10> kOption
      {"fp8", &Options::fp8},
      {"decoded", &Options::decoded},
      {"raw", &Options::raw},
-     {"mask", &Options::mask}}};
+     {"mask", &Options::mask},
+     {"select", &Options::select}}};
 
 Options options_of(const Call& call);
 

@@ -20,7 +20,7 @@ std::optional<Call> as_pack(const Call& call) {
   const int rows = shape.q_rows;
   if (shape.batch < 2 || rows < 2 || rows > kMostRows || rows != shape.k_rows) return std::nullopt;
   if (call.bias.given || call.dropout.on() || call.fp8.on || call.ring_step.given() ||
-      call.queries.segment_ids.given || call.user_mask.given()) {
+      call.queries.segment_ids.given || call.user_mask.given() || call.selection.given()) {
     return std::nullopt;
   }
   Call pack = call;

@@ -4,6 +4,7 @@
 #include <bit>
 
 #include "gpu/mask/planner.h"
+#include "gpu/select/schedule.h"
 
 namespace foveal::gpu {
 namespace {
@@ -114,11 +115,16 @@ WorkList Launch::work_list(const Shape& shape) const {
   work.block_rows = variant->block_rows >> (work.of_queries ? fold_log2 : 0);
   work.tile_rows = variant->tile_rows >> (work.of_queries ? 0 : fold_log2);
   work.heads = shape.heads / heads_per_item;
+  if (item_queries > 0) {
+    work.of_queries = true;
+    work.block_rows = item_queries;
+  }
   return work;
 }
 
 Launch query_launch(Pass pass, const Call& call, const Platform& platform) {
   const Variant* variant = platform.find(pass, call);
+  if (call.selection.given() && pass != Pass::dbias) return selecting_query_launch(call, variant);
   const int fold = call.bias.given || differs_between_heads(call.user_mask)
                        ? 0
                        : fold_log2(call.shape.group(), *variant);
@@ -135,6 +141,7 @@ int key_splits(const Call& call, const Launch& forward) {
   const i64 items = std::max<i64>(blocks, call.queries.slots) * work.heads;
   const i64 at_once = kSms * work.blocks;
   if (items == 0 || items >= at_once || call.ring_step.given() || call.invariant) return 1;
+  if (call.selection.given()) return 1;
   const i64 tiles = typical_reach(call, call.keys, shape.k_rows) / work.tile_rows;
   const auto cost = [&](i64 splits) {
     return ceil_div(items * splits, at_once) * (ceil_div(tiles, splits) + kItemCost) +
@@ -163,6 +170,10 @@ std::vector<Schedule> backward_schedules(const Call& call, const Platform& platf
     const Launch dv = key_launch(call, platform.find(Pass::dv, call));
     passes.insert(passes.end(),
                   {{platform.find(Pass::dk, call), dv.heads_per_item, dv.fold_log2}, dv});
+  }
+  if (call.selection.given()) {
+    adapt_key_launches(call, typical_reach(call, call.keys, call.shape.k_rows), passes);
+    return {passes};
   }
   if (choice == Fusion::no) return with_split_heads(call, {passes});
   return with_split_heads(call, {passes, {key_launch(call, fused)}});

@@ -11,6 +11,9 @@ struct Launch {
   int heads_per_item = 1;
   int fold_log2 = 0;
   int first_column = 0;  ///< Of dq.
+  /// With `select`: if not 0, items are of this many queries. A pass with resident keys then
+  /// scatters its results to the keys that they name.
+  int item_queries = 0;
 
   /// The list's sizes. reserve_work() gives it memory.
   [[nodiscard]] WorkList work_list(const Shape& shape) const;

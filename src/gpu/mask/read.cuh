@@ -19,6 +19,20 @@ FOVEAL_DEVICE u32 bits_from(const MaskBits& bits, const u32* row, int key, int w
   return static_cast<u32>((u64{word(words_on + 1)} << 32 | word(words_on)) >> (key & 31));
 }
 
+/// Whether the mask shows a key to a query.
+FOVEAL_DEVICE bool lets_see(const MaskPlan& mask, const Shape& shape, u32 batch, u32 head,
+                            int query, int key) {
+  if (mask.bits.words != nullptr)
+    return (bits_from(mask.bits, mask.bits.row(batch, head, query), key) & 1) != 0;
+  const auto spans_hold = [&](const Spans& spans, int rows, int own, int other) {
+    const Interval* first = spans.rows + (i64{batch} * rows + own) * spans.count;
+    return spans.count == 0 || holds(load_interval(first), other) ||
+           holds(load_interval(first + spans.count - 1), other);
+  };
+  return spans_hold(mask.queries, shape.q_rows, query, key) &&
+         spans_hold(mask.keys, shape.k_rows, key, query);
+}
+
 /// The row that owns the start of an item's tile list. Each key split has rows of its own.
 FOVEAL_DEVICE int list_row(const WorkList& work, const Shape& shape, const Item& item) {
   return (work.of_queries ? item.result_batch * shape.q_rows : item.batch * shape.k_rows) +

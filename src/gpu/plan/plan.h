@@ -8,6 +8,7 @@
 #include "core/ring_step.h"
 #include "core/view.h"
 #include "gpu/mask/plan.h"
+#include "gpu/select/plan.h"
 
 namespace foveal::gpu {
 
@@ -157,7 +158,7 @@ struct Side {
 struct PlanParams {
   Shape shape;
   MaskRule mask;
-  bool has_user_mask;
+  bool has_user_mask;  ///< Or a selection: something hides more than `mask` does.
   MaskPlan user_mask;
   bool invariant;    ///< A query's tiles follow from its position alone. See Blocks.
   bool aligns_keys;  ///< Start tiles of keys at multiples of 8, where a bias is quickest to read.
@@ -182,6 +183,7 @@ struct PlanParams {
   RowStatistics* statistics;   ///< Backward only.
   FoldedRows statistics_rows;  ///< Unless the planner chooses the schedule.
   u32* sink_blocks_done;       ///< Backward only.
+  SelectPlan select;
 };
 
 }  // namespace foveal::gpu

@@ -7,6 +7,7 @@
 #include <tuple>
 
 #include "gpu/mask/planner.h"
+#include "gpu/select/planner.h"
 
 namespace foveal::gpu {
 namespace {
@@ -81,8 +82,12 @@ PlanParams reserve_plan(const Call& call, Workspace& workspace) {
   plan.queries.rows = shape.q_rows;
   plan.keys.rows = shape.k_rows;
   if (call.ring_step.given()) reserve_ring_step(call, plan, workspace);
-  plan.has_user_mask = call.user_mask.given();
-  if (plan.has_user_mask) plan.user_mask = reserve_mask(call, workspace);
+  plan.has_user_mask = call.user_mask.given() || call.selection.given();
+  if (call.user_mask.given()) plan.user_mask = reserve_mask(call, workspace);
+  if (call.selection.given()) {
+    plan.select = reserve_selection(call, workspace);
+    plan.shares_items = false;
+  }
   plan.faulty = workspace.take<int>(1);
   plan.visible_keys = workspace.take<VisibleKeys>(i64{shape.batch} * shape.q_rows);
   return plan;
@@ -100,7 +105,12 @@ void reserve_work(PlanParams& plan, WorkList work, Workspace& workspace) {
   work.in_storage_order = workspace.take<Item>(items);
   work.heaviest_first = workspace.take<Item>(items);
   work.first_item = workspace.take<int>(runs);
-  if (plan.has_user_mask) work.tile_lists = reserve_tile_lists(plan, work, workspace);
+  if (plan.select.given.given()) {
+    reserve_gathers(plan, work, most_runs(plan.queries.boundaries, plan.shape.batch), items,
+                    workspace);
+  } else if (plan.has_user_mask) {
+    work.tile_lists = reserve_tile_lists(plan, work, workspace);
+  }
   plan.lists[plan.list_count++] = work;
 }
 
@@ -114,7 +124,8 @@ void launch_plan(const Launcher& launcher, const Call& call, PlanParams& plan) {
   if (plan.has_user_mask && plan.offer.chosen != nullptr) launch_mask_choice(launcher, call, plan);
   launcher.launch(helper, "foveal_plan_work", {std::max(sms, kMaxWorkLists + 1), kPlanThreads},
                   &plan);
-  if (plan.has_user_mask) launch_mask_plan(launcher, call, plan);
+  if (call.user_mask.given()) launch_mask_plan(launcher, call, plan);
+  if (call.selection.given()) launch_select_plan(launcher, plan);
 }
 
 }  // namespace foveal::gpu

@@ -24,21 +24,26 @@ class PortableVariant final : public Variant {
 
   [[nodiscard]] int fusion_break_even(const Call&) const override { return 384; }
 
-  void launch(const Launcher& launcher, const Call& call, const PassParams& common, const View&,
-              const View& dout) const override {
+  void launch(const Launcher& launcher, const Call& call, const PassParams& common,
+              const SelectPlan& select, const View&, const View& dout) const override {
     // A smaller grid of several blocks per SM would still be spread over all SMs. So the grid is
     // full, and the blocks that land on a reserved SM leave. AMD's kernels cannot tell where they
     // are.
     const bool spreads = blocks_per_sm > 1 && program.target.vendor == Vendor::nvidia;
     const int usable = launcher.usable_sms();
     const int sms = spreads ? launcher.gpu().sms : usable;
+    const Gathers* gathers = select.gathers_of(common.work);
     const Params params{common,
                         call.q,
                         call.k,
                         call.v,
                         dout,
                         spreads ? usable : kNoRow,
-                        (sms - usable) * blocks_per_sm};
+                        (sms - usable) * blocks_per_sm,
+                        call.selection,
+                        gathers != nullptr ? *gathers : Gathers{},
+                        select.documents,
+                        call.ring_step.keys};
     launcher.launch(program, kernel(), {i64{sms} * blocks_per_sm, threads_, shared_bytes_},
                     &params);
   }

@@ -57,6 +57,9 @@ struct Layout {
   int ds = 0;               ///< A tile's dS^T in the fused pass,
   int weights = 0;          ///< and its P^T.
   int partial_sums = 0;     ///< Each wave's share of a step's dot products, with several slices.
+  int resident_keys = 0;    ///< With `select`: their rows,
+  int contents = 0;         ///< and three tiles' Contents.
+  int contents_bytes = 0;
   int streamed_scores = 0;
   int streamed_values = 0;
   int streamed_terms = 0;
@@ -80,6 +83,9 @@ struct Layout {
     const int products = tiling.slices == 1 ? 0 : needs_dp(pass) ? 2 : 1;
     partial_sums =
         take(sizeof(float) * products * tiling.waves * tiling.wave_rows * tiling.step_rows);
+    resident_keys = take(options.select && !queries_resident(pass) ? rows * sizeof(int) : 0);
+    contents_bytes = options.select ? 8 * (tiling.tile_rows + rows) : 0;
+    contents = take(u64{3} * contents_bytes);
     streamed_scores = take(tiling.tile_rows * pitch_bytes(tiling.dim));
     streamed_values = take(tiling.tile_rows * pitch_bytes(tiling.dim_v));
     streamed_terms = take(tiling.tile_rows * terms_bytes);
@@ -102,6 +108,12 @@ struct Params : PassParams {
   /// The most blocks that may exit from reserved SMs. Without a limit all would, whenever other
   /// kernels fill the remaining SMs.
   int most_leaving;
+
+  // With `select`.
+  KeySelection selection;
+  Gathers gathers;
+  const Interval* documents;  ///< These two are for dbias.
+  RowMap key_map;
 };
 
 }  // namespace foveal::gpu::portable

@@ -125,6 +125,7 @@ Tiling with_room_for(Options options, Tiling tiling) {
 
 std::optional<Tiling> first_fitting(Pass pass, int dim, Options options, const Target& target) {
   if (pass == Pass::dbias && options.bias_bytes() == 0) return std::nullopt;
+  if (is_fused(pass) && options.select) return std::nullopt;
   for (Tiling row : table_of(target)) {
     if (row.pass == Pass::dk_dv && pass == Pass::precise_dq) row.pass = pass;
     if (row.pass != pass || row.dim != dim) continue;

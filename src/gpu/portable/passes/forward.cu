@@ -87,10 +87,24 @@ FOVEAL_DEVICE void raise_max_logit(float* target, float logit) {
   if (lane_column() == 0 && most > __ldcg(target)) atomic_max(target, most);
 }
 
+/// With `select`, a fold can be so large that each of a thread's rows has another head.
+FOVEAL_DEVICE void raise_own_max_logit(const Params& params, const Work& work, const Place& query,
+                                       float top, bool met_nan) {
+  if (params.max_logit == nullptr) return;
+  if constexpr (kOptions.raw) {
+    top = raw_logit(params, kOptions, top, work.batch, static_cast<int>(query.head), work.kv_head);
+  }
+  if (met_nan) params.max_logit[query.head] = not_a_number();
+  raise_max_logit(params.max_logit + query.head, top);
+}
+
 FOVEAL_DEVICE void store_results(const Params& params, const Work& work, const Softmax& softmax,
                                  const float* top_dots, Output& out) {
   const u32 head = Place(params, work, block_row(0)).head;
-  const float sink = params.sink != nullptr ? __ldg(params.sink + head) : -infinity();
+  const auto sink_of = [&](u32 own) {
+    return params.sink != nullptr ? __ldg(params.sink + own) : -infinity();
+  };
+  const float sink = sink_of(head);
   float top = -infinity();
   FOVEAL_UNROLL
   for (int r = 0; r < kOwnRows; ++r) {
@@ -100,17 +114,24 @@ FOVEAL_DEVICE void store_results(const Params& params, const Work& work, const S
     const float earlier = carry_of(params, query).loads ? *lse : -infinity();
     if constexpr (kSlices > 1) __syncthreads();  // All have read it before any writes it.
     const bool merges = earlier != -infinity();
-    const RowTotals totals = softmax.finish(r, merges ? earlier : sink);
+    const RowTotals totals = softmax.finish(r, merges     ? earlier
+                                               : kGathers ? sink_of(query.head)
+                                                          : sink);
     const float factor = kOptions.dropout ? totals.factor * params.gain : totals.factor;
     store_result(params, query, out, r, factor, merges ? totals.sink_share : 0.0F, params.result,
                  params.shape.dim_v);
     const bool changes = query.real && !(params.ring_step.given() && totals.lse == -infinity());
     if (changes && lane_column() == 0) *lse = totals.lse;
-    if (!query.real || params.max_logit == nullptr) continue;
+    if constexpr (kGathers) {
+      raise_own_max_logit(params, work, query, kOptions.raw ? top_dots[r] : softmax.top(r),
+                          softmax.met_nan(r));
+    }
+    if (kGathers || !query.real || params.max_logit == nullptr) continue;
     top = fmaxf(top, kOptions.raw ? top_dots[r] : softmax.top(r));
     if (softmax.met_nan(r))
       params.max_logit[head] = not_a_number();  // No atomic_max() replaces it.
   }
+  if constexpr (kGathers) return;
   if constexpr (kOptions.raw) {
     top = raw_logit(params, kOptions, top, work.batch, static_cast<int>(head), work.kv_head);
   }

@@ -13,30 +13,12 @@ class Mask {
   FOVEAL_DEVICE Mask(const Params& params, const Work& work, Cursor cursor, int first_row)
       : needed_(kOptions.mask
                     ? cursor.listed(work).has(ListedTile::kOwnEdge | ListedTile::kOtherEdge)
-                    : !holds(work.clear_tiles, cursor.tile)) {
-    FOVEAL_UNROLL
-    for (u32& row : visible_) row = ~0U;
-    if (!needed_) return;
-    const int first = cursor.first(work) + first_row;
-    FOVEAL_UNROLL
-    for (int r = 0; r < kOwnRows; ++r) {
-      if constexpr (kByQueries) {
-        const VisibleKeys& keys = shared_at<VisibleKeys>(kLayout.intervals)[block_row(r)];
-        visible_[r] = bits(keys.band, first) |
-                      (kOptions.mask || work.kept_tiles > 0 ? bits(keys.kept, first) : 0);
-      } else {
-        visible_[r] = bits(shared_at<Interval>(kLayout.intervals)[block_row(r)], first);
-      }
+                    : kOptions.select || !holds(work.clear_tiles, cursor.tile)) {
+    if constexpr (kGathers) {
+      apply_gather(params, work, cursor, first_row);
+    } else {
+      apply_intervals(params, work, cursor, first_row);
     }
-    if constexpr (kOptions.mask) {
-      apply_resident_spans(params, work, first);
-      if (cursor.listed(work).has(ListedTile::kOtherEdge))
-        apply_others(params, work, cursor.head, first);
-    }
-    u32 any = 0;
-    FOVEAL_UNROLL
-    for (const u32 row : visible_) any |= row;
-    hides_all_ = !any_lane(any != 0);
   }
 
   /// Of the whole wave's scores.
@@ -58,6 +40,34 @@ class Mask {
       return 1U << columns_below(clamped(row - first, 0, kStepRows));
     };
     return below(rows.end) - below(rows.begin);
+  }
+
+  FOVEAL_DEVICE void apply_intervals(const Params& params, const Work& work, Cursor cursor,
+                                     int first_row) {
+    FOVEAL_UNROLL
+    for (u32& row : visible_) row = ~0U;
+    if (!needed_) return;
+    const int first = cursor.first(work) + first_row;
+    FOVEAL_UNROLL
+    for (int r = 0; r < kOwnRows; ++r) {
+      if constexpr (kByQueries) {
+        const VisibleKeys& keys = shared_at<VisibleKeys>(kLayout.intervals)[block_row(r)];
+        visible_[r] = bits(keys.band, first) |
+                      (kOptions.mask || work.kept_tiles > 0 ? bits(keys.kept, first) : 0);
+      } else {
+        visible_[r] = bits(shared_at<Interval>(kLayout.intervals)[block_row(r)], first);
+      }
+    }
+    if constexpr (kOptions.mask) {
+      apply_resident_spans(params, work, first);
+      if (cursor.listed(work).has(ListedTile::kOtherEdge))
+        apply_others(params, work, cursor.head, first);
+    }
+    if constexpr (kOptions.select) apply_selection(params, work, cursor, first_row);
+    u32 any = 0;
+    FOVEAL_UNROLL
+    for (const u32 row : visible_) any |= row;
+    hides_all_ = !any_lane(any != 0);
   }
 
   FOVEAL_DEVICE void apply_resident_spans(const Params& params, const Work& work, int first) {
@@ -97,6 +107,67 @@ class Mask {
         if (!shows_pair(resident, streamed)) visible_[r] &= ~(1U << i);
       }
     }
+  }
+
+  FOVEAL_DEVICE void apply_selection(const Params& params, const Work& work, Cursor cursor,
+                                     int slot) {
+    const Contents contents = cursor.contents(params);
+    FOVEAL_UNROLL
+    for (int r = 0; r < kOwnRows; ++r) {
+      const Place place(params, work, block_row(r));
+      const u32 selected = contents.selected(work, block_row(r), static_cast<int>(place.row), slot);
+      visible_[r] &= place.real ? selected : 0;
+    }
+  }
+
+  /// Gathered rows ascend, so the step's first and last tell whether an edge crosses it.
+  FOVEAL_DEVICE void apply_gather(const Params& params, const Work& work, Cursor cursor, int slot) {
+    constexpr u32 kAll = (1U << Scores::kPerRow) - 1;
+    FOVEAL_UNROLL
+    for (u32& row : visible_) row = kAll;
+    apply_selection(params, work, cursor, slot);
+    const Contents contents = cursor.contents(params);
+    const Interval ends{contents.row(slot), contents.row(slot + kStepRows - 1)};
+    const bool unsure = kOptions.mask || !contents.is_compact();
+    u32 any = 0;
+    u32 all = kAll;
+    FOVEAL_UNROLL
+    for (int r = 0; r < kOwnRows; ++r) {
+      const Interval band = intervals(r).band;
+      if (visible_[r] != 0 && (unsure || ends.begin < band.begin || ends.end >= band.end))
+        visible_[r] &= visible_slots(params, work, cursor, slot, r);
+      any |= visible_[r];
+      all &= visible_[r];
+    }
+    hides_all_ = !any_lane(any != 0);
+    needed_ = any_lane(all != kAll);
+  }
+
+  FOVEAL_DEVICE static VisibleKeys intervals(int r) {
+    if constexpr (kByQueries) return shared_at<VisibleKeys>(kLayout.intervals)[block_row(r)];
+    return {{}, shared_at<Interval>(kLayout.intervals)[block_row(r)]};
+  }
+
+  /// All but the selection, score by score.
+  FOVEAL_DEVICE static u32 visible_slots(const Params& params, const Work& work, Cursor cursor,
+                                         int slot, int r) {
+    const VisibleKeys own = intervals(r);
+    const Place place(params, work, block_row(r));
+    const auto resident = static_cast<int>(place.row);
+    u32 visible = 0;
+#pragma unroll 2
+    for (int i = 0; i < Scores::kPerRow; ++i) {
+      const int row = cursor.contents(params).row(slot + lane_column() + column_step(i));
+      bool shown = holds(own.band, row) || holds(own.kept, row);
+      if (kOptions.mask && shown) {
+        shown =
+            kByQueries
+                ? lets_see(params.user_mask, params.shape, work.batch, place.head, resident, row)
+                : lets_see(params.user_mask, params.shape, work.batch, cursor.head, row, resident);
+      }
+      visible |= (shown ? 1U : 0U) << i;
+    }
+    return visible;
   }
 
   bool needed_;

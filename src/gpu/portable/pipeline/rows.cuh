@@ -2,7 +2,7 @@
 #pragma once
 
 #include "gpu/common/queue.cuh"
-#include "gpu/portable/wave/matrix.cuh"
+#include "gpu/portable/pipeline/gather.cuh"
 
 namespace foveal::gpu::portable {
 
@@ -43,10 +43,15 @@ FOVEAL_DEVICE void each_item(const Params& params, Action act) {
       if (drawn.item != nullptr) static_cast<Item&>(work) = *drawn.item;
       work.assign_heads(params, drawn);
       if (kListsTiles && drawn.item != nullptr) work.assign_list(params);
+      if (kGathers && drawn.item != nullptr) assign_gather(params, work);
     }
     __syncthreads();
     if (work.tiles == 0) return;
-    act(work);
+    if constexpr (kGathers && !kByQueries) {
+      each_set_of_keys(params, work, [&] { act(work); });
+    } else {
+      act(work);
+    }
   }
 }
 
@@ -62,6 +67,14 @@ struct Place {
     row = work.row + lesser(token, work.rows - 1);
     head = kByQueries ? work.head + index - (token << params.fold_log2) : work.kv_head;
     real = token < work.rows;
+    if constexpr (kGathers && kByQueries) {  // A fold may have fewer heads than rows.
+      const u32 last = work.head + params.heads_per_item - 1;
+      real = real && head <= last;
+      head = lesser(head, last);
+    } else if constexpr (kGathers) {
+      real = resident_keys()[index] != kNoRow;
+      row = real ? resident_keys()[index] : 0;
+    }
   }
 
   [[nodiscard]] FOVEAL_DEVICE u32 flat_row(const Params& params) const {
@@ -162,7 +175,11 @@ using ValueResident = Resident<kDimV, kTiling.value_operand_in_registers, kLayou
 struct Cursor {
   int tile;
   int head;  ///< The query head, where keys are resident.
-  u32 word;  ///< Of the tile list, if there is one.
+  u32 word;  ///< Of the tile list, if there is one. With `select`, the buffer of its Contents.
+
+  [[nodiscard]] FOVEAL_DEVICE Contents contents(const Params& params) const {
+    return {params, tile, static_cast<int>(word)};
+  }
 
   [[nodiscard]] FOVEAL_DEVICE ListedTile listed(const Work& work) const {
     if constexpr (!kListsTiles) return ListedTile::with_edges(work.band_begin);
@@ -242,6 +259,8 @@ FOVEAL_DEVICE void describe_residents(const Params& params, const Work& work) {
   } else {
     start_copy(target, params.visible_queries + row, place.real);
   }
+  if constexpr (kOptions.select && !kGathers)
+    find_named_keys(params, work, static_cast<int>(place.row));
   if constexpr (!kOptions.reads_rows()) return;
   const int own = static_cast<int>(place.row);
   RowTerms& terms = shared_at<RowTerms>(kLayout.resident_terms)[index];
@@ -258,12 +277,13 @@ FOVEAL_DEVICE void describe_residents(const Params& params, const Work& work) {
 /// Starts copying a streamed tile. The whole block calls this.
 FOVEAL_DEVICE void start_streaming(const Params& params, const Work& work, Cursor cursor,
                                    Streamed target) {
-  const int first = cursor.first(work);
+  const int first = kGathers ? 0 : cursor.first(work);
   const int real_rows = stream_end(params, work) - first;
   const u32 batch = work.batch;
   const u32 head = kByQueries ? work.kv_head : cursor.head;
   const auto rows_of = [&](const View& view) {
     return [&, corner = view.at<Element>(batch, static_cast<u32>(first), head)](int row) {
+      if constexpr (kGathers) row = lesser(cursor.contents(params).row(row), real_rows);
       return RowSource{corner + static_cast<u32>(row) * view.row_stride, row < real_rows};
     };
   };
@@ -275,11 +295,12 @@ FOVEAL_DEVICE void start_streaming(const Params& params, const Work& work, Curso
   static_assert(kTileRows <= kThreads);
   const int index = thread_index();
   if (index >= kTileRows) return;
-  const int row = first + lesser(index, real_rows - 1);
+  const int own = kGathers ? cursor.contents(params).row(index) : index;
+  const int row = first + lesser(own, real_rows - 1);
   if constexpr (!kByQueries) {
     const u32 place = params.statistics_rows.index(batch * params.shape.q_rows + row, head);
-    start_copy(target.from(index).lse2(), &params.statistics[place].lse2, index < real_rows);
-    start_copy(target.from(index).delta(), &params.statistics[place].delta, index < real_rows);
+    start_copy(target.from(index).lse2(), &params.statistics[place].lse2, own < real_rows);
+    start_copy(target.from(index).delta(), &params.statistics[place].delta, own < real_rows);
   }
   if constexpr (kOptions.reads_rows()) {
     target.terms()[index] = kByQueries
@@ -301,17 +322,27 @@ FOVEAL_DEVICE void each_tile(const Params& params, const Work& work, Action act)
     return Cursor{tile, head, kListsTiles ? work.tile_list(params).word(tile) : 0};
   };
   const auto after = [&](Cursor cursor) {
-    if constexpr (kByQueries) return at(cursor.tile + 1, cursor.head);
-    return cursor.tile > 0 ? at(cursor.tile - 1, cursor.head) : at(tiles - 1, cursor.head + 1);
+    Cursor next = kByQueries        ? at(cursor.tile + 1, cursor.head)
+                  : cursor.tile > 0 ? at(cursor.tile - 1, cursor.head)
+                                    : at(tiles - 1, cursor.head + 1);
+    if constexpr (kGathers) next.word = cursor.word == 2 ? 0 : cursor.word + 1;
+    return next;
   };
   Cursor cursor = at(kByQueries ? 0 : tiles - 1, work.head);
   int stage_offset = 0;
   describe_residents(params, work);
+  if constexpr (kGathers) {
+    cursor.contents(params).start_loading();
+    after(cursor).contents(params).start_loading();
+    finish_copies();
+    __syncthreads();
+  }
   start_streaming(params, work, cursor, {0});
 #pragma unroll 1
   for (int left = tiles * (kByQueries ? 1 : params.heads_per_item); left > 0; --left) {
     finish_copies();
     __syncthreads();
+    if (kGathers && left > 2) after(after(cursor)).contents(params).start_loading();
     const int other_offset = kTiling.stages == 2 ? kLayout.stage_bytes - stage_offset : 0;
     const auto prefetch = [&] {
       if (kTiling.stages == 2 && left > 1)

@@ -15,7 +15,7 @@ class Step {
         cursor(cursor),
         params_(params),
         columns_(streamed.terms() + lane_column()) {
-    // A fold has at most 8 heads, so a thread's rows share theirs.
+    // With these options a fold has at most 8 heads, so a thread's rows share theirs.
     const auto head =
         static_cast<int>(kByQueries ? Place(params, work, block_row(0)).head : cursor.head);
     if constexpr (kOptions.alibi) slope_ = __ldg(params.alibi + head);
