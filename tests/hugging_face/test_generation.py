@@ -47,10 +47,10 @@ def test_invariant_needs_a_cache_with_all_keys():
     model, ids = build("mistral"), tokens()
 
     def decode(cache):
-        model(ids[:, :12], past_key_values=cache)
-        return model(ids[:, 12:], past_key_values=cache, invariant=True).logits
+        model(ids[:, :12], None, None, cache)
+        return {"logits": model(ids[:, 12:], None, None, cache, invariant=True).logits}
 
-    assert_near(decode(transformers.DynamicCache()), model(ids).logits[:, 12:])
+    assert_near(decode(transformers.DynamicCache()), {"logits": model(ids).logits[:, 12:]})
     with pytest.raises(ValueError, match="invariant is given beside a cache"):
         decode(transformers.DynamicCache(config=model.config))
     model = build("llama")

@@ -53,8 +53,8 @@ def check_invariant(mask: Mask) -> None:
     if mask.loses_first_keys:
         raise ValueError(
             "invariant is given beside a cache that is static, or holds only a window or a chunk; "
-            "expected past_key_values=DynamicCache(), without a config, and a model without "
-            "chunks, since the order of a sum follows from the document's first key"
+            "expected a DynamicCache() made without a config, and a model without chunks, since "
+            "the order of a sum follows from the document's first key"
         )
 
 
