@@ -27,7 +27,7 @@ from harness.tables.plain import RAGGED
 from harness.tables.scores import EVERY_SCORE
 from harness.torch_front import check
 from harness.user_mask import Mask
-from numerics import test_precise
+from numerics import test_invariant, test_precise
 from numerics.invariance import Document, assert_invariant
 from sparse import indexer
 
@@ -197,6 +197,10 @@ def test_hidden_tiles_are_skipped(on_gpu, form):
 def test_invariant_results(on_gpu, pairs):
     each = Case("invariant", dense(290), causal=True, window=(70, 0), invariant=True, **SMALL)
     on_gpu("gfx942", assert_invariant, Document(each, pairs), "cpu", [0, 1, 3, 5])
+
+
+def test_invariant_results_with_coarser_tile_lists(on_gpu):
+    on_gpu("gfx942", test_invariant.test_coarser_tile_lists_keep_the_order_of_a_keys_sum, "cpu")
 
 
 @pytest.mark.parametrize(

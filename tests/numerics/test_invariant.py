@@ -7,7 +7,7 @@ import sys
 import pytest
 import torch
 
-from foveal.torch import ContextParallel, attention
+from foveal.torch import ContextParallel, Spans, attention
 from harness.case import Case, dense, make_inputs, packed, padded
 from harness.ranks import differentiate_across
 from harness.tables.plain import RAGGED
@@ -70,6 +70,24 @@ def test_rearrangements_on_a_gpu(case, pairs):
 def test_rearrangements_on_the_portable_kernels(first):
     each = Document(DOCUMENTS[0].case, backend="portable")
     assert_invariant(each, "cuda", range(first, first + 100))
+
+
+def test_coarser_tile_lists_keep_the_order_of_a_keys_sum(device):
+    """One key sees two stretches of queries. With more rows in k, its list has less room."""
+    rows, generator = 4500, torch.Generator().manual_seed(0)
+    dout = torch.randn(rows, 1, 64, generator=generator)
+    dout[rows - 300], dout[rows - 40] = 2.0**30, -(2.0**30)  # What is added between them is lost.
+    spans = torch.tensor([0, 1]).repeat(rows, 1, 1)
+    spans[10 : rows - 333] = 0
+    found = []
+    for keys in (1, rows):
+        q, k, v = (torch.zeros(n, 1, 64, dtype=torch.bfloat16) for n in (rows, keys, keys))
+        q, k, v = q.to(device), k.to(device), v.to(device).requires_grad_()
+        offsets = tuple(torch.tensor([0, n], device=device) for n in (rows, 1))
+        out = attention(q, k, v, cu_seqlens=offsets, mask=Spans(spans.to(device)), invariant=True)
+        found.append(torch.autograd.grad(out, v, dout.to(out))[0][0])
+    assert found[0].any()
+    assert torch.equal(*found)
 
 
 def test_other_calls_do_differ(device):

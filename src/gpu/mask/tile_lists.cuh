@@ -202,7 +202,8 @@ class Lister {
       if (anchored()) {
         // A softmax may round its first tile differently, so that must be the same for any block.
         if (tile == 0 && edges == kHidden) edges = ListedTile::with_edges(0).bits;
-      } else if (log2 == 0 && params_.splits.count == 1) {
+      } else if (log2 == 0 && params_.splits.count == 1 && !params_.invariant) {
+        // The whole call's shape decides log2, so an invariant call must not shift by it.
         const int shift =
             shift_of_stretch(edges != kHidden, unseen & -alignment(), first, stretches);
         begin += shift;
