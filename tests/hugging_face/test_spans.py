@@ -231,6 +231,11 @@ def test_layers_that_mix_tokens_outside_attention_warn_of_a_tree():
         model(tokens(), **TREE, use_cache=False)
 
 
+def test_a_tree_without_positions_warns():
+    with pytest.warns(UserWarning, match="tree_segment_parents is given without position_ids"):
+        build("llama")(tokens(), **TREE | {"position_ids": None})
+
+
 def test_the_manuals_tree():
     page = (Path(__file__).parents[2] / "docs/transformers.md").read_text()
     names = {"model": build("gpt_oss"), "input_ids": tokens()[:, :12]}

@@ -115,6 +115,12 @@ def check_call(call: Call, config: Any, mask: Mask, causal: bool, cached: int | 
     if call.keywords.get("cp") is not None:
         _check_positions_under_cp(call)
     elif mask.is_tree:
+        if call.keywords.get("position_ids") is None:
+            warnings.warn(
+                f"{TREE[1]} is given without position_ids, so a branch's positions count the "
+                "siblings stored before it. Pass those of foveal.torch.masks.tree",
+                stacklevel=2,
+            )
         # TRL passes the depths to the kernels that it gives such layers.
         if (mixers := other_mixers(config)) and "tree_segment_depths" not in call.keywords:
             warnings.warn(
