@@ -15,10 +15,17 @@ Integers: TypeAlias = Sequence[int] | Sequence[Sequence[int]]
 
 
 def _check_count(name: str, value: object, least: int) -> None:
-    if isinstance(value, (tuple, list, float, bool)) or value is None:
+    is_fraction = isinstance(value, numbers.Real) and not isinstance(value, numbers.Integral)
+    if is_fraction or isinstance(value, (tuple, list, str, bool)) or value is None:
         raise TypeError(f"{name} is {value!r:.80}; expected a number of tokens")
     if isinstance(value, numbers.Integral) and int(value) < least:  # Or else it is symbolic.
         raise ValueError(f"{name} is {value}; expected at least {least}")
+
+
+def _read_reach(name: str, value: int) -> int:
+    """A window or a block. One of `sys.maxsize` would wrap around in int32."""
+    _check_count(name, value, 1)
+    return min(int(value), 2**31 - 1) if isinstance(value, numbers.Integral) else value
 
 
 def _check_shape(name: str, x: Any, shape: tuple[int, ...], why: str) -> None:
@@ -98,15 +105,20 @@ class Builders(ABC, Generic[Array]):
         """Causal text, in which blocks such as images see themselves whole. Use without `causal`.
 
         Args:
-            block_ids: `[B,S]` or `[T]`. A block is a run of one non-zero id, and 0 is text.
+            block_ids: `[B,S]` or `[T]`. A block is a run of one positive id, and 0 is text.
             window: Beside its block, a query sees only this many tokens, which end with itself.
         """
         ids = self._per_token(block_ids)
+        if self._on_host(negative := ids < 0) and negative.any():
+            raise ValueError(
+                f"block_ids has {int(ids.min())}; expected 0 for text, and more for blocks. Add 1 "
+                "to ids that give text -1, as transformers' block_sequence_ids do"
+            )
         rows, first, end = self._runs(ids)
         first, end = self._where(ids != 0, first, rows), self._where(ids != 0, end, rows + 1)
         if window is None:
             return Spans(query=self._range(0 * rows, end)[..., None, :])
-        _check_count("window", window, 1)
+        window = _read_reach("window", window)
         return Spans(
             query=self._range((rows + 1 - window).clip(min=0 * rows, max=first), end)[..., None, :]
         )
@@ -137,7 +149,7 @@ class Builders(ABC, Generic[Array]):
             block: The tokens of a block. A document's last block may be shorter.
             tokens, cu_seqlens: As for `prefix_lm`. They count both copies.
         """
-        _check_count("block", block, 1)
+        block = _read_reach("block", block)
         rows, start, length = self._documents("lengths", lengths, tokens, cu_seqlens, copies=2)
         clean = start + length
         copy = self._where(rows < clean, start, clean)
@@ -202,7 +214,7 @@ class Builders(ABC, Generic[Array]):
         key = self._range(rows, self._where(is_real, self._take(subtree_end, segment), rows))
         if window is None:
             return Spans(key=key), positions
-        _check_count("window", window, 1)
+        window = _read_reach("window", window)
         oldest = (positions + 1 - window).clip(min=0)
         # Climbs to the highest segment that starts after that position. Its parent holds it.
         for jump in reversed(jumps):

@@ -4,10 +4,12 @@ import functools
 import importlib
 import itertools
 import random
+import sys
 
 import numpy as np
 import pytest
 import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
 
 TOKENS = 24
 
@@ -97,7 +99,7 @@ def runs(ids):
 IDS = [[int(x) for x in row] for row in ("001111111100220111000033", "111100000011211100000000")]
 
 
-@pytest.mark.parametrize("window", [None, 1, 5])
+@pytest.mark.parametrize("window", [None, 1, 5, sys.maxsize])
 def test_blocks_see_themselves_whole_among_causal_text(build, window):
     spans = build("bidirectional_blocks", block_ids=IDS, window=window)
     for ids, seen in zip(IDS, visible(spans), strict=True):
@@ -168,6 +170,30 @@ def test_builders_compile_to_one_graph_and_read_nothing():
     ours, expected = map(torch.utils._pytree.tree_leaves, (traced, everything(*given)))
     assert all(x is y or torch.equal(x, y) for x, y in zip(ours, expected, strict=True))
     everything(*(x.to("meta") for x in given))  # These have no values to read.
+    with FakeTensorMode() as mode:
+        everything(*map(mode.from_tensor, given))
+
+
+def test_builders_run_under_vmap():
+    from foveal.torch import masks
+
+    def build(lengths, parents):
+        return masks.tree(lengths, parents, 9)[0].key, masks.prefix_lm(lengths[..., 0], 9).query
+
+    given = torch.tensor([[3, 2, 4], [1, 1, 5]]), torch.tensor([[-1, 0, 0], [-1, 0, 1]])
+    assert all(map(torch.equal, torch.vmap(build)(*given), build(*given)))
+
+
+@pytest.mark.parametrize(
+    ("name", "given", "reach"),
+    [
+        ("tree", {"lengths": [3, 2, 4], "parents": [-1, 0, 0]}, "window"),
+        ("block_diffusion", {"lengths": [7]}, "block"),
+    ],
+)
+def test_a_reach_past_32_bits_does_not_wrap_around(build, name, given, reach):
+    found = (build(name, tokens=TOKENS, **given, **{reach: n}) for n in (2**32 + 1, TOKENS))
+    assert np.array_equal(*(visible(x[0] if name == "tree" else x) for x in found))
 
 
 @pytest.mark.parametrize(
@@ -181,6 +207,8 @@ def test_builders_compile_to_one_graph_and_read_nothing():
         ("tree", ([], [], 9), r"lengths has shape \[0\]"),
         ("tree", ([5], [-1], 9, 0), "window is 0"),
         ("tree", ([5], [-1], 9, (127, 0)), r"window is \(127, 0\); expected a number of tokens"),
+        ("tree", ([5], [-1], 9, np.float32(2)), "window is .*; expected a number of tokens"),
+        ("bidirectional_blocks", ([-1, 0, 0],), "block_ids has -1; expected 0 for text"),
         ("prefix_lm", ([10], 9), "prefix_lengths has 10 for a document of 9 rows"),
         ("prefix_lm", ([1.5], 9), "prefix_lengths has dtype.*expected integers"),
         ("prefix_lm", ([1], 9, [0, 4, 9]), "one for each document of cu_seqlens"),

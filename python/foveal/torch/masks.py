@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from foveal._mask_builders import Builders
+from foveal.torch._private import transforms
 
 __all__ = ["bidirectional_blocks", "block_causal", "block_diffusion", "prefix_lm", "tree"]
 
@@ -18,7 +19,9 @@ class _Builders(Builders[Tensor]):
         return x.int()
 
     def _on_host(self, x: Tensor) -> bool:
-        return x.is_cpu and not torch.compiler.is_compiling()
+        if torch.compiler.is_compiling() or transforms():
+            return False
+        return x.is_cpu and type(x) is Tensor  # A fake tensor has no values.
 
     def _count(self, like: Tensor, size: int) -> Tensor:
         return torch.arange(size, dtype=torch.int32, device=like.device).expand(
