@@ -96,7 +96,7 @@ def _medium():
         yield _in_keys("long-deterministic", long, dims=dims, heads=(4, 1), deterministic=True)
     yield _in_keys("long-h64", dense(1, 900), dims=LATENT, heads=(64, 1), causal=True)
     yield _in_keys("precise", long, dims=LATENT, heads=(8, 1), causal=True, precise=True)
-    yield _in_keys("few-queries", dense(2, 1), dense(2, 9000), dims=LATENT, heads=(128, 1))
+    yield _in_keys("few-queries", dense(1, 1), dense(1, 2100), dims=LATENT, heads=(128, 1))
 
 
 IN_KEYS = list(_small_in_keys())

@@ -33,12 +33,13 @@ class Scorer {
     }
     TileStatistics queries(shared_.statistics(step_));
     options_.select(work, walk.tile(), step_, walk.head(), walk.listed());
-    products_.finish(scores, item, step_, walk.left() == 1);
     if constexpr (needs_dp(kPass)) {
-      dp.pin();
+      Products::await_scores(scores);
       options_.prepare(scores, queries);
+      products_.finish(dp, item, step_, walk.left() == 1);
       options_.differentiate(scores, dp, queries);
     } else {
+      products_.finish(scores, item, step_, walk.left() == 1);
       options_.weigh(scores, queries);
     }
     products_.look_ahead(step_);

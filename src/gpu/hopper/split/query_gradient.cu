@@ -28,9 +28,9 @@ class Scorer {
         options_.fetch_bias(options_.upcoming(work, tile));
         products_.start(scores, dp, item, step_, tile == 0);
         options_.select(work, tile, step_);
-        products_.finish(scores, item, step_, tile == tiles - 1);
-        dp.pin();
+        Products::await_scores(scores);
         options_.prepare(scores, queries);
+        products_.finish(dp, item, step_, tile == tiles - 1);
         options_.differentiate(scores, dp, queries, excess);
         products_.look_ahead(step_);
         const u32 use = use_of(item, step_);

@@ -49,10 +49,13 @@ class Products {
     if (kSplit.lags && !first) Weights::pass_turn(use_of(item, step) - 1, 0);
   }
 
+  /// Waits for the scores, so that their exponentials can overlap the GEMM of dP.
+  FOVEAL_DEVICE static void await_scores(Scores& scores) { await<kStreamsValues ? 1 : 0>(scores); }
+
   /// Waits for all that start() issued, and for room for the weights. `last` ends an item.
-  FOVEAL_DEVICE void finish(Scores& scores, u32 item, u32 step, bool last) const {
+  FOVEAL_DEVICE void finish(Scores& last_issued, u32 item, u32 step, bool last) const {
     shared_.weights.wait_empty(use_of(item, step));
-    await<0>(scores);
+    await<0>(last_issued);
     if constexpr (kTiling.summers_of(false) == 0) shared_.scores.release(step);
     if constexpr (kStreamsValues && kTiling.summers_of(true) == 0) shared_.values.release(step);
     if constexpr (kHeldColumns < kDim) shared_.resident_scores.release_if(item, last);

@@ -62,7 +62,7 @@ Tiling split_tiling(Pass pass, int dim, int dim_v, bool values_in_keys, Options 
   t.split.values_in_keys = values_in_keys;
   // Where each streamed tile serves two GEMMs or more, L2 keeps up with single blocks.
   t.split.blocks = pass == Pass::dk_dv || !t.streams_values() ? 1 : 2;
-  if (pass == Pass::dk_dv) return with_tiles(t, options.any() || options.mask ? 48 : 64, options);
+  if (pass == Pass::dk_dv) return with_tiles(t, 48, options);  // 64 rows leave too few stages.
   if (needs_dp(pass)) return with_tiles(t, 32, options);
   t = with_tiles(t, 48, options);
   return t.split.lags && (values_in_keys || t.value_stages > 1) ? t : with_tiles(t, 32, options);
