@@ -76,20 +76,16 @@ FOVEAL_DEVICE void add_tile(const Rounded<kDim>& keys, int stage, int heads,
                             float (&scores)[kOwnRows]) {
   const float4* weights = shared_at<float4>(kWeights + stage * kWeightBytes) +
                           lane_column() / kAdjacent * (kTileHeads / kStepHeads);
-  const auto add_step = [&](int step) {
+  FOVEAL_UNROLL
+  for (int step = 0; step < kTileHeads / kStepHeads; ++step) {
+    if (step > 0 && step * kStepHeads >= heads) return;
     Accumulator<kWaveRows, kStepRows> dots;
     gemm_add<kDim>(dots, keys, streamed(stage).from(step * kStepRows));
     const float4 own = weights[step];
     const float weight[]{own.x, own.y, own.z, own.w};
     dots.each(
         [&](float x, int r, int i) { scores[r] = fmaf(weight[i], x < 0 ? 0 : x, scores[r]); });
-  };
-  if (heads < kTileHeads) {
-    for (int step = 0; step * kStepHeads < heads; ++step) add_step(step);
-    return;
   }
-  FOVEAL_UNROLL
-  for (int step = 0; step < kTileHeads / kStepHeads; ++step) add_step(step);
 }
 
 /// `range` is the longest of the run's. `ranks` is that of the group's first query.
