@@ -50,6 +50,8 @@ def make_arrays(case, device):
     generator = torch.Generator().manual_seed(0)
     shapes = [(*side.shape, heads, case.dim) for side, heads in zip(sides, case.heads, strict=True)]
     q, k, weights = (torch.randn(x, generator=generator) for x in (*shapes, shapes[0][:-1]))
+    # Dot products are then exact in fp32, so rounding puts none on the other side of relu's kink.
+    q, k = ((x * 32).round() / 32 for x in (q, k))
     rows = [side.shape[-1] for side in sides]
     first = torch.zeros(math.prod(sides[0].shape), dtype=torch.int64)
     seen = torch.zeros(len(first), rows[1], dtype=torch.bool)

@@ -47,7 +47,7 @@ def test_a_long_pack(deterministic):
 
 @pytest.mark.gpu
 def test_scores_in_several_chunks():
-    each = Case("chunks", dense(1, 600), dense(1, 200_000), heads=(1, 1), count=300)
+    each = Case("chunks", dense(1, 70), dense(1, 800_000), heads=(1, 1), count=300)
     check_top_keys(each.but(dtype=torch.float16), "cuda")
 
 
