@@ -15,6 +15,7 @@ from harness.case import Case, dense, make_inputs, packed
 from harness.fp8 import on_quantized_values
 from harness.ranks import differentiate_across
 from harness.reference import solve
+from harness.selection import Select
 from harness.tables.plain import RAGGED
 from harness.tables.scores import EVERY_SCORE
 from harness.threads import run_threads
@@ -77,6 +78,7 @@ SMALL = [
     offset("large-sink", sink=3, **_D128),
     offset("softcap", PACK, softcap=200.0),
     offset("booleans", PACK, mask=Mask("random", "qk"), **_D128),
+    offset("selected", PACK, select=Select(9, 4), **_D128),
     offset("mla", PACK, dims=(192, 128), heads=(2, 2)),
     offset("odd", dims=(76, 50), heads=(3, 1)),
     offset("fp16", dtype=torch.float16, **_D128),
