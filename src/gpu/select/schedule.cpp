@@ -7,17 +7,38 @@
 namespace foveal::gpu {
 namespace {
 
+/// What a resident key's atomic additions cost, in streamed rows.
+constexpr int kAddingCost = 128;
+
+/// These options take all of a thread's scores to be of one head.
+bool needs_single_heads(const Variant& variant) {
+  return variant.options.alibi || variant.options.decoded;
+}
+
+/// Fewer queries name fewer keys, but each key must meet enough rows to pay for adding its result.
+Launch scattering_launch(const Call& call, const Variant* variant) {
+  const int group = call.shape.group();
+  Launch launch{.variant = variant, .heads_per_item = group, .item_queries = variant->tile_rows};
+  while (!needs_single_heads(*variant) && launch.fold_log2 < kMaxFoldLog2 &&
+         group % (2 << launch.fold_log2) == 0 &&
+         launch.item_queries > call.selection.query_block() &&
+         launch.item_queries / 2 * group > kAddingCost) {
+    ++launch.fold_log2;
+    launch.item_queries /= 2;
+  }
+  return launch;
+}
+
 /// Compares the two ways to dk and dv by the share of all pairs that they compute. An item of
 /// consecutive keys meets the queries of each of its blocks. An item that scatters meets the keys
 /// of each of its lists, but neighbours name many of the same.
-bool scattering_pays(const Call& call, i64 reach, const Variant& keys) {
-  constexpr double kAddingCost = 128;  // Of a resident key's atomic additions, in streamed rows.
+bool pays(const Launch& scattering, const Call& call, i64 reach) {
   const KeySelection& given = call.selection;
   const double density = 1.0 * given.count * given.key_block() / static_cast<double>(reach + 1);
   const auto share = [&](double factor) { return std::min(density * std::max(factor, 1.0), 1.0); };
-  const double blocks = 1.0 * keys.block_rows / given.key_block();
-  const double lists = 1.0 * keys.tile_rows / given.query_block();
-  const double overhead = 1 + kAddingCost / (keys.tile_rows * call.shape.group());
+  const double blocks = 1.0 * scattering.variant->block_rows / given.key_block();
+  const double lists = 1.0 * scattering.item_queries / given.query_block();
+  const double overhead = 1 + 1.0 * kAddingCost / (scattering.item_queries * call.shape.group());
   return share(std::sqrt(lists)) * overhead < share(blocks);
 }
 
@@ -28,8 +49,7 @@ bool scattering_pays(const Call& call, i64 reach, const Variant& keys) {
 Launch selecting_query_launch(const Call& call, const Variant* variant) {
   const KeySelection& given = call.selection;
   const int group = call.shape.group();
-  const bool one_head_per_thread = variant->options.alibi || variant->options.decoded;
-  const int most = one_head_per_thread ? 1 << kMaxFoldLog2 : variant->block_rows;
+  const int most = needs_single_heads(*variant) ? 1 << kMaxFoldLog2 : variant->block_rows;
   int heads = std::min(group & -group, most);
   if (heads * given.query_block() < variant->block_rows) {
     heads = std::min(group, most);
@@ -43,12 +63,11 @@ Launch selecting_query_launch(const Call& call, const Variant* variant) {
 
 void adapt_key_launches(const Call& call, i64 reach, Schedule& passes) {
   if (call.deterministic) return;
-  const bool scatters = scattering_pays(call, reach, *passes.back().variant);
+  const bool scatters = pays(scattering_launch(call, passes.back().variant), call, reach);
   for (Launch& launch : passes) {
     if (queries_resident(launch.variant->pass)) continue;
     // Some keys are named by nearly all queries. Single heads keep their items short.
-    launch.heads_per_item = scatters ? call.shape.group() : 1;
-    if (scatters) launch.item_queries = launch.variant->tile_rows;
+    launch = scatters ? scattering_launch(call, launch.variant) : Launch{launch.variant};
   }
 }
 

@@ -36,6 +36,14 @@ FOVEAL_DEVICE void make_dk(const Params& params, const Work& work) {
     }
     gemm_add<kStepRows>(dk, rounded(gradients.ds), queries.scores().transposed());
   });
+  if constexpr (kPass == Pass::dk_dv && kGathers) {
+    if (params.dv.data == params.dk.data) {  // With v=None. One atomic addition then serves both.
+      const float gain = kOptions.dropout ? params.gain : 1.0F;
+      dk.each([&](float& x, int, int) { x *= params.scale; });
+      dv.each([&](float x, int r, int i) { dk.at(r, i) += x * gain; });
+      return store_key_gradient(params, work, dk, 1.0F, params.dk, params.shape.dim, wave_origin());
+    }
+  }
   if constexpr (kPass == Pass::dk_dv) store_dv(params, work, dv);
   store_key_gradient(params, work, dk, params.scale, params.dk, params.shape.dim, wave_origin());
 }

@@ -1,7 +1,8 @@
 // With `select`, the rows of a tile come from the item's gather (gpu/select/plan.h).
 //
 // A pass with resident keys can also *scatter*. Its items are then of queries, and each is one
-// tile. The block takes their gathered keys as its resident rows, a part at a time.
+// tile for each fold of heads. The block takes their gathered keys as its resident rows, a part at
+// a time.
 #pragma once
 
 #include "gpu/common/queue.cuh"
@@ -11,6 +12,11 @@
 namespace foveal::gpu::portable {
 
 FOVEAL_DEVICE bool scatters(const Params& params) { return !kByQueries && params.work.of_queries; }
+
+/// The heads in a tile of queries. Only one that scatters has several.
+FOVEAL_DEVICE int streamed_heads(const Params& params) {
+  return kGathers && !kByQueries ? 1 << params.fold_log2 : 1;
+}
 
 /// That of the block's item. It follows the Work in shared memory.
 FOVEAL_DEVICE Gather& current_gather() {
@@ -133,11 +139,11 @@ FOVEAL_DEVICE void take_gathered_key(const Params& params, const Work& work, int
 #pragma unroll 8
     for (int i = 0; i < work.rows; ++i) {
       const u32 word = __ldg(words + gathers.member_of(work.row + i, work.row));
-      queries |= u64{word >> block % Gather::kChunk & 1} << i;
+      queries |= u64{word >> block % Gather::kChunk & 1} << (i << params.fold_log2);
     }
   }
   resident_keys()[thread_index()] = row;
-  Contents(params, 0, 0).bits(thread_index()) = queries;
+  Contents(params, 0, 0).bits(thread_index()) = queries * ((1 << streamed_heads(params)) - 1);
 }
 
 /// Calls act() for each set of resident keys that an item has.
@@ -145,8 +151,8 @@ FOVEAL_DEVICE void each_set_of_keys(const Params& params, const Work& work, auto
   const int index = thread_index();
   const int slots = scatters(params) ? current_gather().blocks << params.gathers.block_shift : 1;
   if (scatters(params) && index < kTileRows) {
-    const int row = work.row + index;
-    Contents(params, 0, 0).blocks()[index] = {row, index < work.rows ? row + 1 : row};
+    const int row = work.row + (index >> params.fold_log2);
+    Contents(params, 0, 0).blocks()[index] = {row, row < work.row + work.rows ? row + 1 : row};
   }
 #pragma unroll 1
   for (int first = 0; first < slots; first += kBlockRows) {

@@ -157,13 +157,13 @@ class Mask {
     u32 visible = 0;
 #pragma unroll 2
     for (int i = 0; i < Scores::kPerRow; ++i) {
-      const int row = cursor.contents(params).row(slot + lane_column() + column_step(i));
+      const int column = slot + lane_column() + column_step(i);
+      const int row = cursor.contents(params).row(column);
       bool shown = holds(own.band, row) || holds(own.kept, row);
       if (kOptions.mask && shown) {
-        shown =
-            kByQueries
-                ? lets_see(params.user_mask, params.shape, work.batch, place.head, resident, row)
-                : lets_see(params.user_mask, params.shape, work.batch, cursor.head, row, resident);
+        const u32 head = kByQueries ? place.head : cursor.head + Cursor::head_step(params, column);
+        shown = lets_see(params.user_mask, params.shape, work.batch, head,
+                         kByQueries ? resident : row, kByQueries ? row : resident);
       }
       visible |= (shown ? 1U : 0U) << i;
     }

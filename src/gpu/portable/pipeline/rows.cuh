@@ -174,8 +174,13 @@ using ValueResident = Resident<kDimV, kTiling.value_operand_in_registers, kLayou
 /// A position in the loop over an item's streamed tiles.
 struct Cursor {
   int tile;
-  int head;  ///< The query head, where keys are resident.
+  int head;  ///< The first query head, where keys are resident.
   u32 word;  ///< Of the tile list, if there is one. With `select`, the buffer of its Contents.
+
+  /// What a row of the tile adds to `head`.
+  [[nodiscard]] FOVEAL_DEVICE static int head_step(const Params& params, int row) {
+    return row & (streamed_heads(params) - 1);
+  }
 
   [[nodiscard]] FOVEAL_DEVICE Contents contents(const Params& params) const {
     return {params, tile, static_cast<int>(word)};
@@ -283,8 +288,9 @@ FOVEAL_DEVICE void start_streaming(const Params& params, const Work& work, Curso
   const u32 head = kByQueries ? work.kv_head : cursor.head;
   const auto rows_of = [&](const View& view) {
     return [&, corner = view.at<Element>(batch, static_cast<u32>(first), head)](int row) {
+      const Element* start = corner + Cursor::head_step(params, row) * view.head_stride;
       if constexpr (kGathers) row = lesser(cursor.contents(params).row(row), real_rows);
-      return RowSource{corner + static_cast<u32>(row) * view.row_stride, row < real_rows};
+      return RowSource{start + static_cast<u32>(row) * view.row_stride, row < real_rows};
     };
   };
   target.scores().start_filling<kTileRows>(params.shape.dim,
@@ -297,15 +303,16 @@ FOVEAL_DEVICE void start_streaming(const Params& params, const Work& work, Curso
   if (index >= kTileRows) return;
   const int own = kGathers ? cursor.contents(params).row(index) : index;
   const int row = first + lesser(own, real_rows - 1);
+  const int own_head = cursor.head + Cursor::head_step(params, index);
   if constexpr (!kByQueries) {
-    const u32 place = params.statistics_rows.index(batch * params.shape.q_rows + row, head);
+    const u32 place = params.statistics_rows.index(batch * params.shape.q_rows + row, own_head);
     start_copy(target.from(index).lse2(), &params.statistics[place].lse2, own < real_rows);
     start_copy(target.from(index).delta(), &params.statistics[place].delta, own < real_rows);
   }
   if constexpr (kOptions.reads_rows()) {
     target.terms()[index] = kByQueries
                                 ? key_terms(params, row)
-                                : query_terms(params, work.batch, cursor.head, row, work.diagonal);
+                                : query_terms(params, work.batch, own_head, row, work.diagonal);
   }
 }
 
@@ -324,7 +331,7 @@ FOVEAL_DEVICE void each_tile(const Params& params, const Work& work, Action act)
   const auto after = [&](Cursor cursor) {
     Cursor next = kByQueries        ? at(cursor.tile + 1, cursor.head)
                   : cursor.tile > 0 ? at(cursor.tile - 1, cursor.head)
-                                    : at(tiles - 1, cursor.head + 1);
+                                    : at(tiles - 1, cursor.head + streamed_heads(params));
     if constexpr (kGathers) next.word = cursor.word == 2 ? 0 : cursor.word + 1;
     return next;
   };
@@ -339,7 +346,8 @@ FOVEAL_DEVICE void each_tile(const Params& params, const Work& work, Action act)
   }
   start_streaming(params, work, cursor, {0});
 #pragma unroll 1
-  for (int left = tiles * (kByQueries ? 1 : params.heads_per_item); left > 0; --left) {
+  for (int left = tiles * (kByQueries ? 1 : params.heads_per_item / streamed_heads(params));
+       left > 0; --left) {
     finish_copies();
     __syncthreads();
     if (kGathers && left > 2) after(after(cursor)).contents(params).start_loading();
