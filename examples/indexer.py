@@ -4,7 +4,7 @@ While it warms up, attention is dense and the indexer learns from all keys. Afte
 sees only the indexer's choice, and the indexer goes on learning from the weights of those keys.
 """
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -48,7 +48,6 @@ class SparseAttention(nn.Module):
         select, scores = top_keys(q, k, weights, count, **where)
 
         chosen = None if self.warming_up else select
-        out: Tensor
         out, stats = self.attention(
             x, positions, select=chosen, fp8=fp8, return_stats=True, **where
         )
@@ -57,7 +56,7 @@ class SparseAttention(nn.Module):
         target = nn.functional.normalize(target, p=1, dim=-1)
         # The cross-entropy has the KL divergence's gradient. A finite floor keeps 0 * -inf out.
         self.indexer_loss = -(target * scores.clamp(min=-1e4).log_softmax(-1)).sum()
-        return out
+        return cast(Tensor, out)
 
     @torch.no_grad()
     def _queries_and_keys(self, x: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:

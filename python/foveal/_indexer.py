@@ -45,7 +45,8 @@ def key_ranges(
     `zero` is int32, with q's batch axis and one more of size 1. `sizes` counts the queries and the
     keys, and `documents` holds the arrays of `DOCUMENT_ARRAYS`.
     """
-    *slots, ids, _ = (None if x is None else ops._integers("documents", x) for x in documents)
+    *slots, ids, _ = documents
+    slots = [None if x is None else ops._integers("documents", x) for x in slots]
     if not sizes[0] or (slots[0] is not None and slots[0].shape[0] < 2):
         nothing = 0 * ops._count(zero, sizes[0])
         return ops._range(nothing, nothing)

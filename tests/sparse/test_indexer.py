@@ -80,6 +80,12 @@ def test_empty_sizes(queries, keys, count, device):
     assert not selected_weights(q, k, q[..., 0].float(), Selection(indices)).any()
 
 
+def test_ids_keep_all_their_bits():
+    q, ids = torch.ones(4, 1, 8), torch.tensor([1, 1, 2, 2]) << 32
+    select, _ = top_keys(q, q, q[..., 0], 3, segment_ids=ids)
+    assert select.indices.tolist() == [[[0, 1, -1]]] * 4
+
+
 def test_both_compile_into_one_graph():
     compiled = partial(torch.compile, fullgraph=True, backend="aot_eager")
     check_top_keys(CASES[2], "cpu", partial(indexer.differentiate, function=compiled(top_keys)))

@@ -15,6 +15,7 @@ from foveal._arguments import DOCUMENT_ARRAYS, Options, Reader, Selection, not_f
 from foveal._context_parallel import check_rows
 from foveal._indexer import Step
 from foveal.jax import masks
+from foveal.jax._attention import _widened
 from foveal.jax._collectives import vary, vary_alike
 from foveal.jax._context_parallel.attend import check_context, global_documents
 from foveal.jax._context_parallel.context import ContextParallel
@@ -86,7 +87,7 @@ def _candidates(
     """q, all devices' k, and each query's range of its rows."""
     _read.check_operands(q, k, None)
     rules.check_sides(segment_ids)
-    given = _read.documents(cu_seqlens, seqlens, segment_ids, lambda ids: ids.astype(np.int32))
+    given = _read.documents(cu_seqlens, seqlens, segment_ids, _widened)
     q, k = jnp.asarray(q), jnp.asarray(k)
     documents = {
         n: jnp.asarray(x) for n, x in zip(DOCUMENT_ARRAYS, given, strict=True) if x is not None

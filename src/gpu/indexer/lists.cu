@@ -188,7 +188,7 @@ FOVEAL_DEVICE void with_key_element(const ListParams& params, Action act) {
   if (offset >= dense_offset(shape, shape.batch, 0, 0)) return;
   const i64 head = offset / shape.dim;
   const i64 row = head / shape.kv_heads;
-  float* dk = params.dk.at<float>(row / shape.k_rows, row % shape.k_rows, head % shape.kv_heads);
+  auto* dk = params.dk.at<float>(row / shape.k_rows, row % shape.k_rows, head % shape.kv_heads);
   act(dk[offset % shape.dim], offset);
 }
 
@@ -288,7 +288,7 @@ extern "C" __global__ __launch_bounds__(kThreads, kTiling.blocks) void foveal_se
     const int key = thread_index() * per_entry;
     const i64 entry = (first + key) >> params.key_shift;
     if (key >= kKeys || entry >= params.count) continue;
-    float& result = query.entry<float>(params.per_entry, entry);
+    auto& result = query.entry<float>(params.per_entry, entry);
     float total = (first & params.last_in_block()) == 0 ? 0 : result;
     for (int i = 0; i < per_entry; ++i) total += key_values()[key + i];
     result = total;

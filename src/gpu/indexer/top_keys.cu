@@ -204,7 +204,7 @@ extern "C" __global__ __launch_bounds__(kThreads, kTiling.blocks) void foveal_sc
   const int first_block = static_cast<int>(blockIdx.x % tiles) * kBlockRows;
   Run run{group_start(params, group), 0, 0};
   const int queries = lesser(kScoreQueries, params.shape.q_rows - run.group.row);
-  Interval* ranges = shared_at<Interval>(kRanges);
+  auto* ranges = shared_at<Interval>(kRanges);
   if (thread_index() < queries) {
     ranges[thread_index()] = params.keys_of(run.group.batch, run.group.row + thread_index());
   }

@@ -111,7 +111,7 @@ def _check_one_document(config: object, tokens: Tensor) -> None:
     given, name = call.keywords, type(call.model).__name__
     if given.get(TREE[1]) is not None:
         raise ValueError(f"{TREE[1]} is given to a {name}, whose indexer knows no trees")
-    padding = given.get("attention_mask")
+    padding: Any = given.get("attention_mask")
     is_plain = isinstance(padding, Tensor) and padding.ndim == 2
     real = padding[:, -tokens.shape[1] :].to(tokens.device) != 0 if is_plain else None
     ids = token_documents(tokens, Mask(), real, given)
