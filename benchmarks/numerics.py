@@ -69,14 +69,15 @@ def _print_kernels(problem: Problem) -> None:
 def _unfused(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     hidden = q.new_ones(len(q), len(k), dtype=torch.bool).triu(1 + len(k) - len(q))
     q, k, v = (x.transpose(0, 1) for x in (q, k, v))
-    scores = q @ k.mT * q.shape[-1] ** -0.5
+    scores: Tensor = q @ k.mT * q.shape[-1] ** -0.5
     return (scores.masked_fill(hidden, -torch.inf).softmax(-1) @ v).transpose(0, 1)
 
 
 def errors(queries: int, keys: int, offset: float, device: str) -> dict[str, list[float]]:
     """The relative errors of dq and dk in bf16, for the last queries of a causal document."""
     causal = partial(attention, causal=True)
-    ways = {"Foveal": causal, "Unfused": _unfused, "precise=True": partial(causal, precise=True)}
+    ways: dict[str, Callable[..., Any]] = {"Foveal": causal, "Unfused": _unfused}
+    ways["precise=True"] = partial(causal, precise=True)
     generator = torch.Generator(device).manual_seed(0)
     q, dout, k, v = (
         (torch.randn(rows, 2, 128, generator=generator, device=device) + shift).bfloat16()
