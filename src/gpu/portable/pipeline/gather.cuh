@@ -77,7 +77,10 @@ class Contents {
   /// A bit for each of the thread's columns in the step from `slot` on: whether the block's
   /// `index`-th resident row, which is `row`, and that column's are selected for each other.
   [[nodiscard]] FOVEAL_DEVICE u32 selected(const Work& work, int index, int row, int slot) const {
-    const int member = gathered_ ? params_.gathers.member_of(row, work.row) : index;
+    // A resident key that is not real has no row to go by.
+    const int member =
+        gathered_ ? params_.gathers.member_of(kByQueries ? row : work.row + index, work.row)
+                  : index;
     const u64 named = bits(member) >> (first_block() % Gather::kChunk + (slot >> shift_));
     if ((kStepRows - 1) >> shift_ == 0) return (named & 1) != 0 ? ~0U : 0;
     u32 columns = 0;
