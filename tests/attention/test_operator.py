@@ -58,7 +58,7 @@ def test_python_and_cpp_declare_the_same_names():
 
 @pytest.mark.parametrize("name", sorted({*Options._fields} - {"window_left", "window_right"}))
 def test_each_keyword_reaches_its_own_option(name, monkeypatch):
-    others = {"align": "start", "backend": "cpu", "chunk": 3}
+    others = {"align": "start", "backend": "cpu", "chunk": 3, "value_dim": 3}
     default = Options._field_defaults[name]
     value = others.get(name, {bool: True, int: 3}.get(type(default), 0.5))
     asked, q = [], torch.ones(5, 2, 3)

@@ -50,6 +50,14 @@ def a_selection_is_compiled_through_cp():
         assert_close(found, results(None, select=Selection(whole, 2)))
 
 
+def invariant_results_are_those_of_one_rank():
+    cp, indices = ContextParallel([TOKENS], strategy="a2a"), random_indices(TOKENS, 4, 6, blocks=20)
+    found = results(cp, invariant=True, select=Selection(cp.shard(indices), 2))
+    expected = results(None, invariant=True, select=Selection(indices, 2))
+    assert torch.equal(found[0], expected[0])
+    assert_close(found, expected)
+
+
 def mistakes_with_selections():
     odd = dist.get_rank() == 3
     for way in ways():
@@ -72,5 +80,6 @@ def mistakes_with_selections():
 ON_GLOO = [
     dtensors_take_their_own_lists,
     a_selection_is_compiled_through_cp,
+    invariant_results_are_those_of_one_rank,
     mistakes_with_selections,
 ]
