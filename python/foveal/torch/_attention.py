@@ -228,6 +228,8 @@ def attention(
     run = dispatch.attention if cp is None else partial(_with_cp, cp)
     if options.fp8 and cp is None and any(wants_wider_gradient(x) for x in (q, k, v)):
         run = _uncompiled
+    masks: tuple[Tensor | None, Tensor | None, Tensor | None]
+    masks = _NO_MASK if mask is None else _read.mask(mask)
     inputs = Inputs(
         q,
         k,
@@ -238,7 +240,7 @@ def attention(
         None if alibi is None else _per_head("alibi", alibi, q),
         drawn,
         *_NO_SCALES,
-        *(_NO_MASK if mask is None else _read.mask(mask)),
+        *masks,
         indices,
     )
     if options.fp8:
