@@ -42,6 +42,7 @@ class PortableVariant final : public Variant {
                         (sms - usable) * blocks_per_sm,
                         call.selection,
                         gathers != nullptr ? *gathers : Gathers{},
+                        call.values_in_keys,
                         select.documents,
                         call.ring_step.keys};
     launcher.launch(program, kernel(), {i64{sms} * blocks_per_sm, threads_, shared_bytes_},

@@ -40,6 +40,17 @@ FOVEAL_SHARED constexpr int pitch_bytes(int columns) {
   return 2 * columns + (is_swizzled(columns) ? 0 : 16);
 }
 
+/// Gathering wide heads is bound by L2. So with v=None these kernels load only K, and their tiles
+/// of V have K's columns.
+FOVEAL_SHARED constexpr bool reads_values_in_keys(const Tiling& tiling, Options options) {
+  return options.select && tiling.dim > 256 && queries_resident(tiling.pass) &&
+         tiling.pass != Pass::dbias;
+}
+
+FOVEAL_SHARED constexpr int streamed_value_columns(const Tiling& tiling, Options options) {
+  return reads_values_in_keys(tiling, options) ? tiling.dim : tiling.dim_v;
+}
+
 /// The size of a resident row's mask intervals.
 FOVEAL_SHARED constexpr int interval_bytes(Pass pass) {
   return queries_resident(pass) ? sizeof(VisibleKeys) : sizeof(Interval);
@@ -87,7 +98,7 @@ struct Layout {
     contents_bytes = options.select ? 8 * (tiling.tile_rows + rows) : 0;
     contents = take(u64{3} * contents_bytes);
     streamed_scores = take(tiling.tile_rows * pitch_bytes(tiling.dim));
-    streamed_values = take(tiling.tile_rows * pitch_bytes(tiling.dim_v));
+    streamed_values = take(tiling.tile_rows * pitch_bytes(streamed_value_columns(tiling, options)));
     streamed_terms = take(tiling.tile_rows * terms_bytes);
     statistics = take(queries_resident(pass) ? 0 : tiling.tile_rows * sizeof(RowStatistics));
     stage_bytes = bytes - streamed_scores;
@@ -112,6 +123,7 @@ struct Params : PassParams {
   // With `select`.
   KeySelection selection;
   Gathers gathers;
+  bool values_in_keys;
   const Interval* documents;  ///< These two are for dbias.
   RowMap key_map;
 };

@@ -201,16 +201,24 @@ struct Cursor {
 struct Streamed {
   int stage_offset;
   int row = 0;
+  bool values_in_keys = false;
 
-  [[nodiscard]] FOVEAL_DEVICE Streamed from(int first) const { return {stage_offset, first}; }
+  FOVEAL_DEVICE static Streamed stage(const Params& params, int offset) {
+    return {offset, 0, kReadsValuesInKeys && params.values_in_keys};
+  }
+
+  [[nodiscard]] FOVEAL_DEVICE Streamed from(int first) const {
+    return {stage_offset, first, values_in_keys};
+  }
 
   /// K or Q.
   [[nodiscard]] FOVEAL_DEVICE Tile<kDim> scores() const {
     return Tile<kDim>{kLayout.streamed_scores + stage_offset}.from(row);
   }
   /// V or dO.
-  [[nodiscard]] FOVEAL_DEVICE Tile<kDimV> values() const {
-    return Tile<kDimV>{kLayout.streamed_values + stage_offset}.from(row);
+  [[nodiscard]] FOVEAL_DEVICE Tile<kValueColumns> values() const {
+    const int offset = values_in_keys ? kLayout.streamed_scores : kLayout.streamed_values;
+    return Tile<kValueColumns>{offset + stage_offset}.from(row);
   }
   [[nodiscard]] FOVEAL_DEVICE RowTerms* terms() const {
     return shared_at<RowTerms>(kLayout.streamed_terms + stage_offset) + row;
@@ -295,8 +303,10 @@ FOVEAL_DEVICE void start_streaming(const Params& params, const Work& work, Curso
   };
   target.scores().start_filling<kTileRows>(params.shape.dim,
                                            rows_of(kByQueries ? params.k : params.q));
-  target.values().start_filling<kTileRows>(params.shape.dim_v,
-                                           rows_of(kByQueries ? params.v : params.dout));
+  if (!Streamed::stage(params, 0).values_in_keys) {
+    target.values().start_filling<kTileRows>(params.shape.dim_v,
+                                             rows_of(kByQueries ? params.v : params.dout));
+  }
 
   static_assert(kTileRows <= kThreads);
   const int index = thread_index();
@@ -360,7 +370,7 @@ FOVEAL_DEVICE void each_tile(const Params& params, const Work& work, Action act)
       act(cursor, Streamed{stage_offset}, prefetch);
     } else {
       prefetch();
-      act(cursor, Streamed{stage_offset});
+      act(cursor, Streamed::stage(params, stage_offset));
     }
     cursor = after(cursor);
     stage_offset = other_offset;

@@ -16,6 +16,8 @@ constexpr bool kGathers = kOptions.select && kPass != Pass::dbias;
 constexpr bool kListsTiles = kOptions.mask && kPass != Pass::dbias && !kGathers;
 constexpr int kDim = kTiling.dim;
 constexpr int kDimV = kTiling.dim_v;
+constexpr bool kReadsValuesInKeys = reads_values_in_keys(kTiling, kOptions);
+constexpr int kValueColumns = streamed_value_columns(kTiling, kOptions);
 constexpr int kSlices = kTiling.slices;
 constexpr int kOwnDim = kDim / kSlices;  ///< The columns of a wave's slice.
 constexpr int kOwnDimV = kDimV / kSlices;
