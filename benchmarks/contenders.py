@@ -159,7 +159,9 @@ def _flash_attention(problem: Problem, module_name: str, **options: Any) -> Call
         raise RefusedError("has no bias with a gradient")
     module = importlib.import_module(module_name)
     function = module.flash_attn_func
-    options |= {"causal": workload.causal, "deterministic": workload.deterministic}
+    # A mask's rule holds `causal` too. Given both, FA4's backward is wrong.
+    causal = workload.causal and not workload.mask
+    options |= {"causal": causal, "deterministic": workload.deterministic}
     if workload.window is not None:
         options["window_size"] = (workload.window, 0)
     if workload.softcap:

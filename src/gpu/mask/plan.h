@@ -6,7 +6,10 @@
 namespace foveal::gpu {
 
 constexpr int kMaskThreads = 256;
-constexpr int kListingBlocks = 2;  ///< On each SM, of the kernel that writes tile lists.
+/// A thread classes one tile, and waits on memory. Small blocks keep more threads busy on short
+/// lists.
+constexpr int kListingThreads = 64;
+constexpr int kListingBlocks = 8;  ///< On each SM.
 
 /// Of several rows' intervals: what any of them holds (or more), and what all hold.
 struct alignas(16) Extent {

@@ -19,7 +19,7 @@ extern "C" __global__ __launch_bounds__(kMaskThreads) void foveal_lower_mask(
   pack_booleans(params);
 }
 
-extern "C" __global__ __launch_bounds__(kMaskThreads, kListingBlocks) void foveal_list_tiles(
+extern "C" __global__ __launch_bounds__(kListingThreads, kListingBlocks) void foveal_list_tiles(
     const __grid_constant__ MaskParams params) {
   wait_for_earlier_kernels();
   list_tiles(params);

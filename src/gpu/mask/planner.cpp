@@ -69,7 +69,7 @@ void launch_mask_plan(const Launcher& launcher, const Call& call, const PlanPara
   const i64 sms = launcher.usable_sms();
   launcher.launch(kMaskPlan, "foveal_lower_mask", {8 * sms, kMaskThreads}, &params);
   if (call.selection.given()) return;  // Its gathers take the place of tile lists.
-  launcher.launch(kMaskPlan, "foveal_list_tiles", {kListingBlocks * sms, kMaskThreads}, &params);
+  launcher.launch(kMaskPlan, "foveal_list_tiles", {kListingBlocks * sms, kListingThreads}, &params);
   launcher.launch(kMaskPlan, "foveal_order_listed", {plan.list_count, kPlanThreads}, &params);
 }
 

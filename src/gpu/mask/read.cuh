@@ -13,6 +13,11 @@ FOVEAL_DEVICE Interval load_interval(const Interval* source) {
 
 FOVEAL_DEVICE bool holds(Interval rows, int row) { return rows.begin <= row && row < rows.end; }
 
+FOVEAL_DEVICE Interval common(Interval a, Interval b) {
+  const int begin = greater(a.begin, b.begin);
+  return {begin, greater(begin, lesser(a.end, b.end))};
+}
+
 /// The 32 bits of a row of MaskBits from `key` on. Those past the last key are arbitrary.
 FOVEAL_DEVICE u32 bits_from(const MaskBits& bits, const u32* row, int key, int words_on = 0) {
   const auto word = [&](int n) { return __ldg(row + lesser(key / 32 + n, bits.last_word)); };

@@ -12,11 +12,6 @@ namespace foveal::gpu {
 /// What one part of the mask shows of a tile.
 enum class Shown : int { none, some, all };
 
-FOVEAL_DEVICE Interval common(Interval a, Interval b) {
-  const int begin = greater(a.begin, b.begin);
-  return {begin, greater(begin, lesser(a.end, b.end))};
-}
-
 /// `some` can be too much.
 FOVEAL_DEVICE Shown shown_by(Extent extent, Interval rows) {
   if (extent.core.begin <= rows.begin && rows.end <= extent.core.end) return Shown::all;
@@ -193,7 +188,7 @@ class Lister {
     if (threadIdx.x == 0) short_by = 0;
     int listed = 0;
     int stretches = 0;
-    for (int first = 0; first < tiles; first += kMaskThreads << log2) {
+    for (int first = 0; first < tiles; first += kListingThreads << log2) {
       const i64 tile = first + (i64{thread_index()} << log2);
       const int own = static_cast<int>(clamped<i64>(tiles - tile, 0, 1 << log2));
       const int rows = own * work_.tile_rows;
@@ -209,7 +204,7 @@ class Lister {
         begin += shift;
         if (shift > 0) edges = classify({begin, begin + rows}).edges;
       }
-      const int place = block_scan<kMaskThreads>(edges != kHidden ? 1 : 0, listed);
+      const int place = block_scan<kListingThreads>(edges != kHidden ? 1 : 0, listed);
       if (edges == kHidden) continue;
       list[TileLists::kFirst + place] = ListedTile::with_edges(begin, edges).bits;
       if (own < 1 << log2) short_by = (1 << log2) - own;
@@ -248,14 +243,15 @@ class Lister {
   /// A *stretch* of tiles between hidden ones moves up to its first visible row, which often frees
   /// its last tile. The whole block calls this, for the tiles from `first` on.
   FOVEAL_DEVICE static int shift_of_stretch(bool shown, int unseen, int first, int& stretches) {
-    __shared__ bool shown_tiles[2 * kMaskThreads];
-    __shared__ int shifts[kMaskThreads];
+    __shared__ bool shown_tiles[2 * kListingThreads];
+    __shared__ int shifts[kListingThreads];
     const u32 tile = first + threadIdx.x;
-    shown_tiles[tile % (2 * kMaskThreads)] = shown;
+    shown_tiles[tile % (2 * kListingThreads)] = shown;
     __syncthreads();
     const int starts =
-        shown && (tile == 0 || !shown_tiles[(tile - 1) % (2 * kMaskThreads)]) ? 1 : 0;
-    int& shift = shifts[(block_scan<kMaskThreads>(starts, stretches) + starts) % kMaskThreads];
+        shown && (tile == 0 || !shown_tiles[(tile - 1) % (2 * kListingThreads)]) ? 1 : 0;
+    int& shift =
+        shifts[(block_scan<kListingThreads>(starts, stretches) + starts) % kListingThreads];
     if (starts != 0) shift = unseen;
     __syncthreads();
     return shown ? shift : 0;
@@ -270,7 +266,7 @@ class Lister {
         fill.view.data = fill.view.at<unsigned short>(0, 0, heads_.begin / params_.shape.group());
         fill.heads = 1;
       }
-      for (int row = thread_index() / 32; row < item_.rows; row += kMaskThreads / 32) {
+      for (int row = thread_index() / 32; row < item_.rows; row += kListingThreads / 32) {
         fill_row(fill, item_.batch, item_.row + row, false);
       }
     }

@@ -48,21 +48,23 @@ class EdgeMask {
     const Spans& spans = kByQueries ? params_.user_mask.queries : params_.user_mask.keys;
     const u32 first =
         work_.batch * (kByQueries ? params_.shape.q_rows : params_.shape.k_rows) + work_.row;
-    const auto bits = [&](const Interval* rows) {
-      return column_bits(own_columns(params_, load_interval(rows), first_), 0);
+    const auto bits = [&](Interval rows) {
+      return column_bits(own_columns(params_, rows, first_), 0);
     };
     FOVEAL_UNROLL
     for (int half = 0; half < 2; ++half) {
       const u32 row = first + token(half);
       u32& visible = mask.visible[half];
       if constexpr (kByQueries) {
-        visible = bits(&params_.visible_keys[row].kept) | bits(&params_.visible_keys[row].band);
-      } else {
-        visible = bits(params_.visible_queries + row);
-      }
-      if (spans.count > 0) {
         const Interval* own = spans.rows + u64{row} * spans.count;
-        visible &= kByQueries ? bits(own) | bits(own + spans.count - 1) : bits(own);
+        const VisibleKeys* keys = params_.visible_keys + row;
+        visible = bits(load_interval(&keys->kept)) | bits(load_interval(&keys->band));
+        if (spans.count > 0)
+          visible &= bits(load_interval(own)) | bits(load_interval(own + spans.count - 1));
+      } else {
+        Interval queries = load_interval(params_.visible_queries + row);
+        if (spans.count > 0) queries = common(queries, load_interval(spans.rows + row));
+        visible = bits(queries);
       }
       if (kHidesSpareRows && thread_row(half) >= work_.rows) visible = 0;
     }
