@@ -1,6 +1,6 @@
 # Device code is not compiled here: its text goes into the library, for NVRTC and hipRTC.
 file(GLOB_RECURSE kernel_sources CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR}/src
-     *.cu *.cuh params.h plan.h common/*.h ../core/*.h)
+     *.cu *.cuh params.h plan/*.h common/*.h ../core/*.h)
 
 set(entries "")
 foreach(name IN LISTS kernel_sources)

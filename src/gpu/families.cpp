@@ -6,10 +6,10 @@
 #include "gpu/hopper/family.h"
 #include "gpu/indexer/launch.h"
 #include "gpu/launch/bias_gradient.h"
+#include "gpu/launch/planner.h"
 #include "gpu/launch/quantizer.h"
 #include "gpu/launch/rowwise.h"
 #include "gpu/mask/planner.h"
-#include "gpu/plan/planner.h"
 #include "gpu/portable/family.h"
 #include "gpu/select/planner.h"
 

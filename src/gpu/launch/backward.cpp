@@ -4,8 +4,8 @@
 
 #include "gpu/launch/attention.h"
 #include "gpu/launch/bias_gradient.h"
+#include "gpu/launch/planner.h"
 #include "gpu/launch/rowwise.h"
-#include "gpu/plan/planner.h"
 
 namespace foveal::gpu {
 namespace {

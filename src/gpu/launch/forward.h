@@ -5,8 +5,8 @@
 #include <bit>
 
 #include "gpu/launch/attention.h"
+#include "gpu/launch/planner.h"
 #include "gpu/launch/rowwise.h"
-#include "gpu/plan/planner.h"
 
 namespace foveal::gpu {
 

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <bit>
 
+#include "gpu/launch/selection_schedule.h"
 #include "gpu/mask/planner.h"
-#include "gpu/select/schedule.h"
 
 namespace foveal::gpu {
 namespace {

@@ -7,8 +7,8 @@
 #include "core/mask.h"
 #include "core/ring_step.h"
 #include "core/view.h"
-#include "gpu/mask/plan.h"
-#include "gpu/select/plan.h"
+#include "gpu/plan/mask_plan.h"
+#include "gpu/plan/selection_plan.h"
 
 namespace foveal::gpu {
 

@@ -30,7 +30,10 @@ class EdgeMask {
   static constexpr bool kByQueries = kTiling.queries_resident();
   static constexpr u32 kEveryFourth = 0x11111111U;
   /// As many as there are registers for, beside dk and dv.
-  static constexpr int kColumnsInFlight = kPass == Pass::dk_dv && kDim > 128 ? 1 : 4;
+  static constexpr int kColumnsInFlight = !kByQueries &&
+                                                  kDim > (kPass == Pass::dq_dk_dv ? 112 : 128)
+                                              ? 1
+                                              : 4;
 
   FOVEAL_DEVICE EdgeMask(const Params& params, const Work& work, int first)
       : params_(params), work_(work), first_(first) {}

@@ -1,4 +1,4 @@
-// With `select`, the rows of a tile come from the item's gather (gpu/select/plan.h).
+// With `select`, the rows of a tile come from the item's gather (gpu/plan/selection_plan.h).
 //
 // A pass with resident keys can also *scatter*. Its items are then of queries, and each is one
 // tile for each fold of heads. The block takes their gathered keys as its resident rows, a part at

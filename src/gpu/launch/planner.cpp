@@ -1,4 +1,4 @@
-#include "gpu/plan/planner.h"
+#include "gpu/launch/planner.h"
 
 #include <algorithm>
 #include <limits>

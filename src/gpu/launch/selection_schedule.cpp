@@ -1,4 +1,4 @@
-#include "gpu/select/schedule.h"
+#include "gpu/launch/selection_schedule.h"
 
 #include <algorithm>
 #include <bit>
