@@ -1,3 +1,5 @@
+import atexit
+import gc
 import importlib.util
 import os
 import runpy
@@ -18,6 +20,7 @@ if not torch.cuda.is_available():
     if importlib.util.find_spec("jaxlib") and version("jaxlib").startswith("0.10."):
         flags += " --xla_cpu_use_fusion_emitters=false"  # Compiles in a third of the time.
     os.environ.setdefault("XLA_FLAGS", flags)
+    gc.set_threshold(50_000)  # Imports and tracing make many objects. A GPU's memory cannot wait.
 
 collect_ignore = ["stacks"]  # `make test-stacks` runs those.
 collect_ignore_glob = [] if importlib.util.find_spec("transformers") else ["hugging_face"]
@@ -53,6 +56,8 @@ def pytest_collection_modifyitems(items):
 
 @pytest.hookimpl(tryfirst=True)  # pytest-xdist starts no test until every worker is past this.
 def pytest_collection_finish(session):
+    gc.freeze()  # Or each full collection would visit every object of the frameworks.
+    atexit.register(gc.unfreeze)  # nanobind would report them as leaks.
     if session.config.getoption("--compile-first"):
         from harness import kernels
 

@@ -149,6 +149,10 @@ def compiled(function, backend="aot_eager", **options):
     return torch.compile(function, backend=backend, fullgraph=True, **options)
 
 
+# On a CPU, Inductor's probes of vector instructions and its headers would take most of the time.
+INDUCTOR = {"cpp.vec_isa_ok": False, "cpp_cache_precompile_headers": False}
+
+
 @pytest.mark.parametrize(
     "make",
     [
@@ -163,7 +167,7 @@ def compiled(function, backend="aot_eager", **options):
             marks=pytest.mark.heavy,
         ),
         pytest.param(
-            lambda: compiled(checkpointed(use_reentrant=False), backend="inductor"),
+            lambda: compiled(checkpointed(use_reentrant=False), "inductor", options=INDUCTOR),
             id="inductor-checkpoint",
             marks=pytest.mark.heavy,
         ),

@@ -1,6 +1,7 @@
 """Runs scenarios on processes that meet over loopback, and cases through `cp=` on those."""
 
 import dataclasses
+import gc
 import math
 import os
 import sys
@@ -36,12 +37,16 @@ def share_one_gpu(rank, environment=os.environ):
 
 
 def _run_rank(rank, ranks, backend, folder, scenarios):
+    gc.freeze()  # A collection would visit, and so copy, all that the fork shares.
     os.environ["GLOO_SOCKET_IFNAME"] = LOOPBACK
     if backend == "nccl":
         share_one_gpu(rank)
     else:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
     torch.set_num_threads(1)
+    if backend == "gloo" and hasattr(os, "SCHED_BATCH"):
+        # Or gloo's threads, on waking, displace the holder of a lock and then spin on that lock.
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     store = dist.FileStore(str(folder / "store"), ranks)
     timeout = timedelta(seconds=120)
     dist.init_process_group(backend, store=store, rank=rank, world_size=ranks, timeout=timeout)

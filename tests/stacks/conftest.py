@@ -1,5 +1,7 @@
 """These tests run in the environments of `make test-stacks`, without tests/conftest.py."""
 
+import atexit
+import gc
 import os
 
 # Nothing may leave this machine: no hub, telemetry or experiment tracker, and ranks on loopback.
@@ -12,3 +14,9 @@ os.environ |= {
     "GLOO_SOCKET_IFNAME": "lo",
     "CUDA_VISIBLE_DEVICES": "",
 }
+gc.set_threshold(50_000)  # Imports and tracing make many objects.
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or each full collection would visit every object of the frameworks.
+    atexit.register(gc.unfreeze)  # nanobind would report them as leaks.
