@@ -20,8 +20,8 @@ from foveal import _core
 _TARGETS = ("sm_80", "sm_89", "sm_100", "sm_120", "gfx90a", "gfx942", "gfx950")
 _WITH_HELPERS = ("sm_80", "gfx942")
 _EVERY_OPTION = "-fp16-softcap-alibi-dropout-bias32"
-_OTHERS = (
-    "dbias-64x64-fp16-bias",
+_FLOAT16 = "dbias-64x64-fp16-bias"
+_LARGE = (
     f"dk_dv-192x128{_EVERY_OPTION}",
     f"forward-256x256{_EVERY_OPTION}-raw",
     "dk_dv-576x512-bf16",
@@ -39,7 +39,9 @@ def is_chosen(target: str, variant: str, everything: bool) -> bool:
         return variant.removesuffix("-select").endswith(("-bf16", _EVERY_OPTION))
     if variant in _SELECTING:
         return target in _WITH_HELPERS
-    return variant.endswith("-128x128-bf16") or variant in _OTHERS
+    if variant in _LARGE:
+        return target not in ("sm_120", "gfx90a")  # They have the tilings of sm_89 and of gfx942.
+    return variant.endswith("-128x128-bf16") or variant == _FLOAT16
 
 
 def nvidia_complaints(target: str, variant: str) -> list[str]:
