@@ -2,7 +2,7 @@
 #
 #   make train [ARGS="--steps 100"]   train the example model
 #   make test  [ARGS="-k sink"]       the C++ tests, then pytest
-#   make test-newest-jax              the JAX tests on the newest JAX, in a Python 3.12 or later
+#   make test-newest-jax              the wheel, with the newest JAX, in a Python 3.12 or later
 #   make test-stacks [STACKS="trl"]   the adapters against the real packages, in Python 3.12
 #   make bench [ARGS="sweep"]         time Foveal beside its peers
 #   make lint                         formatting, static analysis and types

@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
-# Runs the JAX tests with the newest JAX that the extras allow, which needs Python 3.12 or later.
-# `make test-newest-jax` calls it with uv on the PATH. Its arguments go to pytest.
+# Checks the wheel, and runs the JAX tests on it with the newest JAX that the extras allow, which
+# needs Python 3.12 or later. `make test-newest-jax` calls it with uv on the PATH. Its arguments go
+# to pytest.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 environment=build/newest-jax
@@ -16,6 +17,7 @@ if sys.version_info >= (3, 12): print(sys.version.split()[0], sys.executable)' 2
 }
 
 python=${NEWER_PYTHON:-$(candidates | sort --version-sort | tail -n 1 | cut -d ' ' -f 2-)}
+tools/check_wheel.sh "$environment" "$python"
 if [[ -z $python ]]; then
   cat >&2 <<'END'
 ********************************************************************************
@@ -26,10 +28,11 @@ END
   exit 0
 fi
 
-uv venv --quiet --clear --python "$python" "$environment"
-uv pip install --quiet --python "$environment" --reinstall-package foveal '.[test]'
+uv pip install --quiet --python "$environment" --requirements pyproject.toml --extra test
 "$environment/bin/python" -c 'import flax.nnx, jax, platform
 print(f"Python {platform.python_version()}, JAX {jax.__version__}, Flax {flax.__version__}")'
 mapfile -t files < <(grep --recursive --files-with-matches --include='test_*.py' 'mark\.jax' tests)
+# That table of shapes tests the kernels. The other tables pass each dtype and option through XLA.
 "$environment/bin/python" -m pytest --numprocesses logical --maxprocesses 8 --dist loadfile \
+  --deselect tests/jax_attention/test_accuracy.py::test_small \
   -m 'jax and not gpu' "${files[@]}" "$@"
