@@ -44,7 +44,7 @@ EMULATION_FLAGS = (
 
 
 def host_groups(build: str) -> dict[tuple[str, ...], list[Path]]:
-    """The files of each folder that share their flags."""
+    """The files of each folder that share their flags. All of src/gpu counts as one folder."""
     commands = json.loads(Path(build, "compile_commands.json").read_text())
     by_file = {Path(entry["file"]).resolve(): entry["command"] for entry in reversed(commands)}
     groups = {("-std=c++20", "-Iinclude"): [Path("examples/cpp/main.cpp")]}
@@ -55,7 +55,8 @@ def host_groups(build: str) -> dict[tuple[str, ...], list[Path]]:
         if path.resolve() not in by_file:
             sys.exit(f"{build} has no command that compiles {path}")
         words = shlex.split(by_file[path.resolve()])
-        flags = *words[1 : words.index("-o")], f"-iquote{path.parent.resolve()}"
+        folder = KERNELS if path.is_relative_to(KERNELS) else path.parent
+        flags = *words[1 : words.index("-o")], f"-iquote{folder.resolve()}"
         groups.setdefault(flags, []).append(path)
     return groups
 
@@ -97,8 +98,10 @@ def main() -> int:
                 if passes(["--config-file=.clang-tidy", whole.name, "--", *flags], report=False):
                     return [True] * len(paths)
             # Names may clash only once they are joined, so each file has the last word.
-            print(f"clang-tidy: checking the files of {paths[0].parent} one by one", flush=True)
-        return [passes([str(path), "--", *flags]) for path in paths]
+            print(f"clang-tidy: checking {paths[0]} to {paths[-1]} in halves", flush=True)
+            half = len(paths) // 2
+            return each_passes(flags, paths[:half]) + each_passes(flags, paths[half:])
+        return [passes([str(paths[0]), "--", *flags])]
 
     groups = host_groups(build)
     with ThreadPoolExecutor(os.cpu_count()) as pool:
