@@ -202,7 +202,7 @@ def with_foveal(spec: _Spec) -> _Spec:
             return DotProductAttention
         if isinstance(part, list):
             return [*map(convert, part)]
-        if isinstance(part, type) or not dataclasses.is_dataclass(part):
+        if not dataclasses.is_dataclass(part) or isinstance(part, type):
             return part
         names = (field.name for field in dataclasses.fields(part) if field.init)
         return dataclasses.replace(part, **{n: convert(getattr(part, n), n) for n in names})

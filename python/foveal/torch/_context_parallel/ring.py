@@ -149,8 +149,9 @@ class _Ring:
         self, keys: list[Tensor], query_pieces: Tensor, key_pieces: Tensor
     ) -> tuple[Inputs, Options, RingStepRows]:
         k, v = _pair([x.movedim(0, self.axis) for x in keys])
-        rows = query_pieces, key_pieces, self.schedule.stride, self.schedule.total, *self.progress
-        return self.inputs._replace(k=k, v=v), self.options, RingStepRows(*rows)
+        stride, total = self.schedule.stride, self.schedule.total
+        rows = RingStepRows(query_pieces, key_pieces, stride, total, *self.progress)
+        return self.inputs._replace(k=k, v=v), self.options, rows
 
     def _result(self, columns: int) -> Tensor:
         """Allocates out or dq, and `progress`: the accumulator and counts that ring steps share."""
