@@ -54,15 +54,22 @@ def key_ranges(
         rows, first, end = ops._runs(ids)
         return ops._range(first, ops._where(ids != 0, rows + 1 if causal else end, first))
 
-    def side(n: int) -> tuple[Any, Any]:
-        offsets, real = slots[n], slots[2 + n]
-        if offsets is None:
-            return zero, zero + sizes[n] if real is None else real.reshape(zero.shape)
-        return offsets[:-1], offsets[1:] - offsets[:-1] if real is None else real
-
-    queries, keys = side(0), side(1)
-    rows, document = ops._owners(queries[0], sizes[0])
-    start, length, first, seen = (ops._take(x, document) for x in (*queries, *keys))
-    later = start + length - 1 - rows  # The document's last query and key line up.
-    seen = (seen - later).clip(min=0) if causal else seen
-    return ops._range(first, first + seen * ((rows >= start) & (later >= 0)))
+    offsets, real = slots[:2], slots[2:]
+    if offsets[0] is None:  # A batch row is one document. Each operation here costs host time.
+        rows = ops._count(zero, sizes[0])
+        end, seen = (
+            n if x is None else x.reshape(zero.shape) for n, x in zip(sizes, real, strict=True)
+        )
+        first, is_real = 0 * rows, rows < end
+    else:
+        rows, document = ops._owners(offsets[0][:-1], sizes[0])
+        start, first = (ops._take(x, document) for x in offsets)
+        length, seen = (
+            ops._take(x[1:] - x[:-1] if lengths is None else lengths, document)
+            for x, lengths in zip(offsets, real, strict=True)
+        )
+        end = start + length
+        is_real = (rows >= start) & (rows < end)
+    if causal:  # The document's last query and key line up.
+        seen = (rows + (seen + 1 - end)).clip(min=0)
+    return ops._range(first, ops._where(is_real, first + seen, first))
