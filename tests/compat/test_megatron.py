@@ -38,7 +38,8 @@ def test_matches_float64(config, mask_type):
 
 
 def test_batch_invariant_mode_makes_the_calls_invariant():
-    module = build(PLAIN, {"batch_invariant_mode": True, "attention_dropout": 0.5})
+    settings = {"batch_invariant_mode": True, "attention_dropout": 0.5}
+    module = build(PLAIN, settings | {"sequence_parallel": True})  # It then needs no RNG tracker.
     with pytest.raises(ValueError, match=r"dropout is 0\.5 with invariant"):
         module(torch.ones(24, 2, 4, 16), *torch.ones(2, 24, 2, 2, 16), None)
 
