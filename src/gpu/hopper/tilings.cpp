@@ -24,7 +24,7 @@ constexpr std::array kTilings{
     Tiling{Pass::dq,       64,  64,  3, 64,  4, 4, 2, kRegs,   kRegs,   2, Section::none},
     Tiling{Pass::dq,       128, 128, 2, 64,  4, 4, 1, kRegs,   kRegs,   2, Section::gemms},
     Tiling{Pass::dq,       192, 128, 2, 64,  3, 2, 1, kShared, kRegs,   2, Section::gemms},
-    Tiling{Pass::dq,       256, 256, 2, 48,  2, 2, 1, kShared, kShared, 2, Section::gemms},
+    Tiling{Pass::dq,       256, 256, 2, 64,  2, 1, 1, kShared, kShared, 2, Section::gemms},
     Tiling{Pass::dk_dv,    64,  64,  2, 128, 4, 4, 2, kShared, kShared, 2, Section::gemms},
     Tiling{Pass::dk_dv,    128, 128, 2, 80,  4, 3, 1, kShared, kShared, 2, Section::gemms},
     Tiling{Pass::dk_dv,    192, 128, 2, 48,  4, 4, 1, kShared, kShared, 2, Section::gemms},
@@ -49,6 +49,7 @@ constexpr std::array kRoomyTilings{
     Tiling{Pass::forward,  128, 128, 2, 128, 2, 2, 2, kShared, kShared, 0, Section::gemms},
     Tiling{Pass::dq,       64,  64,  2, 96,  4, 4, 2, kRegs,   kRegs,   2, Section::none},
     Tiling{Pass::dq,       128, 128, 2, 64,  4, 4, 1, kShared, kRegs,   2, Section::gemms},
+    Tiling{Pass::dq,       256, 256, 2, 48,  2, 2, 1, kShared, kShared, 2, Section::gemms},
     Tiling{Pass::dk_dv,    64,  64,  2, 80,  6, 6, 2, kShared, kShared, 2, Section::none},
     Tiling{Pass::dk_dv,    128, 128, 2, 64,  4, 4, 1, kShared, kShared, 2, Section::gemms},
     Tiling{Pass::dk_dv,    192, 128, 2, 32,  6, 6, 1, kShared, kShared, 1, Section::gemms},
@@ -219,6 +220,7 @@ Tiling precise(Tiling t, Options options) {
   t.score_operand_in_registers = t.value_operand_in_registers = t.dim <= 64 && !options.any();
   if (t.dim <= 128 && !options.any() && !options.mask)
     return with_most_stages(with_widest_tiles(t, 3), 4);
+  if (t.value_stages == 1) return with_widest_tiles(t, 2);
   if (options.any()) t.tile_rows = std::min(t.tile_rows, options.softcap && t.dim > 64 ? 48 : 64);
   while (matrix_registers(t) > 192) t.tile_rows -= 16;
   return t;

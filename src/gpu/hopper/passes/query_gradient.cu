@@ -181,7 +181,10 @@ class Math {
       shared_.k.release(step_ - 1);
     }
     if constexpr (kOpensLate && kFirst) dout_.open(item_);
-    dout_.multiply(dp, item_, shared_.v.acquire(step_));
+    auto values = shared_.v.acquire(step_);
+    // A lone stage's descriptors never change, so the compiler would keep them all in registers.
+    if constexpr (kTiling.value_stages == 1) asm volatile("" : "+r"(values.offset));
+    dout_.multiply(dp, item_, values);
     ping_pong_.signal();
     if constexpr (kFirst) {
       if constexpr (kOpensLate) take_statistics(work);
