@@ -6,20 +6,16 @@
 
 namespace foveal {
 
-/// What every function here reads. Indices count blocks from the first key of their query's range.
-struct Candidates {
+/// A block's score is the sum of weights[h] * relu(dot(q[h], k)) over the heads of one key head,
+/// where k is the block's last row. So only a block that lies whole in the range has one.
+struct Indexer {
   Tensor q;  ///< [B,Sq,H,D], or packed [Tq,H,D].
   Tensor k;  ///< [B,Sk,Hkv,D], or packed.
   /// [B,Sq,2] or [Tq,2], int32: the rows of k from the first key of a query's document to the end
-  /// of those that it sees. Any values are safe.
+  /// of those that it sees. Indices count blocks from that first key. Any values are safe.
   Tensor ranges;
-  std::int64_t key_block = 1;  ///< A power of two up to 128.
-};
-
-/// A block's score is the sum of weights[h] * relu(dot(q[h], k)) over the heads of one key head,
-/// where k is the block's last row. So only a block that lies whole in the range has one.
-struct Indexer : Candidates {
   Tensor weights;              ///< q's shape without the last axis, statistics dtype.
+  std::int64_t key_block = 1;  ///< A power of two up to 128.
   bool deterministic = false;  ///< Make dk bitwise repeatable. All else always is.
 };
 
@@ -38,11 +34,13 @@ struct IndexerGradients {
 };
 
 /// q and k are those of an attention call, and lse is its result.
-struct AttentionWeights : Candidates {
+struct AttentionWeights {
+  Tensor q;
+  Tensor k;
+  Tensor ranges;  ///< As in Indexer.
   Tensor lse;
-  Tensor indices;  ///< As in Selection.
-  std::int64_t query_block = 1;
-  std::optional<double> scale;  ///< D^-0.5 if not given.
+  Selection select;
+  std::optional<double> scale{};  ///< D^-0.5 if not given.
 };
 
 [[nodiscard]] std::size_t top_keys_workspace_bytes(const Indexer& indexer, std::int64_t count);

@@ -131,21 +131,15 @@ std::size_t bytes_for(const Call& call, const Indexing& indexing) {
   return call.device.kind == DeviceKind::cpu ? 0 : gpu::workspace_bytes(call, indexing);
 }
 
-IndexerArguments arguments_of(IndexerPass pass, const Candidates& candidates,
-                              const Tensor& per_head) {
-  return {.pass = pass,
-          .q = candidates.q,
-          .k = candidates.k,
-          .ranges = candidates.ranges,
-          .per_head = per_head,
-          .key_block = candidates.key_block};
-}
-
 IndexerArguments arguments_of(IndexerPass pass, const Indexer& indexer, std::int64_t count) {
-  IndexerArguments arguments = arguments_of(pass, indexer, indexer.weights);
-  arguments.count = count;
-  arguments.deterministic = indexer.deterministic;
-  return arguments;
+  return {.pass = pass,
+          .q = indexer.q,
+          .k = indexer.k,
+          .ranges = indexer.ranges,
+          .per_head = indexer.weights,
+          .count = count,
+          .key_block = indexer.key_block,
+          .deterministic = indexer.deterministic};
 }
 
 std::int64_t count_of(const Tensor& indices) {
@@ -199,13 +193,18 @@ void top_keys_backward(const Indexer& indexer, const Tensor& indices,
 
 void selected_weights(const AttentionWeights& weights, const Tensor& sums,
                       const Resources& resources) {
-  auto arguments = api::arguments_of(IndexerPass::selected_weights, weights, weights.lse);
-  arguments.count = api::count_of(weights.indices);
-  arguments.indices = weights.indices;
-  arguments.per_entry = sums;
-  arguments.query_block = weights.query_block;
-  arguments.scale = weights.scale;
-  api::run(arguments, resources);
+  api::run({.pass = IndexerPass::selected_weights,
+            .q = weights.q,
+            .k = weights.k,
+            .ranges = weights.ranges,
+            .per_head = weights.lse,
+            .indices = weights.select.indices,
+            .per_entry = sums,
+            .count = api::count_of(weights.select.indices),
+            .key_block = weights.select.key_block,
+            .query_block = weights.select.query_block,
+            .scale = weights.scale},
+           resources);
 }
 
 }  // namespace foveal

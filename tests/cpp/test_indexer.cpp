@@ -28,8 +28,10 @@ TEST(Indexer, ChoosesDifferentiatesAndWeighs) {
   std::vector<float> weights{1, 3};
   std::vector<float> k{100, 2, 1, -1};
   std::vector<int> ranges{1, 1000};
-  const Candidates candidates{viewed(q, {1, 2, 1}), viewed(k, {4, 1, 1}), viewed(ranges, {1, 2})};
-  const Indexer indexer{candidates, viewed(weights, {1, 2})};
+  const Indexer indexer{.q = viewed(q, {1, 2, 1}),
+                        .k = viewed(k, {4, 1, 1}),
+                        .ranges = viewed(ranges, {1, 2}),
+                        .weights = viewed(weights, {1, 2})};
   EXPECT_EQ(top_keys_workspace_bytes(indexer, 2) + top_keys_backward_workspace_bytes(indexer, 2),
             0);
 
@@ -54,7 +56,8 @@ TEST(Indexer, ChoosesDifferentiatesAndWeighs) {
   EXPECT_EQ(dweights, (std::vector<float>{2, 10}));
 
   std::vector<float> lse{2, 1};
-  selected_weights({candidates, viewed(lse, {1, 2}), top.indices}, top.scores, {});
+  selected_weights({indexer.q, indexer.k, indexer.ranges, viewed(lse, {1, 2}), {top.indices}},
+                   top.scores, {});
   for (const float sum : scores) EXPECT_FLOAT_EQ(sum, 1 + std::exp(-3.0F));
 }
 
