@@ -26,6 +26,12 @@ def check_sides(segment_ids: object) -> None:
         )
 
 
+def check_dtype(dtype: Any) -> None:
+    """`attention`'s error would ask for `fp8`."""
+    if dtype.itemsize < 2:
+        raise ValueError(f"q has dtype {dtype}; expected floats of 16 bits or more")
+
+
 def check_cp(spans: object, **documents: object) -> None:
     if spans is not None:
         raise ValueError(

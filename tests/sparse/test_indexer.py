@@ -5,6 +5,8 @@ from functools import partial
 
 import pytest
 import torch
+from torch.autograd import forward_ad
+from torch.func import grad, jvp, vmap
 
 from foveal.torch import ContextParallel, Selection, Spans, attention, selected_weights, top_keys
 from harness.case import dense, packed, padded
@@ -92,6 +94,33 @@ def test_both_compile_into_one_graph():
     check_selected_weights(CASES[2], "cpu", compiled(selected_weights))
 
 
+def test_per_sample_gradients():
+    def loss(q, k, weights, ids):
+        select, scores = top_keys(q, k, weights, 3, segment_ids=ids)
+        return (selected_weights(q, k, weights, select, segment_ids=ids) * scores.exp()).sum()
+
+    q, k, weights, *_ = indexer.make_arrays(CASES[0].but(dtype=torch.float64), "cpu")
+    leaves = [(x.double() / 4).requires_grad_() for x in (q, k, weights)]
+    ids = 1 + (torch.arange(40) >= torch.tensor([[2], [25]]))
+    expected = torch.autograd.grad(loss(*leaves, ids), leaves)
+    torch.testing.assert_close(vmap(grad(loss, (0, 1, 2)))(*leaves, ids), expected)
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")
+def test_other_derivatives_are_refused():
+    def scores(q):
+        return top_keys(q, q, q[..., 0], 2)[1]
+
+    q = torch.ones(6, 2, 8, requires_grad=True)
+    with pytest.raises(NotImplementedError, match="no forward-mode derivative"):
+        jvp(scores, (q,), (q,))
+    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="no forward-mode"):
+        scores(forward_ad.make_dual(q.detach(), q.detach()))
+    (dq,) = torch.autograd.grad(scores(q).sum(), q, create_graph=True)
+    with pytest.raises(NotImplementedError, match="no double backward"):
+        dq.sum().backward()
+
+
 def test_autocast_casts_q_and_k():
     q, k, weights, *_ = indexer.make_arrays(CASES[0].but(dtype=torch.float32), "cpu")
     with torch.autocast("cpu", torch.bfloat16):
@@ -110,6 +139,8 @@ IDS = torch.ones(6, dtype=torch.int32)
         ({"key_block": 3}, "key_block is 3; expected a power of two"),
         ({"k": Q[:, 0]}, r"k has shape \[6, 8\]; expected 3 axes"),
         ({"weights": Q[:5, :, 0]}, r"weights has shape \[5, 2\]; expected \[6, 2\]"),
+        ({"q": Q.to(torch.float8_e4m3fn)}, "expected floats of 16 bits or more"),
+        ({"k": torch.nested.as_nested_tensor(Q[None], layout=torch.jagged)}, "k is a DTensor or"),
         ({"weights": IDS}, "weights has dtype torch.int32"),
         ({"segment_ids": IDS[:5]}, r"segment_ids.* has shape \[5\]"),
         ({"segment_ids": (IDS, IDS)}, "segment_ids is a pair"),
@@ -158,6 +189,8 @@ def _across_ranks():
     masked = ContextParallel([12], mask=Spans(key=torch.tensor([[0, 12]] * 12)))
     with pytest.raises(ValueError, match="cp has a mask"):
         top_keys(Q, Q, Q[..., 0], 2, cp=masked)
+    with pytest.raises(ValueError, match="q has 5 tokens"):
+        top_keys(Q[:5], Q, Q[:5, :, 0], 2, cp=masked.with_mask(None))
 
 
 def test_under_context_parallelism(tmp_path):

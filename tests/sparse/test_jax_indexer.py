@@ -5,6 +5,7 @@ from functools import partial
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 import torch
 from jax.sharding import PartitionSpec as P
@@ -49,6 +50,20 @@ def test_vmap():
         return jax.vmap(partial(top_keys, count=count, **options))(q, k, weights)
 
     check_top_keys(CASES[0], "cpu", partial(differentiate, mapped, "cpu"))
+
+
+def test_the_backward_reads_xlas_flag_for_determinism(monkeypatch):
+    q = jnp.ones((6, 2, 8))  # XLA reads the variable once, and must not see this one.
+    monkeypatch.setenv("XLA_FLAGS", "--xla_gpu_deterministic_ops")
+    gradient = jax.grad(lambda q: top_keys(q, q, q[..., 0], 2)[1].sum())
+    text = jax.jit(gradient).lower(q).as_text()
+    assert "deterministic = true" in text
+    assert "deterministic = false" not in text
+
+
+def test_numpys_wide_indices_do_not_wrap_around():
+    q, indices = jnp.zeros((1, 1, 8)), np.array([[[2**32, -(2**32), 0]]])
+    assert selected_weights(q, q, q[..., 0], Selection(indices)).tolist() == [[[0, 0, 1]]]
 
 
 def test_bad_arguments_are_named():

@@ -15,7 +15,7 @@ from foveal._arguments import DOCUMENT_ARRAYS, Options, Reader, Selection, not_f
 from foveal._context_parallel import check_rows
 from foveal._indexer import Step
 from foveal.jax import masks
-from foveal.jax._attention import _widened
+from foveal.jax._attention import _saturated, _widened, _xla_is_deterministic
 from foveal.jax._collectives import vary, vary_alike
 from foveal.jax._context_parallel.attend import check_context, global_documents
 from foveal.jax._context_parallel.context import ContextParallel
@@ -47,10 +47,10 @@ def top_keys(
         rules.TOP_KEYS,
         _read.integer("count", count),
         _read.integer("key_block", key_block),
-        deterministic=_read.flag("deterministic", deterministic),
+        deterministic=_read.flag("deterministic", deterministic) or _xla_is_deterministic(),
     )
     arrays = _candidates(q, k, cu_seqlens, seqlens, segment_ids, causal, cp)
-    arrays["per_head"] = jnp.asarray(weights, jnp.promote_types(q.dtype, jnp.float32))
+    arrays["per_head"] = jnp.asarray(weights, jnp.promote_types(arrays["q"].dtype, jnp.float32))
     indices, scores = _top_keys(step, _checked(step, arrays))
     return Selection(indices, step.key_block), scores
 
@@ -72,7 +72,7 @@ def selected_weights(
     _read.check_tensor("lse", lse)
     indices, options = _read.selection(select, Options())
     arrays = _candidates(q, k, cu_seqlens, seqlens, segment_ids, causal, cp)
-    arrays |= {"per_head": jnp.asarray(lse), "indices": jnp.asarray(indices)}
+    arrays |= {"per_head": jnp.asarray(lse), "indices": jnp.asarray(_saturated(indices))}
     scale = q.shape[-1] ** -0.5 if scale is None else _read.number("scale", scale)
     count = indices.shape[-1] if indices.ndim else 0
     step = Step(rules.SELECTED_WEIGHTS, count, options.key_block, options.query_block, scale)
@@ -86,6 +86,7 @@ def _candidates(
 ) -> Arrays:
     """q, all devices' k, and each query's range of its rows."""
     _read.check_operands(q, k, None)
+    rules.check_dtype(q.dtype)
     rules.check_sides(segment_ids)
     given = _read.documents(cu_seqlens, seqlens, segment_ids, _widened)
     q, k = jnp.asarray(q), jnp.asarray(k)

@@ -7,8 +7,10 @@ from torch import Tensor
 
 from foveal import _indexer as rules
 from foveal._arguments import Options, Selection, not_floating
+from foveal._context_parallel import check_rows
 from foveal.torch._attention import _Lengths, _read, _Sides, _widened
 from foveal.torch._context_parallel.context import ContextParallel
+from foveal.torch._groups import is_distributed
 from foveal.torch._operator import dispatch, indexer
 from foveal.torch._operator.inputs import Inputs
 from foveal.torch._operator.launch import statistics_dtype
@@ -104,6 +106,12 @@ def _candidates(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """q, all ranks' k, and each query's range of its rows."""
     _read.check_operands(q, k, None)
+    for name, x in (("q", q), ("k", k)):
+        if is_distributed(x) or x.is_nested:
+            raise ValueError(
+                f"{name} is a DTensor or a nested tensor; expected its local part or its values"
+            )
+    rules.check_dtype(q.dtype)
     rules.check_sides(segment_ids)
     causal = _read.flag("causal", causal)
     q, k, *_ = dispatch.autocast(Inputs(q, k, None))
@@ -116,5 +124,6 @@ def _candidates(
     k = cp.unshard(k, -3)
     first = cp.shard(torch.arange(cp._total, device=q.device)) - cp.positions.to(q.device)
     ids = cp.unshard((first + 1) * cp.valid.to(q.device), -1).expand(k.shape[:-2])
+    check_rows(cp.rows, q=q.shape)  # After the collectives, so that no rank waits for this one.
     ranges = indexer.key_ranges(k.detach(), k.detach(), [*[None] * 4, ids, ids], causal)
     return q, k, cp.shard(ranges, k.ndim - 3)

@@ -1,5 +1,6 @@
 """The private operators behind `top_keys` and `selected_weights`."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,8 +10,8 @@ from foveal import _core
 from foveal import _indexer as rules
 from foveal._arguments import DOCUMENT_ARRAYS, Options, unknown_dtype
 from foveal._indexer import Step
-from foveal.torch import masks
-from foveal.torch._operator import launch
+from foveal.torch import _private, masks
+from foveal.torch._operator import launch, transforms
 from foveal.torch._operator.inputs import Inputs
 
 
@@ -50,7 +51,7 @@ def _empty_top(q: Tensor, k: Tensor, ranges: Tensor, weights: Tensor, count: int
 
 
 @torch.library.custom_op("foveal::_top_keys", mutates_args=())
-def top_keys(
+def _top_keys(
     q: Tensor,
     k: Tensor,
     ranges: Tensor,
@@ -96,15 +97,40 @@ def _save(ctx: Any, inputs: Any, output: Any) -> None:
     ctx.set_materialize_grads(False)
 
 
+class _Gradients(transforms.FovealAttentionBackward):
+    @staticmethod
+    def forward(*arguments: Any) -> Any:
+        return _gradients(*arguments)
+
+
 def _backward(ctx: Any, _: None, dscores: Tensor | None) -> Any:
     if dscores is None:
         return (None,) * 7
-    dq, dk, dweights = _gradients(*ctx.saved_tensors, dscores, *ctx.options)
+    gradients = _Gradients.apply if torch.is_grad_enabled() else _gradients
+    dq, dk, dweights = gradients(*ctx.saved_tensors, dscores, *ctx.options)
     return dq, dk, None, dweights, None, None, None
 
 
-top_keys.register_fake(_empty_top)
-top_keys.register_autograd(_backward, setup_context=_save)
+_top_keys.register_fake(_empty_top)
+_top_keys.register_autograd(_backward, setup_context=_save)
+
+
+class _Transformed(torch.autograd.Function):
+    """The operator's own rule does not serve `torch.func`, and silently drops a tangent."""
+
+    generate_vmap_rule = True
+    setup_context = staticmethod(_save)
+    backward = staticmethod(_backward)
+    jvp = staticmethod(transforms.refuse_forward_mode)
+
+    @staticmethod
+    def forward(*arguments: Any) -> Any:
+        return _top_keys(*arguments)
+
+
+def top_keys(*arguments: Any) -> Any:
+    transformed = _private.transforms() or _private.may_be_in_forward_mode()
+    return (_Transformed.apply if transformed else _top_keys)(*arguments)
 
 
 def _empty_sums(q: Tensor, k: Tensor, ranges: Tensor, lse: Tensor, indices: Tensor, *_: Any) -> Any:
@@ -130,3 +156,6 @@ def selected_weights(
 
 
 selected_weights.register_fake(_empty_sums)
+
+for _operator in (key_ranges, _top_keys, _gradients, selected_weights):
+    _operator.register_vmap(partial(transforms.in_turns, _operator))

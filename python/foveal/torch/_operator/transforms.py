@@ -25,14 +25,14 @@ _PER_ROW += ("mask_query", "mask_key", "select_indices")
 
 def refuse_forward_mode(ctx: Any, *_: Any) -> NoReturn:
     raise NotImplementedError(
-        "foveal.torch.attention has no forward-mode derivative (jvp, jacfwd, hessian or dual "
-        "tensors); expected reverse mode, such as backward, torch.func.grad, vjp or jacrev"
+        "Foveal has no forward-mode derivative (jvp, jacfwd, hessian or dual tensors); expected "
+        "reverse mode, such as backward, torch.func.grad, vjp or jacrev"
     )
 
 
 def refuse_second_derivative(ctx: Any, *_: Any) -> NoReturn:
     raise NotImplementedError(
-        "foveal.torch.attention has no double backward: its gradients cannot be differentiated"
+        "Foveal has no double backward: its gradients cannot be differentiated"
     )
 
 
@@ -85,6 +85,21 @@ class FovealAttentionBackward(torch.autograd.Function):
         pass
 
 
+def in_turns(operator: Any, info: Any, dims: Sequence[Any], *flat: Any) -> Any:
+    """The vmap rule that calls an operator once for each sample."""
+
+    def sample(x: Any, dim: Any, n: int) -> Any:
+        if isinstance(dim, (list, tuple)):
+            return [sample(*pair, n) for pair in zip(x, dim, strict=True)]
+        return x if dim is None else x.select(dim, n)
+
+    each = [operator(*sample(flat, dims, n)) for n in range(info.batch_size)]
+    if isinstance(each[0], Tensor):
+        return torch.stack(each), 0
+    results = tuple(map(torch.stack, zip(*each, strict=True)))
+    return results, (0,) * len(results)
+
+
 def mapped(operator: Any, leading: int, info: Any, dims: Sequence[int | None], *flat: Any) -> Any:
     """The vmap rule of an operator that has `leading` arguments before `Inputs` and `Options`.
 
@@ -106,12 +121,7 @@ def mapped(operator: Any, leading: int, info: Any, dims: Sequence[int | None], *
         or (packed and (inputs.cu_seqlens_q is not None or inputs.seqlens_q is not None))
         or any(dim is not None and not rows for dim, rows in zip(dims, per_row, strict=False))
     ):
-        each = [
-            operator(*(x if d is None else x.select(d, n) for x, d in zip(flat, dims, strict=True)))
-            for n in range(samples)
-        ]
-        results = tuple(map(torch.stack, zip(*each, strict=True)))
-        return results, (0,) * len(results)
+        return in_turns(operator, info, dims, *flat)
 
     def joined(x: Tensor, dim: int | None) -> Tensor:
         x = x.expand(samples, *x.shape) if dim is None else x.movedim(dim, 0)
