@@ -12,6 +12,7 @@
 #define __launch_bounds__(...) __attribute__((launch_bounds(__VA_ARGS__)))
 #define __align__(bytes) __attribute__((aligned(bytes)))
 #define __grid_constant__
+#define __cluster_dims__(...)
 
 #include <__clang_cuda_builtin_vars.h>
 
@@ -49,6 +50,7 @@ template <class T> T __reduce_min_sync(unsigned, T);
 template <class T, class U> T atomicAdd(T*, U);
 template <class T, class U> T atomicMax(T*, U);
 template <class T, class U> T atomicMin(T*, U);
+template <class T, class U> T atomicOr(T*, U);
 template <class T, class U> T atomicExch(T*, U);
 template <class T, class U, class V> T atomicCAS(T*, U, V);
 // clang-format on

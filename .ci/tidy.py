@@ -17,15 +17,17 @@ EVERY_OPTION = "-softcap-alibi-dropout-bias32"
 # Of each pass: on Hopper the plainest variant and one with every option, and a portable one.
 VARIANTS = {
     "sm_90a": (
-        r"plan(-ring|-mask)?|(forward|dk_dv)-64x64-bf16-mask"
-        r"|[a-z]+-bf16(-bias|-fp8)?|[a-z_]+-64x64-bf16|dbias-64x64-bf16-bias|d[kv]-256x256-bf16"
+        r"plan(-ring|-mask|-select)?|(forward|dk_dv)-64x64-bf16-mask"
+        r"|[a-z]+-bf16(-bias|-fp8)?|[a-z_]+-64x64-bf16|dbias-64x64-bf16-bias"
+        r"|(forward|dq|dk|dv|precise_dq)-512x512-bf16|forward-576x512-bf16-latent"
         rf"|forward-128x128-bf16-fp8|forward-256x256-bf16{EVERY_OPTION}-ring-raw"
-        rf"|(dq|dk|dv|dbias)-256x256-bf16{EVERY_OPTION}-ring-decoded"
+        rf"|(dq|dk_dv|dbias)-256x256-bf16{EVERY_OPTION}-ring-decoded"
         r"|(top_keys|key_lists)-bf16-select"
         rf"|dk_dv-192x128-bf16{EVERY_OPTION}-ring-decoded"
     ),
     "sm_80": rf"(forward-64x64-bf16{EVERY_OPTION}-decoded-raw|dq_dk_dv-64x64-bf16{EVERY_OPTION}"
-    rf"|(dq|dk_dv|dbias)-64x64-bf16{EVERY_OPTION}-decoded-mask)",
+    rf"|(dq|dk_dv|dbias)-64x64-bf16{EVERY_OPTION}-decoded-mask"
+    r"|(forward|precise_dq|dk_dv)-64x64-bf16-select)",
 }
 
 DEVICE_FLAGS = [
@@ -33,7 +35,7 @@ DEVICE_FLAGS = [
     *("--checks=-modernize-use-equals-default", "--"),
     # Clang does not read inline PTX, so an architecture that its older versions know will do.
     *("-x", "cuda", "--cuda-device-only", "--cuda-gpu-arch=sm_80", "-nocudainc", "-nocudalib"),
-    *("-std=c++20", "-Wall", "-Wextra", "-Wno-unknown-cuda-version"),
+    *("-std=c++20", "-Wall", "-Wextra", "-Wno-unknown-cuda-version", "-Wno-missing-braces"),
     *("-include", ".ci/cuda_builtins.h", f"-I{Path('src').resolve()}"),
 ]
 # tests/harness/emulation.py builds these files.

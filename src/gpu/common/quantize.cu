@@ -24,7 +24,7 @@ FOVEAL_DEVICE void decode_slab(const Slab& slab) {
   const HeadScales& scales = slab.job.source.scales;
   const bool by_head = scales.data != nullptr;
   float scale = by_head ? scales.at(slab.batch, slab.head) : 0.0F;
-  if (slab.job.without_mantissa) scale /= scales.mantissa(slab.batch, slab.head);
+  if (by_head && slab.job.without_mantissa) scale /= scales.mantissa(slab.batch, slab.head);
   const auto decode = [&](u32 codes) {
     return pack(e4m3::decode(codes) * scale, e4m3::decode(codes >> 8) * scale);
   };

@@ -22,8 +22,8 @@ struct Field {
   int value;
 
   template <class T>
-  requires(!__is_class(T)) FOVEAL_DEVICE constexpr operator T()
-      const {  // NOLINT(google-explicit-constructor)
+  // NOLINTNEXTLINE(google-explicit-constructor)
+  requires(!__is_class(T)) FOVEAL_DEVICE constexpr operator T() const {
     return static_cast<T>(value);
   }
 };

@@ -151,7 +151,8 @@ class Math {
   FOVEAL_DEVICE void dot_with_output(float (&dots)[2]) const {
     const auto out = shared_.out.copy(warpgroup_).acquire(item_);
     float sums[4] = {};
-#pragma unroll(kOpensLate ? 2 : kDimV / 16)  // Beside the GEMMs, more would spill.
+    constexpr int kSteps = kOpensLate ? 2 : kDimV / 16;  // Beside the GEMMs, more would spill.
+#pragma unroll kSteps
     for (int step = 0; step < kDimV / 16; ++step) {
       u32 x[4];
       u32 y[4];

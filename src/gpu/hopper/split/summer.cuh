@@ -12,7 +12,7 @@ class Summer {
  public:
   using Means = MeanKeys<Accumulator<kColumns>>;
 
-  FOVEAL_DEVICE Summer(const Params& params, int index, Means::Aside& aside)
+  FOVEAL_DEVICE Summer(const Params& params, int index, typename Means::Aside& aside)
       : params_(params),
         aside_(aside),
         index_(index),
@@ -107,7 +107,7 @@ class Summer {
 
   const SplitLayout shared_{};
   const Params& params_;
-  Means::Aside& aside_;
+  typename Means::Aside& aside_;
   const int index_;
   const int first_column_;
   Accumulator<kColumns> sum_;

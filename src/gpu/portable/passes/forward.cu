@@ -88,8 +88,9 @@ FOVEAL_DEVICE void raise_max_logit(float* target, float logit) {
 }
 
 /// With `select`, a fold can be so large that each of a thread's rows has another head.
-FOVEAL_DEVICE void raise_own_max_logit(const Params& params, const Work& work, const Place& query,
-                                       float top, bool met_nan) {
+[[maybe_unused]] FOVEAL_DEVICE void raise_own_max_logit(const Params& params, const Work& work,
+                                                        const Place& query, float top,
+                                                        bool met_nan) {
   if (params.max_logit == nullptr) return;
   if constexpr (kOptions.raw) {
     top = raw_logit(params, kOptions, top, work.batch, static_cast<int>(query.head), work.kv_head);
@@ -104,8 +105,8 @@ FOVEAL_DEVICE void store_results(const Params& params, const Work& work, const S
   const auto sink_of = [&](u32 own) {
     return params.sink != nullptr ? __ldg(params.sink + own) : -infinity();
   };
-  const float sink = sink_of(head);
-  float top = -infinity();
+  [[maybe_unused]] const float sink = sink_of(head);
+  [[maybe_unused]] float top = -infinity();
   FOVEAL_UNROLL
   for (int r = 0; r < kOwnRows; ++r) {
     Place query(params, work, block_row(r));

@@ -8,8 +8,9 @@ namespace {
 using Gradient = Accumulator<kWaveRows, kOwnDim>;
 using Means = MeanKeys<Gradient>;
 
-FOVEAL_DEVICE void correct(const Params& params, const Place& query, RowStatistics statistics,
-                           Gradient& dq, Means& means, int r, float own_sum) {
+[[maybe_unused]] FOVEAL_DEVICE void correct(const Params& params, const Place& query,
+                                            RowStatistics statistics, Gradient& dq, Means& means,
+                                            int r, float own_sum) {
   const RowCarry carry = carry_of(params, query);
   const float excess =
       sum_over(kRowLanes, own_sum) - (carry.loads ? 0.0F : true_sum(params, query, statistics));

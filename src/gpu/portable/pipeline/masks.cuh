@@ -127,7 +127,7 @@ class Mask {
     for (u32& row : visible_) row = kAll;
     apply_selection(params, work, cursor, slot);
     const Contents contents = cursor.contents(params);
-    const Interval ends{contents.row(slot), contents.row(slot + kStepRows - 1)};
+    [[maybe_unused]] const Interval ends{contents.row(slot), contents.row(slot + kStepRows - 1)};
     const bool unsure = kOptions.mask || !contents.is_compact();
     u32 any = 0;
     u32 all = kAll;
@@ -153,7 +153,7 @@ class Mask {
                                          int slot, int r) {
     const VisibleKeys own = intervals(r);
     const Place place(params, work, block_row(r));
-    const auto resident = static_cast<int>(place.row);
+    [[maybe_unused]] const auto resident = static_cast<int>(place.row);
     u32 visible = 0;
 #pragma unroll 2
     for (int i = 0; i < Scores::kPerRow; ++i) {

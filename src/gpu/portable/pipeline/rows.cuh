@@ -312,8 +312,8 @@ FOVEAL_DEVICE void start_streaming(const Params& params, const Work& work, Curso
   const int index = thread_index();
   if (index >= kTileRows) return;
   const int own = kGathers ? cursor.contents(params).row(index) : index;
-  const int row = first + lesser(own, real_rows - 1);
-  const int own_head = cursor.head + Cursor::head_step(params, index);
+  [[maybe_unused]] const int row = first + lesser(own, real_rows - 1);
+  [[maybe_unused]] const int own_head = cursor.head + Cursor::head_step(params, index);
   if constexpr (!kByQueries) {
     const u32 place = params.statistics_rows.index(batch * params.shape.q_rows + row, own_head);
     start_copy(target.from(index).lse2(), &params.statistics[place].lse2, own < real_rows);

@@ -16,7 +16,7 @@ class Step {
         params_(params),
         columns_(streamed.terms() + lane_column()) {
     // With these options a fold has at most 8 heads, so a thread's rows share theirs.
-    const auto head =
+    [[maybe_unused]] const auto head =
         static_cast<int>(kByQueries ? Place(params, work, block_row(0)).head : cursor.head);
     if constexpr (kOptions.alibi) slope_ = __ldg(params.alibi + head);
     if constexpr (kOptions.decoded)

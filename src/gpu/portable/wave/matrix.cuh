@@ -185,7 +185,7 @@ FOVEAL_DEVICE void gemm_add(Accumulator<kRows, kColumns>& acc, const Left& left,
 template <class... Products>
 FOVEAL_DEVICE void sum_slices(Products&... products) {
   const auto each_quad = [&](auto act) {
-    float4* place = shared_at<float4>(kLayout.partial_sums);
+    auto* place = shared_at<float4>(kLayout.partial_sums);
     const auto of = [&](auto& acc) {
       acc.each([&](float& x, int, int i) {
         if (i % 4 != 0) return;
