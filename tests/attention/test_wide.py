@@ -43,10 +43,18 @@ def test_gradients_that_are_summed_in_place(dtype):
     check(LATENT.but(dtype=dtype), "cpu")
 
 
+def test_values_in_keys_without_memory():
+    x = torch.ones(3, 1, 8, device="meta")
+    assert attention(x, x, None, value_dim=5).shape == (3, 1, 5)
+    with pytest.raises(ValueError, match="value_dim is 9"):
+        attention(x, x, None, value_dim=9)
+
+
 @pytest.mark.heavy
-def test_values_in_keys_compile(device):
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_values_in_keys_compile(device, dynamic):
     torch.compiler.reset()
-    compiled = torch.compile(attention, backend="aot_eager", fullgraph=True, dynamic=True)
+    compiled = torch.compile(attention, backend="aot_eager", fullgraph=True, dynamic=dynamic)
     inputs = make_inputs(LATENT, device)
     assert_accurate(LATENT, inputs, differentiate(LATENT, inputs, compiled))
 

@@ -52,7 +52,7 @@ def _described(inputs: Inputs) -> Inputs:
         if x.layout is not torch.strided:
             raise ValueError(f"{name} has layout {x.layout}; expected a dense tensor")
         described[field] = 0, _DTYPES[x.dtype], _device_number(x), x.shape, (0,) * x.ndim
-    return Inputs(**described)
+    return inputs._replace(**described)
 
 
 def check(inputs: Inputs, options: Options, ring_step: RingStepRows | None = None) -> _core.Problem:
