@@ -17,7 +17,7 @@ from harness.threads import run_threads
 
 WAYS = [(3, "p2p"), (4, "all_gather"), (8, "p2p"), (2, "all_gather"), (5, "p2p")]
 SANITIZED = ("everything", "everything-batched", "odd-sizes", "long-kept", "fused-64")
-SANITIZED += ("scattered", "everything-booleans")
+SANITIZED += ("scattered", "everything-booleans", "wide", "wide-in-keys")
 
 
 def check(case, device, ranks, **way):

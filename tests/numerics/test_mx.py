@@ -22,6 +22,9 @@ CASES = [
     Case("spans", _PACK, dims=(128, 128), mask=Mask("both"), fp8="block"),
     Case("tiny-values", _PACK, gain=2.0**-30, fp8="block"),
     Case("numerics", _PACK, causal=True, precise=True, invariant=True, fp8="block"),
+    Case("wide", _PACK, dims=(571, 509), heads=(2, 1), causal=True, fp8="block"),
+    Case("absorbed", _PACK, dims=(576, 512), heads=(2, 1), values_in_keys=True, fp8="block"),
+    Case("values-in-keys", _PACK, dims=(76, 50), values_in_keys=True, fp8="block"),
 ]
 
 

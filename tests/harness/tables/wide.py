@@ -72,6 +72,10 @@ def _small_in_keys():
     for dims in (SQUARE, (128, 128), (128, 64)):
         yield _in_keys("fp8", _SHORT, dims=dims, causal=True, fp8=True)
         yield _in_keys("e4m3", _SHORT, dims=dims, heads=(4, 2), causal=True, fp8="head")
+    # An item of this fold is a single token.
+    side = packed([70, 2, 9], gap=1)
+    yield _in_keys("h64-spans", side, dims=LATENT, heads=(64, 1), mask=Mask("both"))
+    yield _in_keys("precise", _SHORT, dims=LATENT, heads=(8, 1), causal=True, precise=True)
 
 
 def _medium():
@@ -95,12 +99,12 @@ def _medium():
         yield _in_keys("long", long, dims=dims, heads=(8, 2), causal=True, sink=5)
         yield _in_keys("long-deterministic", long, dims=dims, heads=(4, 1), deterministic=True)
     yield _in_keys("long-h64", dense(1, 900), dims=LATENT, heads=(64, 1), causal=True)
-    yield _in_keys("precise", long, dims=LATENT, heads=(8, 1), causal=True, precise=True)
+    yield _in_keys("long-precise", long, dims=LATENT, heads=(8, 1), causal=True, precise=True)
     yield _in_keys("few-queries", dense(1, 1), dense(1, 2100), dims=LATENT, heads=(128, 1))
 
 
 IN_KEYS = list(_small_in_keys())
-SMALL = [*_small(), *IN_KEYS]
+SMALL = [*_small(), *IN_KEYS, _case("precise", _SHORT, dims=LATENT, causal=True, precise=True)]
 MEDIUM = list(_medium())
 _SANITIZED = (
     "v512-cross",
@@ -109,5 +113,9 @@ _SANITIZED = (
     "h64",
     "v512-options",
     "h64-in-keys",
+    "v512-spans",
+    "h64-spans-in-keys",
+    "precise",
+    "precise-in-keys",
 )
 SANITIZED = [case for case in SMALL if case.name.endswith(_SANITIZED)]
