@@ -10,6 +10,7 @@
 namespace foveal::gpu {
 
 constexpr int kSelectThreads = 256;
+constexpr int kSelectBlocks = 4;  ///< On each SM. More would spill.
 
 /// Where an item's gather lies in Gathers.
 struct alignas(8) Gather {

@@ -43,7 +43,7 @@ extern "C" __global__ __launch_bounds__(kSelectThreads) void foveal_write_namers
 }
 
 /// A block for each item and group.
-extern "C" __global__ __launch_bounds__(kSelectThreads, 4) void foveal_gather(
+extern "C" __global__ __launch_bounds__(kSelectThreads, kSelectBlocks) void foveal_gather(
     const __grid_constant__ PlanParams params) {
   __shared__ Bitmap bitmap;
   wait_for_earlier_kernels();

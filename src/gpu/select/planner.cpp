@@ -69,8 +69,7 @@ void reserve_gathers(PlanParams& plan, const WorkList& work, i64 runs, i64 items
 void launch_select_plan(const Launcher& launcher, const PlanParams& plan) {
   const Shape& shape = plan.shape;
   if (shape.batch == 0 || shape.q_rows == 0 || shape.k_rows == 0) return;  // There are no items.
-  const Grid grid{i64{6} * launcher.usable_sms(),
-                  kSelectThreads};  // As many as fit, with a Bitmap.
+  const Grid grid{i64{kSelectBlocks} * launcher.usable_sms(), kSelectThreads};
   launcher.launch(kSelectPlan, "foveal_start_selection", grid, &plan);
   if (plan.select.inverts) {
     for (const char* kernel : {"foveal_count_namers", "foveal_place_namers", "foveal_write_namers"})
