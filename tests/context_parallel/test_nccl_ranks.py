@@ -24,14 +24,20 @@ from harness.tables import parallel as tables
 from harness.tables.parallel import EVERYTHING
 
 
+def can_run(case, ranks, strategy):
+    """Ulysses deals out whole heads."""
+    return case.heads[0] % {"a2a": ranks, "a2a+p2p": 2}.get(strategy, 1) == 0
+
+
 def on_a_gpu(cases):
-    """Every strategy on every rank count takes every sixth case, with the layouts in turn.
-    Processes take turns on the GPU, so test_steps.py runs the whole table in threads.
+    """Every strategy on every rank count takes every sixth case that it can, with the layouts in
+    turn. Processes take turns on the GPU, so test_steps.py runs the whole table in threads.
     """
     failures = []
     for shift, (ranks, way) in enumerate(all_ways()):
-        for index, case in enumerate(cases):
-            if way is None or ((index + shift) % 6 and case is not cases[0]):
+        runnable = [case for case in cases if way and can_run(case, ranks, way["strategy"])]
+        for index, case in enumerate(runnable):
+            if (index + shift) % 6 and index > 0:
                 continue
             layouts = tables.layouts_of(case)
             try:

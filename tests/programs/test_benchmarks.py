@@ -505,8 +505,8 @@ def test_overheads_table():
 )
 def test_workspace_is_within_one_fp32_copy_of_the_inputs(workload):
     attention = contenders.foveal(Problem(workload, "cuda"))
-    results, forward = measure._with_scratch_bytes(attention.forward)
-    _, backward = measure._with_scratch_bytes(partial(attention.backward, results["out"]))
+    results, forward = measure.with_scratch_bytes(attention.forward)
+    _, backward = measure.with_scratch_bytes(partial(attention.backward, results["out"]))
     assert min(forward, backward) > 0
     assert max(forward, backward) <= 4 * workload.qkv_elements
 
