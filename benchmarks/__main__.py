@@ -32,9 +32,9 @@ import torch
 from . import flex, measure, workers
 from .contenders import CPU_CONTENDERS, GPU_CONTENDERS, Contender, foveal, installed
 from .measure import Record
-from .problem import Attention, Problem, describe
 from .report import tables, time_cell
 from .workloads import SUITES, Workload, matching, random_workloads
+from .workloads.problem import Attention, Problem, describe
 
 _STARTED = time.monotonic()
 _TIMEOUT_S = {"flex": 600, "fa4": 60, "foveal": 60}  # To compile and run one row.

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import one_hot, pad
 
-from .problem import DROPOUT_SEED, Problem, key_intervals
 from .workloads import Workload
+from .workloads.problem import DROPOUT_SEED, Problem, key_intervals
 
 # Relative RMS error of a whole result. Rounding to bf16 alone uses a seventh of it.
 _TOLERANCE = {torch.bfloat16: 3 * 2.0**-8, torch.float32: 2e-5}

@@ -14,8 +14,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 from .flex import flex
-from .masks import Masked, listed
-from .problem import DROPOUT_SEED, Attention, Problem, RefusedError, key_intervals
+from .workloads.masks import Masked, listed
+from .workloads.problem import DROPOUT_SEED, Attention, Problem, RefusedError, key_intervals
 
 Contender = Callable[[Problem], Attention]
 

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .masks import Masked, listed
-from .problem import Attention, Problem, RefusedError, key_intervals
 from .workloads import Workload
+from .workloads.masks import Masked, listed
+from .workloads.problem import Attention, Problem, RefusedError, key_intervals
 
 _BLOCK = 128
 

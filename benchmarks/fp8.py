@@ -9,10 +9,10 @@ import torch
 from .check import Checker
 from .contenders import foveal_with
 from .layers import positive
-from .problem import Attention, Problem
 from .report import markdown
 from .timing import Stopwatch, Timer, rotated
 from .workloads import SUITES, Workload, matching
+from .workloads.problem import Attention, Problem
 
 _CALLS = 8
 _TOLERANCE = 0.08  # On unit-normal inputs, e4m3 costs about 0.05 of the norm.

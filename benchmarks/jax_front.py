@@ -24,9 +24,9 @@ from foveal.jax import attention
 
 from .check import Checker
 from .contenders import foveal
-from .problem import DROPOUT_SEED, Problem, RefusedError, describe
 from .report import markdown
 from .workloads import SUITES, Workload, matching
+from .workloads.problem import DROPOUT_SEED, Problem, RefusedError, describe
 
 _ROUND_SECONDS = 0.1
 _Run = Callable[[], dict[str, Any]]

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from .check import Checker
 from .contenders import Contender, foveal, foveal_with
-from .problem import Attention, Problem, RefusedError, describe
 from .timing import Round, Timer, host_seconds, rotated
+from .workloads.problem import Attention, Problem, RefusedError, describe
 
 Record = dict[str, Any]
 

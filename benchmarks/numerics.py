@@ -16,10 +16,10 @@ from .check import Checker
 from .contenders import foveal
 from .layers import positive
 from .measure import kernel_breakdown, with_scratch_bytes
-from .problem import Attention, Problem
 from .report import markdown
 from .timing import Timer, rotated
 from .workloads import SUITES, matching
+from .workloads.problem import Attention, Problem
 
 _CALLS = 8
 # Each option, and the call that it is compared with.

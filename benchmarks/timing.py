@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .problem import Attention
+from .workloads.problem import Attention
 
 _CYCLES_PER_SECOND = 2e9  # No less than the GPU's clock, so a sleep is never shorter than asked.
 _MIN_SLEEP_S = 2e-3

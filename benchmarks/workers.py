@@ -15,8 +15,8 @@ from queue import SimpleQueue
 import torch
 
 from .contenders import Contender
-from .problem import Problem, RefusedError, describe
 from .workloads import Workload
+from .workloads.problem import Problem, RefusedError, describe
 
 Job = tuple[Contender, Workload, int]  # The last is how many seconds it may take.
 

@@ -4,8 +4,9 @@ from dataclasses import replace
 
 import pytest
 import torch
-from benchmarks import contenders, flex, masks, measure, workloads
-from benchmarks.problem import Problem
+from benchmarks import contenders, flex, measure, workloads
+from benchmarks.workloads import masks
+from benchmarks.workloads.problem import Problem
 from torch.nn.attention.flex_attention import create_block_mask
 
 from foveal.torch import attention

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 from benchmarks import contenders, measure, workloads
-from benchmarks.problem import Problem
+from benchmarks.workloads.problem import Problem
 
 from foveal.torch import attention
 

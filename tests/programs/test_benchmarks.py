@@ -15,7 +15,7 @@ import pytest
 import torch
 from benchmarks import __main__ as command
 from benchmarks import chart, check, contenders, flex, measure, report, timing, workers, workloads
-from benchmarks.problem import Attention, Problem, RefusedError, key_intervals
+from benchmarks.workloads.problem import Attention, Problem, RefusedError, key_intervals
 from torch.nn.attention import SDPBackend
 from torch.nn.attention.flex_attention import create_block_mask
 

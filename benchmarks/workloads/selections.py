@@ -12,7 +12,7 @@ from torch import Tensor
 
 from foveal.torch import Selection
 
-from .workloads import Workload
+from . import Workload
 
 _CHUNK_ROWS = 2048
 _FEATURES = 64

@@ -13,7 +13,7 @@ from torch.nn.functional import pad
 
 from foveal.torch import Spans, masks
 
-from .workloads import Workload
+from . import Workload
 
 Mask: TypeAlias = "Spans[Tensor] | Tensor"  # Of one pack, or of every row of a batch.
 

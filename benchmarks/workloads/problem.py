@@ -8,9 +8,9 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
+from . import Workload
 from .masks import Masked
 from .selections import Selected
-from .workloads import Workload
 
 DROPOUT_SEED = 1  # Foveal's. It is fixed so that the results can be checked.
 
