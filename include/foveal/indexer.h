@@ -21,8 +21,8 @@ struct Indexer {
 
 /// Both are [B,Sq,Hkv,K], or packed.
 struct TopKeys {
-  Tensor
-      indices;  ///< int32: the K best blocks in ascending order, and then -1. Ties go to the first.
+  /// int32: the K best blocks in ascending order, and then -1. Ties go to the first.
+  Tensor indices;
   Tensor scores;  ///< Statistics dtype; -inf beside -1.
 };
 
