@@ -5,6 +5,7 @@
 #include <cmath>
 
 #include "api/checks.h"
+#include "api/visibility.h"
 #include "cpu/indexer.h"
 #include "gpu/families.h"
 #include "gpu/indexer/launch.h"
@@ -25,9 +26,7 @@ Axes after_batch(const Tensor& q, std::initializer_list<std::int64_t> sizes) {
 }
 
 int shift_of(const char* name, std::int64_t block) {
-  if (block < 1 || block > 128 || !std::has_single_bit(static_cast<u64>(block))) {
-    refuse(name, " is ", block, "; expected a power of two up to 128");
-  }
+  check_block(name, block);
   return std::countr_zero(static_cast<u64>(block));
 }
 

@@ -132,12 +132,6 @@ void check_mask(const Mask& mask, const Tensor& q, const Tensor& k) {
   check_per_pair("mask", mask.booleans, q, k);
 }
 
-void check_block(const char* name, i64 size) {
-  if (size < 1 || size > KeySelection::kMaxBlock || !std::has_single_bit(static_cast<u64>(size))) {
-    refuse(name, " is ", size, "; expected a power of two up to ", KeySelection::kMaxBlock);
-  }
-}
-
 void check_selection(const Selection& select, const Tensor& q, const Tensor& k) {
   const Tensor& indices = select.indices;
   if (!indices.given()) {
@@ -162,6 +156,12 @@ void check_selection(const Selection& select, const Tensor& q, const Tensor& k) 
 }
 
 }  // namespace
+
+void check_block(const char* name, std::int64_t size) {
+  if (size < 1 || size > KeySelection::kMaxBlock || !std::has_single_bit(static_cast<u64>(size))) {
+    refuse(name, " is ", size, "; expected a power of two up to ", KeySelection::kMaxBlock);
+  }
+}
 
 void check_visibility(const Problem& problem, const Tensor& all_queries, const Tensor& all_keys) {
   check_documents(problem, all_queries, all_keys);

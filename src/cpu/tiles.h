@@ -146,11 +146,9 @@ class TileWalk {
   [[nodiscard]] const VisibleKeys& visible(int lane) const {
     return in_.plan.keys_of(places_[lane].batch, places_[lane].row);
   }
-  /// Those keys of its patch of the current tile that hold all that a lane sees.
+  /// The keys that a lane may see, among those that its panel scores in the current tile.
   [[nodiscard]] Interval visible_in_patch(int lane) const {
-    const Interval keys = patch_keys_[lane / kLanes];
-    return {std::clamp(begin_[lane], keys.begin, keys.end),
-            std::clamp(end_[lane], keys.begin, keys.end)};
+    return cut({begin_[lane], end_[lane]}, patch_keys_[lane / kLanes]);
   }
   [[nodiscard]] const Scratch<Real>& keys() const { return keys_; }
   [[nodiscard]] const Scratch<Real>& values() const { return values_; }

@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "core/mask.h"
+#include "cpu/plan.h"
 #include "cpu/steps.h"
 
 namespace foveal::cpu {
@@ -13,6 +14,19 @@ static_assert(kLanes == 32, "a u32 has a bit for each lane");
 /// The bits of the lanes below `end`, which may lie outside the panel.
 inline u32 lanes_below(int end) {
   return static_cast<u32>((u64{1} << std::clamp(end, 0, kLanes)) - 1);
+}
+
+/// The bits of `lanes`, in the panel that starts at lane `first`.
+inline u32 bits_of(Interval lanes, int first = 0) {
+  return lanes_below(lanes.end - first) & ~lanes_below(lanes.begin - first);
+}
+
+/// The block's lanes that hold these query rows, where each row has `group` lanes.
+inline Interval lanes_of(const Block& block, int group, Interval rows) {
+  const auto lane = [&](i64 row) {
+    return static_cast<int>(clamped<i64>(row * group - block.first_lane, 0, block.lanes));
+  };
+  return {lane(rows.begin), lane(rows.end)};
 }
 
 inline Interval cut(Interval rows, Interval to) {

@@ -84,9 +84,6 @@ void GatheredKeys::start(const Block& block, int kv_head, VisibleLanes& mask) {
   }
   lanes_ = block.lanes;
   const int first_row = key_map_.local(block.keys).begin;
-  const auto lane_of = [&](int row) {
-    return static_cast<int>(clamped<i64>(i64{row} * group_ - block.first_lane, 0, lanes_));
-  };
   int begin = plan_.most_keys;
   int end = 0;
   const Interval rows = rows_of(block, group_);
@@ -99,7 +96,7 @@ void GatheredKeys::start(const Block& block, int kv_head, VisibleLanes& mask) {
       for (const Interval part : {cut(named, visible.kept), cut(named, visible.band)}) {
         if (part.empty()) continue;
         const Interval keys{part.begin - first_row, part.end - first_row};
-        mark({lane_of(row), lane_of(row + 1)}, keys);
+        mark(lanes_of(block, group_, {row, row + 1}), keys);
         begin = std::min(begin, keys.begin);
         end = std::max(end, keys.end);
       }
@@ -112,7 +109,7 @@ void GatheredKeys::start(const Block& block, int kv_head, VisibleLanes& mask) {
 void GatheredKeys::mark(Interval lanes, Interval keys) {
   std::fill_n(&marked_[keys.begin], keys.size(), 1);
   for (int first = lanes.begin / kLanes * kLanes; first < lanes.end; first += kLanes) {
-    const u32 bits = lanes_below(lanes.end - first) & ~lanes_below(lanes.begin - first);
+    const u32 bits = bits_of(lanes, first);
     u32* const seen_by = &seen_by_[offset(first, 0)];
     for (int key = keys.begin; key < keys.end; ++key) seen_by[key] |= bits;
   }

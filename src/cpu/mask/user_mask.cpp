@@ -53,13 +53,10 @@ void VisibleLanes::load(Interval tile) {
   tile_ = tile;
   global_keys_ = key_map_.global(tile);
   if (mask_.key.count == 0) return;
-  const auto lane_of = [&](int row) {
-    return static_cast<int>(clamped<i64>(i64{row} * group_ - block_.first_lane, 0, block_.lanes));
-  };
   for (int i = 0; i < tile.size(); ++i) {
     const int key = global_keys_.first + i * global_keys_.stride;
     const Interval rows = query_map_.local(mask_.key.at(block_.batch, key, 0, all_queries_));
-    lanes_of_key_[i] = {lane_of(rows.begin), lane_of(rows.end)};
+    lanes_of_key_[i] = lanes_of(block_, group_, rows);
   }
 }
 
@@ -90,7 +87,7 @@ void VisibleLanes::read_booleans(int first_lane, int lanes, Interval keys, u32* 
   for (int begin = 0, end = 0; begin < lanes; begin = end) {
     const std::uint8_t* const row = row_of(begin);
     while (end < lanes && row_of(end) == row) ++end;
-    mark_lanes_(row, stride, count, lanes_below(end) & ~lanes_below(begin), seen_by);
+    mark_lanes_(row, stride, count, bits_of({begin, end}), seen_by);
   }
 }
 
@@ -109,8 +106,7 @@ void VisibleLanes::read_query_spans(int first_lane, int lanes, Interval keys, u3
 
 void VisibleLanes::apply_key_spans(int first_lane, Interval keys, u32* seen_by) const {
   for (int i = 0; i < keys.size(); ++i) {
-    const Interval lanes = lanes_of_key_[keys.begin - tile_.begin + i];
-    seen_by[i] &= lanes_below(lanes.end - first_lane) & ~lanes_below(lanes.begin - first_lane);
+    seen_by[i] &= bits_of(lanes_of_key_[keys.begin - tile_.begin + i], first_lane);
   }
 }
 
