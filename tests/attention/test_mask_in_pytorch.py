@@ -6,17 +6,16 @@ import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.func import grad, vmap
-from torch.nested import nested_tensor_from_jagged
 from torch.testing import assert_close
 from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.checkpoint import checkpoint
 
 from attention.test_operator import Calls
 from foveal import _core
-from foveal.torch import SelfAttention, Spans, Stats, attention, masks
+from foveal.torch import SelfAttention, Spans, attention, masks
 from harness.accuracy import assert_accurate
 from harness.case import Case, dense, make_inputs, packed
-from harness.torch_front import differentiate, run
+from harness.torch_front import attend_as_nested, differentiate, run
 from harness.user_mask import Mask, make_mask
 
 pytestmark = pytest.mark.mask
@@ -96,14 +95,9 @@ def test_per_sample_gradients_under_a_mask(case, rows, mask_dim):
 
 @both_forms
 def test_nested_tensors_take_the_mask_of_their_pack(case, device):
-    def nested(*operands, cu_seqlens, **options):
-        jagged = (nested_tensor_from_jagged(x, cu_seqlens) for x in operands)
-        out, stats = attention(*jagged, **options)
-        return out.values(), Stats(stats.lse.values(), stats.max_logit)
-
     case = case.but(queries=packed([40, 3, 90]))
     inputs = make_inputs(case, device)
-    assert_accurate(case, inputs, differentiate(case, inputs, nested))
+    assert_accurate(case, inputs, differentiate(case, inputs, attend_as_nested))
 
 
 def test_the_layer_takes_a_mask():

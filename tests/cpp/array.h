@@ -67,4 +67,17 @@ class Array {
   std::vector<std::byte> bytes_;
 };
 
+/// A contiguous tensor over `values`, which stay the caller's.
+template <class T>
+Tensor dense_view(std::vector<T>& values, DType dtype, const std::vector<i64>& shape) {
+  Tensor tensor{.data = values.data(), .dtype = dtype, .rank = static_cast<int>(shape.size())};
+  i64 stride = 1;
+  for (int axis = tensor.rank - 1; axis >= 0; --axis) {
+    tensor.shape[axis] = shape[axis];
+    tensor.strides[axis] = stride;
+    stride *= shape[axis];
+  }
+  return tensor;
+}
+
 }  // namespace foveal::test

@@ -5,21 +5,15 @@
 #include <stdexcept>
 #include <vector>
 
+#include "array.h"
 #include "foveal/indexer.h"
 
 namespace foveal::test {
 namespace {
 
 template <class T>
-Tensor viewed(std::vector<T>& values, const std::vector<std::int64_t>& shape) {
-  Tensor tensor{.data = values.data(),
-                .dtype = std::is_same_v<T, int> ? DType::int32 : DType::float32,
-                .rank = static_cast<int>(shape.size())};
-  for (std::int64_t axis = tensor.rank - 1, stride = 1; axis >= 0; stride *= shape[axis--]) {
-    tensor.shape.at(axis) = shape[axis];
-    tensor.strides.at(axis) = stride;
-  }
-  return tensor;
+Tensor viewed(std::vector<T>& values, const std::vector<i64>& shape) {
+  return dense_view(values, std::is_same_v<T, int> ? DType::int32 : DType::float32, shape);
 }
 
 TEST(Indexer, ChoosesDifferentiatesAndWeighs) {

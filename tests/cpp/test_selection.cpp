@@ -11,23 +11,12 @@
 #include <stdexcept>
 #include <vector>
 
+#include "array.h"
 #include "core/basics.h"
 #include "foveal/attention.h"
 
 namespace foveal::test {
 namespace {
-
-template <class T>
-Tensor dense_view(std::vector<T>& values, DType dtype, const std::vector<i64>& shape) {
-  Tensor tensor{.data = values.data(), .dtype = dtype, .rank = static_cast<int>(shape.size())};
-  i64 stride = 1;
-  for (int axis = tensor.rank - 1; axis >= 0; --axis) {
-    tensor.shape[axis] = shape[axis];
-    tensor.strides[axis] = stride;
-    stride *= shape[axis];
-  }
-  return tensor;
-}
 
 /// out, lse, dq and dk, for values inside the keys and a dout that is q.
 std::vector<double> both_passes(const Problem& problem) {

@@ -6,8 +6,9 @@ from unittest import mock
 
 import pytest
 import torch
+from torch.nested import nested_tensor_from_jagged
 
-from foveal.torch import _private, attention
+from foveal.torch import Stats, _private, attention
 from harness.accuracy import assert_accurate
 from harness.case import make_inputs
 from harness.layouts import arrange
@@ -82,3 +83,10 @@ def check(case, device, inputs=None):
         report = f"{len(where)} elements of out, the first at {where[0].tolist()}"
         pytest.fail(f"a second call, without statistics, changed {report}: {case}", pytrace=False)
     return results
+
+
+def attend_as_nested(*operands, cu_seqlens, **options):
+    """`attention` on a pack, by way of jagged nested tensors."""
+    jagged = (nested_tensor_from_jagged(x, cu_seqlens) for x in operands)
+    out, stats = attention(*jagged, **options)
+    return out.values(), Stats(stats.lse.values(), stats.max_logit)

@@ -6,18 +6,17 @@ import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.func import grad, vmap
-from torch.nested import nested_tensor_from_jagged
 from torch.testing import assert_close
 from torch.utils._pytree import tree_map
 from torch.utils.checkpoint import checkpoint
 
 from attention.test_operator import Calls
 from foveal import _core
-from foveal.torch import Selection, SelfAttention, Stats, attention
+from foveal.torch import Selection, SelfAttention, attention
 from harness.accuracy import assert_accurate
 from harness.case import Case, dense, make_inputs, packed
 from harness.selection import Select, make_selection
-from harness.torch_front import differentiate, run
+from harness.torch_front import attend_as_nested, differentiate, run
 
 pytestmark = pytest.mark.select
 
@@ -90,14 +89,9 @@ def test_per_sample_gradients_under_a_selection(rows, dim):
 
 
 def test_nested_tensors_take_the_selection_of_their_pack(device):
-    def nested(*operands, cu_seqlens, **options):
-        jagged = (nested_tensor_from_jagged(x, cu_seqlens) for x in operands)
-        out, stats = attention(*jagged, **options)
-        return out.values(), Stats(stats.lse.values(), stats.max_logit)
-
     case = CASE.but(queries=packed([41, 3, 90]))
     inputs = make_inputs(case, device)
-    assert_accurate(case, inputs, differentiate(case, inputs, nested))
+    assert_accurate(case, inputs, differentiate(case, inputs, attend_as_nested))
 
 
 def test_the_layer_takes_a_selection():
