@@ -50,7 +50,7 @@ struct Selection {
   /// [B, ceil(Sq / query_block), G, K], or packed without B. int32 or int64. G is 1 or Hkv.
   Tensor indices{};
   std::int64_t key_block = 1;    ///< A power of two up to 128.
-  std::int64_t query_block = 1;  ///< Likewise. So many consecutive storage rows share a list.
+  std::int64_t query_block = 1;  ///< Likewise. That many consecutive storage rows share a list.
 };
 
 enum class Backend : std::uint8_t { automatic, cpu, hopper, portable };
@@ -81,8 +81,8 @@ struct Problem {
   bool fp8 = false;  ///< Quantise q, k and v to e4m3, unless they are that already.
   /// With e4m3 input, and only then: what its values are multiplied by. float32, of shape [] or one
   /// per head of the operand. dq, dk and dv are the gradients of the scaled values.
-  /// Or all are block scales (MX): float8_e8m0fnu, of the operand's shape with one for each 32
-  /// columns.
+  /// For MX input, all three are float8_e8m0fnu instead, with one scale for each 32 columns of
+  /// every row and head.
   Tensor q_scale{}, k_scale{}, v_scale{};
   /// Results::max_logit is the largest visible scale * dot(q, k), before softcap, bias and ALiBi.
   bool raw_max_logit = false;
@@ -90,8 +90,9 @@ struct Problem {
   /// Without v, and only then: the values are this many first columns of k, by default all. They
   /// have k's scale, and their gradient is added to dk.
   std::optional<std::int64_t> value_dim{};
-  /// Implies `deterministic`. A document's results keep their bits whatever shares the call, and a
-  /// query's whichever of its document's queries do. Refuses dropout, and fp8 without block scales.
+  /// Implies `deterministic`. A document's results have the same bits whatever else the call holds.
+  /// A query's out and lse are the same in training, chunked prefill and decoding. Refuses dropout,
+  /// and fp8 without block scales.
   bool invariant = false;
   /// backward() removes the error that dq and dk get from the rounding of out, which keys and
   /// values with a large common part magnify. It takes longer. forward() ignores it.

@@ -58,8 +58,14 @@ def needed(
     parallelism, and `fp8`, `mask`, `precise` and `select` those of these options."""
     variants = for_head_sizes(_core.variants(target), head_sizes or USUAL_SIZES)
     unwanted = {*DTYPES, *SCORES}.difference(dtypes or DTYPES, scores)
-    asked = {"ring": cp, "fp8": fp8, "decoded": fp8, "mask": mask, "precise_dq": precise}
-    asked["select"] = select
+    asked = {
+        "ring": cp,
+        "fp8": fp8,
+        "decoded": fp8,
+        "mask": mask,
+        "precise_dq": precise,
+        "select": select,
+    }
     unwanted |= {word for word, wanted in asked.items() if not wanted}
     return [variant for variant in variants if unwanted.isdisjoint(_words(variant))]
 

@@ -31,10 +31,10 @@ using Schedule = std::vector<Launch>;
 /// If there are several, the planner takes one.
 std::vector<Schedule> backward_schedules(const Call& call, const Platform& platform);
 
-/// What the planner needs for that, but for memory.
+/// What the planner needs to choose among them. The caller sets `chosen` and `statistics_rows`.
 Offer offer_of(const Call& call, const std::vector<Schedule>& schedules);
 
-/// See Choice.
+/// The value of Choice::schedule that stands for it.
 int number_of(const Schedule& schedule, const Offer& offer);
 
 }  // namespace foveal::gpu

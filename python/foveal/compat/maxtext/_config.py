@@ -15,7 +15,7 @@ _OTHER_GEMMS = ("use_sliced_mla_proj", "query_proj_kernel_gather_once")
 
 
 class _WithFoveal(types.BaseModel):  # type: ignore[misc]
-    """It goes before one of MaxText's classes, whose fields it reads."""
+    """A mixin for MaxText's configuration classes. It reads their fields."""
 
     foveal_overlap: Literal["disabled", "mlp", "full"] = "disabled"
 

@@ -47,7 +47,7 @@ AXES |= {gradient: AXES[name] for gradient, name in PRIMAL_OF.items()}
 
 
 def keys_and_values(operands: Mapping[str, Any]) -> tuple[str, ...]:
-    """Their names."""
+    """The names of the operands with a row for each key: k, and v unless it lies inside k."""
     return ("k", "v") if "v" in operands else ("k",)
 
 

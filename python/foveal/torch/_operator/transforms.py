@@ -11,16 +11,10 @@ from foveal._arguments import Options
 from foveal.torch._operator.inputs import FLAT_NAMES, Inputs, flatten, unflatten
 
 # The tensors that have a batch axis, beside out, lse and their gradients.
-_PER_ROW: tuple[str, ...] = (
-    "q",
-    "k",
-    "v",
-    "seqlens_q",
-    "seqlens_k",
-    "segment_ids_q",
-    "segment_ids_k",
+_PER_ROW = (
+    *("q", "k", "v", "seqlens_q", "seqlens_k", "segment_ids_q", "segment_ids_k"),
+    *("mask_query", "mask_key", "select_indices"),
 )
-_PER_ROW += ("mask_query", "mask_key", "select_indices")
 
 
 def refuse_forward_mode(ctx: Any, *_: Any) -> NoReturn:
