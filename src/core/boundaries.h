@@ -55,6 +55,11 @@ struct Boundaries {
   int slots = 0;           ///< N beside cu_seqlens, and else the batch size.
   int slot_rows = 0;       ///< If not 0, a batch is taken as one pack, with slots of this size.
 
+  /// Whether each batch row is one document, without padding.
+  [[nodiscard]] FOVEAL_SHARED bool is_whole() const {
+    return !cu_seqlens.given && !seqlens.given && !segment_ids.given && slot_rows == 0;
+  }
+
   [[nodiscard]] FOVEAL_SHARED Slot slot(int index) const {
     i64 begin = i64{index} * slot_rows;
     i64 end = slot_rows > 0 ? begin + slot_rows : rows;

@@ -45,6 +45,9 @@ struct Call {
   Backend backend = Backend::automatic;
   bool load_only = false;  ///< A GPU loads the call's kernels, and runs nothing.
 
+  /// Whether the host knows every document's length: each is a whole batch row.
+  [[nodiscard]] bool is_whole() const { return queries.is_whole() && keys.is_whole(); }
+
   /// Whether a score depends on the indices of its query and key.
   [[nodiscard]] bool reads_rows() const { return bias.given || scores.has_alibi || dropout.on(); }
 

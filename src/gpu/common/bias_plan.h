@@ -76,4 +76,18 @@ struct BiasSumParams {
   RowMap stage_keys;
 };
 
+/// dbias from stored dS, in a batch without boundaries. It has the call's heads, queries and keys.
+struct StoredBiasParams {
+  Shape shape;
+  StoredDs stored;
+  const DsRound* round;
+  int batch;  ///< The bias's own.
+  BiasView dbias;
+  bool aligned;  ///< As in a BiasPlan.
+
+  [[nodiscard]] FOVEAL_SHARED i64 warps_per_matrix() const {
+    return i64{ceil_div(shape.q_rows, Slab::kGroupRows)} * ceil_div(shape.k_rows, Slab::kKeys);
+  }
+};
+
 }  // namespace foveal::gpu

@@ -1,6 +1,7 @@
 // The small kernels before and after the pass that makes dbias.
 #include "gpu/common/bias_plan.h"
 #include "gpu/common/rowwise.h"
+#include "gpu/common/stored_ds.cuh"
 #include "gpu/device/element.cuh"
 
 namespace foveal::gpu {
@@ -83,6 +84,33 @@ FOVEAL_DEVICE void sum_element(const BiasSumParams& params, i64 element) {
     static_cast<float*>(dbias.data)[dbias.offset(batch, head, query, column)] += value;
 }
 
+/// Eight keys of a row of dbias, of which `keys` exist. `packs`: it is 16-bit, and aligned.
+FOVEAL_DEVICE void store_eight(const BiasView& dbias, i64 first, int keys, bool packs, bool float32,
+                               const float* x) {
+  if (packs) {
+    return store_if(keys > 0, static_cast<Element*>(dbias.data) + first,
+                    {pack(x[0], x[1]), pack(x[2], x[3]), pack(x[4], x[5]), pack(x[6], x[7])});
+  }
+  FOVEAL_UNROLL
+  for (int i = 0; i < 8; ++i) {
+    if (i < keys) store_value(dbias.data, first + i * dbias.key_stride, float32, x[i]);
+  }
+}
+
+/// Adds an eighth of a Slab's piece: its low or high 8 keys, for the four queries of these lanes.
+FOVEAL_DEVICE void add_piece(float (&sums)[4][8], const uint4* first_lane, bool high) {
+  FOVEAL_UNROLL
+  for (int key = 0; key < 8; ++key) {
+    const uint4 lane = __ldg(first_lane + 4 * key);
+    const float2 near = unpack(high ? lane.y : lane.x);
+    const float2 far = unpack(high ? lane.w : lane.z);
+    sums[0][key] += near.x;
+    sums[1][key] += near.y;
+    sums[2][key] += far.x;
+    sums[3][key] += far.y;
+  }
+}
+
 }  // namespace
 
 /// One warp per block of queries.
@@ -135,19 +163,47 @@ extern "C" __global__ __launch_bounds__(kRowwiseThreads) void foveal_round_bias(
       low = __ldg(sums);
       high = __ldg(sums + 1);
     }
-    const i64 first = dbias.offset(batch, head, query, 8 * group);
-    if (params.plan.aligned && !params.float32) {
-      store_if(
-          true, static_cast<Element*>(dbias.data) + first,
-          {pack(low.x, low.y), pack(low.z, low.w), pack(high.x, high.y), pack(high.z, high.w)});
-      continue;
-    }
     const float values[] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
-    FOVEAL_UNROLL
-    for (int i = 0; i < 8; ++i) {
-      if (8 * group + i < own.k_rows)
-        store_value(dbias.data, first + i * dbias.key_stride, params.float32, values[i]);
-    }
+    store_eight(dbias, dbias.offset(batch, head, query, 8 * group), own.k_rows - 8 * group,
+                params.plan.aligned && !params.float32, params.float32, values);
+  }
+}
+
+/// A warp takes 16 queries by a slab's keys, and sums them over the batch rows in order.
+extern "C" __global__ __launch_bounds__(kRowwiseThreads, 3) void foveal_sum_stored_ds(
+    const __grid_constant__ StoredBiasParams params) {
+  wait_for_earlier_kernels();
+  const Shape& shape = params.shape;
+  const auto matrix = static_cast<u32>(warp_number() / params.warps_per_matrix());
+  const auto number = static_cast<int>(warp_number() - matrix * params.warps_per_matrix());
+  const int across = ceil_div(shape.k_rows, Slab::kKeys);
+  const int query = number / across * Slab::kGroupRows;
+  const int first_key = number % across * Slab::kKeys;
+  const u32 fold = matrix / params.batch;
+  const u32 own_batch = matrix % params.batch;
+  const DsRound round = *params.round;
+  if (fold >= round.heads) return;
+
+  const auto slab_of = [&](u32 batch) {
+    return load_slab(params.stored, batch * shape.k_rows + first_key).of_fold(fold, round.heads);
+  };
+  Slab slab = slab_of(own_batch);
+  const u32 group = slab.group_at(query, 0);  // All batch rows have the same band.
+  const u32 end = group >= slab.groups ? 0 : params.batch > 1 ? own_batch + 1 : shape.batch;
+  float sums[4][8] = {};
+  for (u32 batch = own_batch; batch < end; ++batch) {
+    const char* piece = params.stored.data + i64{slab.offset + group} * Slab::kGroupBytes +
+                        lane_index() / 8 * Slab::kPieceBytes;
+    slab = slab_of(lesser(batch + 1, end - 1));
+    add_piece(sums, reinterpret_cast<const uint4*>(piece) + lane_index() % 4,
+              lane_index() % 8 >= 4);
+  }
+  const int key = first_key + lane_index() / 4 * 8;
+  FOVEAL_UNROLL
+  for (int i = 0; i < 4; ++i) {
+    const int row = query + lane_index() % 4 * 2 + i % 2 + i / 2 * 8;
+    store_eight(params.dbias, params.dbias.offset(own_batch, round.first_head + fold, row, key),
+                row < shape.q_rows ? shape.k_rows - key : 0, params.aligned, false, &sums[i][0]);
   }
 }
 

@@ -11,9 +11,20 @@ namespace foveal::gpu {
 
 constexpr int kMaxFoldLog2 = 3;  ///< With up to 8 heads folded, a thread's rows share a head.
 
-/// In the first four, queries are resident and keys streamed (see plan/plan.h); then the reverse.
+/// In the first five, queries are resident and keys streamed (see plan/plan.h); then the reverse.
 /// The last makes dq, dk and dv as it slides along the documents, and needs no work list.
-enum class Pass : int { forward, dq, precise_dq, dbias, dk_dv, dq_dk_dv, dk, dv, sliding };
+enum class Pass : int {
+  forward,
+  dq,
+  precise_dq,
+  stored_dq,
+  dbias,
+  dk_dv,
+  dq_dk_dv,
+  dk,
+  dv,
+  sliding
+};
 
 FOVEAL_SHARED constexpr bool queries_resident(Pass pass) { return pass <= Pass::dbias; }
 FOVEAL_SHARED constexpr bool needs_dp(Pass pass) {
@@ -110,6 +121,11 @@ struct PassParams {  // NOLINT(clang-analyzer-optin.performance.Padding): groupe
   bool deterministic;
   bool add_key_gradients;     ///< dk and dv are fp32 accumulators that several items add to.
   bool own_key_accumulators;  ///< Each group of heads_per_item has its own, as a head of those.
+
+  // A round of a schedule with stored dS.
+  StoredDs stored_ds;
+  const DsRound* ds_round;  ///< Null in any other launch.
+  u32* drawn_in_round;
 
   // The sliding pass.
   const Run* query_runs;

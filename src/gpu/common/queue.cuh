@@ -32,11 +32,17 @@ struct Drawn {
   bool in_tail;
 };
 
-FOVEAL_DEVICE Drawn find_item(const WorkList& list, u32 number) {
-  const Turn turn(__ldg(&list.queue->items), __ldg(&list.queue->tail_heads), list.heads, number);
+/// Where each item is drawn for this many groups of heads.
+FOVEAL_DEVICE Drawn find_item(const WorkList& list, u32 heads, u32 number) {
+  const Queue* queue = list.queue;
+  const Turn turn(__ldg(&queue->items), lesser(__ldg(&queue->tail_heads), heads), heads, number);
   if (!turn.exists) return {};
   return {(turn.in_tail ? list.heaviest_first : list.in_storage_order) + turn.index, turn.heads,
           turn.in_tail};
+}
+
+FOVEAL_DEVICE Drawn find_item(const WorkList& list, u32 number) {
+  return find_item(list, list.heads, number);
 }
 
 /// An item, with the heads that it was drawn for. One without tiles ends the block's work.

@@ -71,7 +71,7 @@ FOVEAL_DEVICE void zero(const ZeroParams& params, i64 thread) {
 }
 
 /// Zeroes what a fused pass with DqProgress does not zero itself.
-FOVEAL_DEVICE void start_dq(const StatisticsParams& params, Place place, i64 thread, int lanes) {
+FOVEAL_DEVICE void start_dq(const StatisticsParams& params, Place place, i64 thread) {
   const DqProgress& progress = params.progress;
   if (progress.counters != nullptr && thread < DqProgress::size(params.shape.heads))
     progress.counters[thread] = 0;
@@ -81,47 +81,45 @@ FOVEAL_DEVICE void start_dq(const StatisticsParams& params, Place place, i64 thr
   const u32 index = params.rows.index(place.flat_row, place.head);
   for (int panel = 0; panel * width < params.accum.columns; ++panel) {
     auto* row = reinterpret_cast<float4*>(params.accum.row(panel, index, width));
-    for (int i = place.part; i < width / 4; i += lanes) row[i] = {0, 0, 0, 0};
+    for (int i = place.part; i < width / 4; i += params.lanes) row[i] = {0, 0, 0, 0};
   }
 }
 
-/// kLanes threads per row and head.
-template <int kLanes>
-FOVEAL_DEVICE void write_statistics_by(const StatisticsParams& params, i64 thread) {
+/// `lanes` threads per row and head. All of a thread's loads are in flight at once.
+FOVEAL_DEVICE void write_statistics(const StatisticsParams& params, i64 thread) {
   const Shape& shape = params.shape;
-  const Place place(thread, shape.heads, kLanes);
+  const Place place(thread, shape.heads, params.lanes);
   const bool inside = place.flat_row < params.rows.rows &&
                       !(params.in_ring && sees_nothing(params.visible_keys, place.flat_row));
-  float dot = 0;
+  uint4 out[2] = {};
+  uint4 dout[2] = {};
   float lse = 0;
   float dlse = 0;
-  bool live = false;
+  bool writes = false;
   if (inside) {
-    live = !sees_nothing(params.visible_keys, place.flat_row);
-    lse = *place.in<const float>(params.lse, shape.q_rows);
-    if (params.dlse.data != nullptr) dlse = *place.in<const float>(params.dlse, shape.q_rows);
-    const auto* out = reinterpret_cast<const uint4*>(place.in<Element>(params.out, shape.q_rows));
-    const auto* dout = reinterpret_cast<const uint4*>(place.in<Element>(params.dout, shape.q_rows));
-    const u32 chunks = shape.dim_v / 8;
-    for (u32 first = place.part; first < chunks; first += 2 * kLanes) {
-      const u32 second = lesser(first + kLanes, chunks - 1);
-      const uint4 a[2] = {out[first], out[second]};
-      const uint4 b[2] = {dout[first], dout[second]};
-      dot += dot_eight(a[0], b[0]) + (first + kLanes < chunks ? dot_eight(a[1], b[1]) : 0.0F);
+    FOVEAL_UNROLL
+    for (int i = 0; i < 2; ++i) {
+      const int column = 8 * (place.part + i * params.lanes);
+      if (column >= shape.dim_v) continue;
+      out[i] =
+          *reinterpret_cast<const uint4*>(place.in<Element>(params.out, shape.q_rows) + column);
+      dout[i] =
+          *reinterpret_cast<const uint4*>(place.in<Element>(params.dout, shape.q_rows) + column);
     }
   }
-  start_dq(params, place, thread, kLanes);
-  dot = sum_over_lanes(dot, 1, kLanes);
-  if (live && place.part == 0) {
-    if (params.corrections.data != nullptr)
-      dot += place.in<const float>(params.corrections, shape.q_rows)[shape.dim];
-    params.statistics[params.rows.index(place.flat_row, place.head)] =
-        row_statistics(lse, dot, dlse);
+  if (inside && place.part == 0) {
+    lse = *place.in<const float>(params.lse, shape.q_rows);
+    if (params.dlse.data != nullptr) dlse = *place.in<const float>(params.dlse, shape.q_rows);
+    writes = !sees_nothing(params.visible_keys, place.flat_row);
   }
+  start_dq(params, place, thread);
+  float dot = dot_eight(out[0], dout[0]) + dot_eight(out[1], dout[1]);
+  dot = sum_over_lanes(dot, 1, params.lanes);
+  if (!writes) return;
+  if (params.corrections.data != nullptr)
+    dot += place.in<const float>(params.corrections, shape.q_rows)[shape.dim];
+  params.statistics[params.rows.index(place.flat_row, place.head)] = row_statistics(lse, dot, dlse);
 }
-
-constexpr auto write_statistics = write_statistics_by<4>;
-constexpr auto write_wide_statistics = write_statistics_by<kWideStatisticsLanes>;
 
 /// One thread per 8 columns.
 FOVEAL_DEVICE void round_dq(const RoundQueryParams& params, i64 thread) {
@@ -230,7 +228,6 @@ FOVEAL_DEVICE void merge_splits(const MergeParams& params, i64 thread) {
 
 FOVEAL_ROWWISE_KERNEL(zero, ZeroParams)
 FOVEAL_ROWWISE_KERNEL(write_statistics, StatisticsParams)
-FOVEAL_ROWWISE_KERNEL(write_wide_statistics, StatisticsParams)
 FOVEAL_ROWWISE_KERNEL(round_dq, RoundQueryParams)
 FOVEAL_ROWWISE_KERNEL(round_dk_dv, RoundKeyParams)
 FOVEAL_ROWWISE_KERNEL(merge_splits, MergeParams)

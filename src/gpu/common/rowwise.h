@@ -6,7 +6,6 @@
 namespace foveal::gpu {
 
 constexpr int kRowwiseThreads = 256;
-constexpr int kWideStatisticsLanes = 16;  ///< For a row of more than 256 columns; otherwise 4.
 
 /// The fp32 accumulator of dq in a fused backward, by FoldedRows index.
 ///
@@ -74,6 +73,7 @@ struct ZeroParams {
 struct StatisticsParams {
   Threads threads;
   Shape shape;
+  int lanes;  ///< A power of two. This many threads share a row, each with up to 16 columns.
   View out, dout, lse, dlse;
   const VisibleKeys* visible_keys;
   RowStatistics* statistics;

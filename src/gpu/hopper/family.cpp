@@ -74,6 +74,13 @@ const char* folder_of(const Tiling& tiling) {
   return tiling.is_split() ? "gpu/hopper/split/" : "gpu/hopper/passes/";
 }
 
+/// Stored dS costs the same traffic at every head size, and saves more where scores are dearer.
+StoredBreakEven break_even_of_stored_ds(const Tiling& tiling, Options options) {
+  if (options.bias || tiling.dim_v > 128) return {64, 64, true};
+  if (options.any() || tiling.dim > 128) return {256, 64, true};
+  return {224, 256, false};
+}
+
 class HopperVariant final : public Variant {
  public:
   HopperVariant(const Alternative& form, Options given, DType dtype)
@@ -83,7 +90,7 @@ class HopperVariant final : public Variant {
         costs_(form.costs),
         masks_kept_keys_(form.tiling.masks_kept_keys()) {
     const Tiling& t = form.tiling;
-    options = given;
+    options = t.pass == Pass::stored_dq ? Options{} : given;  // dS has met them all.
     options.fp8 = options.fp8 && !t.is_split();  // Those multiply the quantised values in 16 bits.
     // Where keys are resident, only global rows set a ring step's code apart.
     if (!t.queries_resident()) options.ring = options.maps_rows();
@@ -124,7 +131,8 @@ class HopperVariant final : public Variant {
     if (t.is_split() && t.queries_resident() && folds_heads) most_fold_log2 = 6;
     computes_items = given.may_be_dense() && !t.slides();
     blocks_per_sm = t.blocks_per_sm();
-    adding_cost = 128;
+    slabs_per_sm = t.warpgroups;
+    stored_break_even = break_even_of_stored_ds(t, given);
     dq_layout.panel_columns = t.dq_columns();
     dq_layout.columns = ceil_div(dim, t.dq_columns()) * t.dq_columns();
     if (options.fp8) formats = {Format::codes, Format::codes, Format::rounded};

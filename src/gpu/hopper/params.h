@@ -81,6 +81,13 @@ struct Tiling {
     return pass == Pass::dq && dim <= 128 && options.bias_bytes() > 0 && !options.softcap &&
            !options.alibi && !options.decoded && !options.ring && !options.mask;
   }
+  /// Whether it can store its dS for Pass::stored_dq.
+  [[nodiscard]] FOVEAL_SHARED constexpr bool stores_ds(Options options) const {
+    if ((pass != Pass::dk_dv && pass != Pass::dk) || dim < 128) return false;
+    const bool has_bias = options.bias;
+    options.bias = false;
+    return options.may_be_dense() && !(has_bias && options.any());
+  }
   /// Whether dk and dv together fit a stage of dS, on their way out.
   [[nodiscard]] FOVEAL_SHARED constexpr bool stages_keys() const {
     return pass == Pass::dq_dk_dv && dim <= kPanelColumns;
@@ -90,9 +97,10 @@ struct Tiling {
   [[nodiscard]] FOVEAL_SHARED constexpr int dq_columns() const {
     return dim <= kPanelColumns ? dim : ceil_div(dim, 32) * 16;
   }
-  /// Those of dq that one launch of a pass with resident queries makes. P K takes as many registers
-  /// again, so wide heads need several launches.
+  /// Those of dq that one launch of a pass with resident queries makes. Wide heads need several
+  /// where P K takes as many registers again, or where no summers share the columns.
   [[nodiscard]] FOVEAL_SHARED constexpr int launch_columns() const {
+    if (pass == Pass::stored_dq && dim > 256) return dim == 512 ? 256 : 192;
     if (pass != Pass::precise_dq || dim <= 160) return dim;
     return (is_split() ? 4 : 2) * kPanelColumns;
   }

@@ -26,7 +26,7 @@ constexpr std::array kTilings{
     Tiling{Pass::dq,       192, 128, 2, 64,  3, 2, 1, kShared, kRegs,   2, Section::gemms},
     Tiling{Pass::dq,       256, 256, 2, 64,  2, 1, 1, kShared, kShared, 2, Section::gemms},
     Tiling{Pass::dk_dv,    64,  64,  2, 128, 4, 4, 2, kShared, kShared, 2, Section::gemms},
-    Tiling{Pass::dk_dv,    128, 128, 2, 80,  4, 3, 1, kShared, kShared, 2, Section::gemms},
+    Tiling{Pass::dk_dv,    128, 128, 2, 80,  4, 3, 1, kShared, kShared, 3, Section::gemms},
     Tiling{Pass::dk_dv,    192, 128, 2, 48,  4, 4, 1, kShared, kShared, 2, Section::gemms},
     Tiling{Pass::dq_dk_dv, 64,  64,  2, 128, 3, 2, 1, kShared, kShared, 4, Section::gemms},
     Tiling{Pass::dq_dk_dv, 128, 128, 2, 64,  3, 3, 1, kShared, kShared, 1, Section::gemms},
@@ -264,6 +264,17 @@ Tiling precise(Tiling t, Options options) {
   return t;
 }
 
+/// From a tiling that stores dS. The more rows share a tile of K, the less L2 must deliver.
+Tiling stored_dq(const Tiling& keys) {
+  Tiling t{Pass::stored_dq, keys.dim, keys.dim_v,   0, Slab::kKeys, 0, 0, 0, kShared,
+           kShared,         0,        Section::none};
+  t.warpgroups = t.launch_columns() <= 192 ? 3 : 2;
+  const int stage =
+      tile_bytes(t.tile_rows, t.launch_columns()) + tile_bytes(t.block_rows(), t.tile_rows);
+  t.score_stages = (kSharedBytes - 1024) / stage;
+  return t;
+}
+
 /// Other calls with `select` are left to the portable kernels.
 bool only_selects(Options options) {
   return !options.any() && !options.ring && !options.fp8 && !options.mask;
@@ -295,6 +306,8 @@ std::vector<Tiling> tilings_for(Options options) {
   }
   for (const Tiling& tiling : std::vector(tilings)) {
     if (tiling.pass == Pass::dq && tiling.dim <= 256) tilings.push_back(precise(tiling, options));
+    if (tiling.stores_ds(options) && !tiling.split.values_in_keys)
+      tilings.push_back(stored_dq(tiling));
   }
   return tilings;
 }

@@ -1,7 +1,10 @@
 #include "gpu/launch/backward.h"
 
 #include <algorithm>
+#include <bit>
+#include <span>
 
+#include "gpu/launch/accumulators.h"
 #include "gpu/launch/attention.h"
 #include "gpu/launch/bias_gradient.h"
 #include "gpu/launch/dense.h"
@@ -19,35 +22,10 @@ FoldedRows folded_rows(const Shape& shape, const Schedule& schedule) {
   return {static_cast<u32>(query_rows(shape)), schedule.back().fold_log2};
 }
 
-/// The fp32 accumulators that a schedule needs, in floats.
-struct Accumulators {
-  int key_parts = 0;  ///< For each key head. A deterministic call adds several in a fixed order.
-  i64 dq = 0, dk = 0, dv = 0;
-
-  Accumulators(const Call& call, const Launch& keys) {
-    const Shape& shape = call.shape;
-    if (is_fused(keys.variant->pass)) {
-      dq = ceil_div<i64>(query_rows(shape) * shape.heads, 8) * 8 * keys.variant->dq_layout.columns;
-    }
-    // In a ring step, dk and dv are fp32 accumulators already. Where dv is added to dk, only sums
-    // that start from zero are the same in either order.
-    const bool needed =
-        call.ring_step.given()
-            ? call.dv_in_dk && call.deterministic
-            : call.dv_in_dk || keys.heads_per_item != shape.group() || keys.item_queries > 0;
-    if (!needed) return;
-    key_parts = call.deterministic ? shape.group() / keys.heads_per_item : 1;
-    dk = key_rows(shape) * shape.kv_heads * key_parts * shape.dim;
-    if (!call.dv_in_dk) dv = key_rows(shape) * shape.kv_heads * key_parts * shape.dim_v;
-  }
-
-  [[nodiscard]] i64 total() const { return dq + dk + dv; }
-
-  [[nodiscard]] View key_view(const Shape& shape, float* data, i64 columns) const {
-    const i64 row = columns * shape.kv_heads * key_parts;
-    return {data, shape.k_rows * row, row, columns};
-  }
-};
+/// Stored dS comes before a schedule's accumulators.
+i64 ds_floats(const Schedule& schedule) {
+  return i64{schedule.front().stored_ds.capacity} * Slab::kGroupBytes / 4;
+}
 
 /// A fused pass can zero the heads after those of its blocks' first items, and round all but the
 /// last. That needs several more rounds of items. A ring step's dq is merged, not just rounded.
@@ -108,7 +86,8 @@ Backward::Backward(const Call& call, const Platform& platform, Workspace& worksp
       work.choice = {offer.chosen, number};
       reserve_work(plan_, work, workspace);
     }
-    floats = std::max(floats, Accumulators(call, schedule.back()).total());
+    floats = std::max(floats, ds_floats(schedule) + Accumulators(call, schedule.back()).total());
+    if (schedule.front().stored_ds.given()) plan_.stored_ds = schedule.front().stored_ds;
     pieces = std::max<i64>(pieces, sink_pieces(shape, folded_rows(shape, schedule)));
   }
   if (!plan_.dense) {
@@ -119,9 +98,14 @@ Backward::Backward(const Call& call, const Platform& platform, Workspace& worksp
   if (schedules_.back().back().variant->keeps_up_dq)
     dq_counters_ = workspace.take<u32>(DqProgress::size(shape.heads));
   sink_sums_ = workspace.take<float>(shape.heads * pieces);
-  if (call.bias.given)
+  if (call.bias.given && !plan_.stored_ds.given())
     bias_plan_ = reserve_bias_gradient(call, *schedules_.front().front().variant, plan_, workspace);
   accumulators_ = workspace.take<float>(floats);
+  if (StoredDs& stored = plan_.stored_ds; stored.given()) {
+    stored.data = reinterpret_cast<char*>(accumulators_);
+    stored.slabs = workspace.take<Slab>(key_rows(shape));
+    stored.rounds = workspace.take<DsRound>(stored.most_rounds);
+  }
 }
 
 void Backward::launch(const Launcher& launcher, const BackwardBuffers& buffers) {
@@ -131,13 +115,15 @@ void Backward::launch(const Launcher& launcher, const BackwardBuffers& buffers) 
   plan_.keys.fills[0] = key_fill(call_, buffers.dk, shape.dim);
   if (!call_.dv_in_dk) plan_.keys.fills[1] = key_fill(call_, buffers.dv, shape.dim_v);
   launch_plan(launcher, call_, plan_, buffers.dsink != nullptr);
-  if (buffers.dbias.data != nullptr) start_bias_gradient(launcher, bias_plan_);
+  // With stored dS, each round makes its own part of dbias.
+  const bool bias_follows = buffers.dbias.data != nullptr && !plan_.stored_ds.given();
+  if (bias_follows) start_bias_gradient(launcher, bias_plan_);
   const WorkList* lists = std::begin(plan_.lists);
   for (const Schedule& schedule : schedules_) {
     launch_schedule(launcher, schedule, lists, buffers);
     lists += schedule.size();
   }
-  if (buffers.dbias.data != nullptr) {
+  if (bias_follows) {
     launch_bias_gradient(launcher, call_, platform_, plan_, bias_plan_, buffers);
   }
 }
@@ -150,25 +136,26 @@ void Backward::launch_schedule(const Launcher& launcher, const Schedule& schedul
   const FoldedRows rows = folded_rows(shape, schedule);
   const i64 pairs = query_rows(shape) * shape.heads;
   const Accumulators floats(call_, schedule.back());
-  float* dk = accumulators_ + floats.dq;
+  float* sums = accumulators_ + ds_floats(schedule);
+  float* dk = sums + floats.dq;
   float* dv = dk + floats.dk;
   DqAccumulator dq_accum = schedule.back().variant->dq_layout;
-  dq_accum.data = accumulators_;
+  dq_accum.data = sums;
   dq_accum.panel_rows = pairs;
   const DqProgress progress = dq_progress(launcher, call_, schedule.back(), dq_counters_);
 
-  const i64 first = progress.first_heads > 0 ? floats.dq : 0;  // The next kernel starts on dq.
+  // Where the fused pass has upkeep, the kernel for the statistics zeroes dq's first heads.
+  const i64 first = progress.first_heads > 0 ? floats.dq : 0;
   launch_rowwise(launcher, "foveal_zero",
-                 ZeroParams{{(floats.total() - first) / 4, choice}, accumulators_ + first},
-                 kOneWave);
+                 ZeroParams{{(floats.total() - first) / 4, choice}, sums + first}, kOneWave);
   if (!schedule.front().variant->writes_statistics || sweep == Sweep::second) {
-    const bool wide = shape.dim_v > 256;
-    const i64 threads =
-        std::max<i64>(pairs * (wide ? kWideStatisticsLanes : 4),
-                      progress.counters != nullptr ? DqProgress::size(shape.heads) : 0);
-    launch_rowwise(launcher, wide ? "foveal_write_wide_statistics" : "foveal_write_statistics",
+    const auto lanes = static_cast<int>(std::bit_ceil(ceil_div<u32>(shape.dim_v, 16)));
+    const i64 threads = std::max<i64>(
+        pairs * lanes, progress.counters != nullptr ? DqProgress::size(shape.heads) : 0);
+    launch_rowwise(launcher, "foveal_write_statistics",
                    StatisticsParams{{threads, choice},
                                     shape,
+                                    lanes,
                                     buffers.out,
                                     buffers.dout,
                                     buffers.lse,
@@ -179,7 +166,8 @@ void Backward::launch_schedule(const Launcher& launcher, const Schedule& schedul
                                     call_.ring_step.given(),
                                     sweep == Sweep::second ? call_.ring_step.corrections : View{},
                                     dq_accum,
-                                    progress});
+                                    progress},
+                   schedule.front().stored_ds.given() ? kFullGrid : 0);
   }
 
   PassParams params{};
@@ -197,15 +185,11 @@ void Backward::launch_schedule(const Launcher& launcher, const Schedule& schedul
   params.dq_accum = dq_accum;
   params.dq_progress = progress;
   if (buffers.dbias.data != nullptr) params.bias_plan = bias_plan_;
-  PlanParams plan = plan_;
-  do {
-    for (const WorkList* work = lists; const Launch& launch : schedule) {
-      params.work = *work++;
-      if (sweep == (queries_resident(launch.variant->pass) ? Sweep::second : Sweep::first))
-        continue;
-      launch_attention(launcher, call_, plan, launch, params, buffers.out, buffers.dout);
-    }
-  } while (plan.select.bundles.next_round());
+  if (schedule.front().stored_ds.given()) {
+    launch_rounds(launcher, schedule, lists, params, buffers);
+  } else {
+    launch_passes(launcher, schedule, lists, params, buffers);
+  }
   if (sweep == Sweep::first) return;
 
   if (floats.dq > 0) {
@@ -231,6 +215,45 @@ void Backward::launch_schedule(const Launcher& launcher, const Schedule& schedul
                                   buffers.dk, buffers.dv, call_.ring_step.given()});
   }
   if (buffers.dsink != nullptr) launch_sink_gradient(launcher, rows, choice, buffers.dsink);
+}
+
+void Backward::launch_passes(const Launcher& launcher, const Schedule& schedule,
+                             const WorkList* lists, PassParams& params,
+                             const BackwardBuffers& buffers) const {
+  const Sweep sweep = call_.ring_step.sweep;
+  PlanParams plan = plan_;
+  do {
+    for (const WorkList* work = lists; const Launch& launch : schedule) {
+      params.work = *work++;
+      if (sweep == (queries_resident(launch.variant->pass) ? Sweep::second : Sweep::first))
+        continue;
+      launch_attention(launcher, call_, plan, launch, params, buffers.out, buffers.dout);
+    }
+  } while (plan.select.bundles.next_round());
+}
+
+void Backward::launch_rounds(const Launcher& launcher, const Schedule& schedule,
+                             const WorkList* lists, PassParams& params,
+                             const BackwardBuffers& buffers) const {
+  const auto launch = [&](std::size_t index, int first_column = 0) {
+    Launch own = schedule[index];
+    own.first_column = first_column;
+    params.work = lists[index];
+    launch_attention(launcher, call_, plan_, own, params, buffers.out, buffers.dout);
+  };
+  if (schedule.size() > 2) launch(2);  // A pass that makes only dv has no dS.
+  params.stored_ds = plan_.stored_ds;
+  for (DsRound& round : std::span(params.stored_ds.rounds, params.stored_ds.most_rounds)) {
+    params.ds_round = &round;
+    params.drawn_in_round = std::begin(round.drawn);
+    launch(1);
+    for (int first = 0; first < call_.shape.dim; first += schedule[0].variant->dq_columns) {
+      ++params.drawn_in_round;
+      launch(0, first);
+    }
+    if (buffers.dbias.data != nullptr)
+      launch_stored_bias_gradient(launcher, call_, plan_.stored_ds, &round, buffers.dbias);
+  }
 }
 
 void Backward::launch_sink_gradient(const Launcher& launcher, FoldedRows rows, Choice choice,

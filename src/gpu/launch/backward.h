@@ -17,6 +17,11 @@ class Backward {
  private:
   void launch_schedule(const Launcher& launcher, const Schedule& schedule, const WorkList* lists,
                        const BackwardBuffers& buffers) const;
+  void launch_passes(const Launcher& launcher, const Schedule& schedule, const WorkList* lists,
+                     PassParams& params, const BackwardBuffers& buffers) const;
+  /// In place of launch_passes(), with stored dS.
+  void launch_rounds(const Launcher& launcher, const Schedule& schedule, const WorkList* lists,
+                     PassParams& params, const BackwardBuffers& buffers) const;
   void launch_sink_gradient(const Launcher& launcher, FoldedRows rows, Choice choice,
                             void* dsink) const;
 
@@ -27,7 +32,7 @@ class Backward {
   BiasPlan bias_plan_{};
   u32* dq_counters_ = nullptr;
   float* sink_sums_ = nullptr;
-  float* accumulators_ = nullptr;  // Of dq, dk and dv, where a schedule has them.
+  float* accumulators_ = nullptr;  // Of dq, dk and dv, and stored dS, where a schedule has them.
 };
 
 }  // namespace foveal::gpu

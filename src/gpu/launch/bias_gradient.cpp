@@ -48,9 +48,7 @@ BiasBand band_of(const Call& call) {
   band.groups = ceil_div(shape.k_rows, 8);
   band.height = shape.q_rows;
   const i64 ahead = mask.causal ? 0 : mask.right;
-  const bool is_whole =
-      starts_at_row_zero(call.queries) && !call.queries.seqlens.given && !call.keys.seqlens.given;
-  if (is_whole && mask.left + ahead + 8 < shape.q_rows) {
+  if (call.is_whole() && mask.left + ahead + 8 < shape.q_rows) {
     band.height = static_cast<int>(mask.left + ahead + 8);
     band.first_place =
         static_cast<int>(mask.diagonal({0, shape.q_rows}, {0, shape.k_rows}) + ahead);
@@ -69,6 +67,12 @@ BiasBand band_of(const Call& call) {
 }
 
 }  // namespace
+
+bool sums_stored_ds(const Call& call) {
+  const Shape& shape = call.shape;
+  const BiasShape& own = call.bias.shape;
+  return call.is_whole() && own.heads == shape.heads && own.q_rows > 1 && own.k_rows > 1;
+}
 
 BiasPlan reserve_bias_gradient(const Call& call, const Variant& first, PlanParams& plan,
                                Workspace& workspace) {
@@ -96,6 +100,16 @@ void start_bias_gradient(const Launcher& launcher, const BiasPlan& bias_plan) {
   const BiasBand& band = bias_plan.band;
   launch_rowwise(launcher, "foveal_zero", ZeroParams{{2 * i64{band.rows}, {}}, band.sums},
                  kOneWave);
+}
+
+void launch_stored_bias_gradient(const Launcher& launcher, const Call& call, const StoredDs& stored,
+                                 const DsRound* round, const BiasView& dbias) {
+  const Shape& shape = call.shape;
+  const StoredBiasParams params{
+      shape, stored, round, call.bias.shape.batch, dbias, aligned(dbias, shape.k_rows)};
+  const i64 matrices = i64{ceil_div(shape.heads, stored.most_rounds)} * params.batch;
+  launcher.launch(kBiasRows, "foveal_sum_stored_ds", warps(matrices * params.warps_per_matrix()),
+                  &params);
 }
 
 void launch_bias_gradient(const Launcher& launcher, const Call& call, const Platform& platform,

@@ -8,11 +8,14 @@ namespace foveal::gpu {
 
 inline constexpr Helper kBiasRows{"rows", "gpu/common/bias_rows.cu", true, "-bias"};
 
+/// Whether dbias can be summed from stored dS. Then only the last function below is needed.
+bool sums_stored_ds(const Call& call);
+
 /// Also has `plan` write what only this gradient reads. `first` is the backward's first pass.
 BiasPlan reserve_bias_gradient(const Call& call, const Variant& first, PlanParams& plan,
                                Workspace& workspace);
 
-/// Before that pass, which must get `bias_plan`.
+/// Zeroes the sums that the first pass may add to. That pass finds them in its `bias_plan`.
 void start_bias_gradient(const Launcher& launcher, const BiasPlan& bias_plan);
 
 /// After the plan and the row statistics. With a bias no heads fold, so every
@@ -20,5 +23,9 @@ void start_bias_gradient(const Launcher& launcher, const BiasPlan& bias_plan);
 void launch_bias_gradient(const Launcher& launcher, const Call& call, const Platform& platform,
                           const PlanParams& plan, BiasPlan bias_plan,
                           const BackwardBuffers& buffers);
+
+/// For the heads of one round, once their dS is stored.
+void launch_stored_bias_gradient(const Launcher& launcher, const Call& call, const StoredDs& stored,
+                                 const DsRound* round, const BiasView& dbias);
 
 }  // namespace foveal::gpu

@@ -8,10 +8,7 @@ namespace {
 /// So that a row plus an end of the band fits 32 bits.
 constexpr int kMostRows = 1 << 29;
 
-bool is_whole(const Boundaries& side) {
-  return !side.cu_seqlens.given && !side.seqlens.given && !side.segment_ids.given &&
-         side.slot_rows == 0 && side.rows > 0 && side.rows <= kMostRows;
-}
+bool fits(const Boundaries& side) { return side.rows > 0 && side.rows <= kMostRows; }
 
 DenseWork band_of(const Call& call, bool of_queries) {
   const MaskRule& mask = call.mask;
@@ -40,7 +37,8 @@ DenseWork cut_up(const Call& call, const WorkList& list) {
 }  // namespace
 
 bool is_dense(const Call& call, std::span<const Launch> launches, int splits) {
-  if (call.shape.batch == 0 || !is_whole(call.queries) || !is_whole(call.keys)) return false;
+  if (call.shape.batch == 0 || !call.is_whole() || !fits(call.queries) || !fits(call.keys))
+    return false;
   if (call.invariant || call.mask.chunk > 0 || call.mask.keep_first > 0) return false;
   // Only the planner writes the results of a row that sees nothing, or of a split without tiles.
   // A band is narrowest at its ends.
@@ -48,7 +46,7 @@ bool is_dense(const Call& call, std::span<const Launch> launches, int splits) {
     return !work.seen_by(0).empty() && !work.seen_by(work.resident_rows - 1).empty();
   };
   return all_see(band_of(call, true)) && std::ranges::all_of(launches, [&](const Launch& launch) {
-           if (!launch.variant->computes_items) return false;
+           if (!launch.variant->computes_items || launch.stored_ds.given()) return false;
            const WorkList list = launch.work_list(call.shape);
            const DenseWork work = cut_up(call, list);
            const auto tiles = [&](u32 block) { return work.item(list, 0, block, 0).tiles; };
@@ -62,8 +60,8 @@ DenseWork dense_work(const Call& call, const WorkList& list, int splits) {
   work.items = work.batch * work.blocks * splits;
   const auto weight = [&](u32 block) { return work.item(list, 0, block, 0).tiles + 1; };
   const int middle = weight(work.blocks / 2);
-  const int heaviest = std::max({weight(0), middle, weight(work.blocks - 1)});
-  work.alike = std::min({weight(0), middle, weight(work.blocks - 1)}) == heaviest;
+  const auto [lightest, heaviest] = std::minmax({weight(0), middle, weight(work.blocks - 1)});
+  work.alike = lightest == heaviest;
   work.tail_heads =
       tail_heads(list, heaviest, static_cast<float>(middle) * static_cast<float>(work.items));
   return work;

@@ -16,10 +16,11 @@ struct PassCode {
 };
 
 /// In the order of Pass.
-constexpr std::array<PassCode, 9> kPasses{
+constexpr std::array<PassCode, 10> kPasses{
     {{"forward", "forward.cu", "foveal_forward"},
      {"dq", "query_gradient.cu", "foveal_query_gradient"},
      {"precise_dq", "query_gradient.cu", "foveal_query_gradient"},
+     {"stored_dq", "stored_dq.cu", "foveal_stored_dq"},
      {"dbias", "bias_gradient.cu", "foveal_bias_gradient"},
      {"dk_dv", "key_gradient.cu", "foveal_key_gradient"},
      {"dq_dk_dv", "key_gradient.cu", "foveal_key_gradient"},

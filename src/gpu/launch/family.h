@@ -19,6 +19,13 @@ using Formats = std::array<Format, 3>;
 /// For kernels that multiply in 16 bits.
 constexpr Formats kRoundedFormats{Format::rounded, Format::rounded, Format::rounded};
 
+/// From where stored dS pays.
+struct StoredBreakEven {
+  int queries;         ///< That see the mean key.
+  int megabytes;       ///< Of dS in a round, each of which has launches and a tail.
+  bool splits_groups;  ///< Whether it also pays for splitting GQA groups to make a round fit.
+};
+
 /// One compiled attention kernel: a pass, its tile sizes and its options.
 struct Variant {
   Pass pass{};
@@ -26,7 +33,7 @@ struct Variant {
   int dim_v = 0;
   int block_rows = 0;  ///< Resident rows.
   int tile_rows = 0;   ///< Streamed rows.
-  int dq_columns = 0;  ///< Those that one launch of Pass::precise_dq makes.
+  int dq_columns = 0;  ///< Those that one launch of Pass::precise_dq or Pass::stored_dq makes.
   int blocks_per_sm = 1;
   bool writes_statistics = false;  ///< It forms rowsum(dout * out), so no kernel must before it.
   bool keeps_up_dq = false;        ///< It can zero and round dq's accumulator. See DqProgress.
@@ -35,8 +42,9 @@ struct Variant {
   bool computes_items = false;     ///< It can do without a plan. See gpu/plan/dense_work.h.
   bool reads_weights = false;      ///< Those that the dq pass stores: see Bundles.
   int most_fold_log2 = kMaxFoldLog2;
-  int adding_cost = 128;      ///< Of a resident key's atomic additions, in streamed rows.
-  DqAccumulator dq_layout{};  ///< The columns of its accumulator, in the fused pass.
+  int slabs_per_sm = 0;                 ///< Where keys are resident: the Slabs that an SM works on.
+  StoredBreakEven stored_break_even{};  ///< Of Pass::stored_dq.
+  DqAccumulator dq_layout{};            ///< The columns of its accumulator, in the fused pass.
   Formats formats = kRoundedFormats;
   Options options{};
   Program program{};

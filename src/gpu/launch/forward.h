@@ -8,6 +8,7 @@
 #include "gpu/launch/dense.h"
 #include "gpu/launch/planner.h"
 #include "gpu/launch/rowwise.h"
+#include "gpu/shapes/estimate.h"
 
 namespace foveal::gpu {
 
@@ -46,9 +47,12 @@ class Forward {
     if (splits.count == 1) return;
 
     const Shape& shape = call_.shape;
+    // A lane loads its splits one after the other, so it takes only one where results are few.
+    const i64 pieces = shape.batch * splits.out.batch_stride / 8;
+    const int per_lane = pieces * splits.count <= kSms * kRowwiseThreads ? 1 : 4;
     const int lanes =
-        static_cast<int>(std::min(std::bit_ceil<u32>(ceil_div(splits.count, 4)), 32U));
-    const Threads threads{shape.batch * splits.out.batch_stride / 8 * lanes, {}};
+        static_cast<int>(std::min(std::bit_ceil<u32>(ceil_div(splits.count, per_lane)), 32U));
+    const Threads threads{pieces * lanes, {}};
     launch_rowwise(launcher, "foveal_merge_splits",
                    MergeParams{threads, shape, splits, lanes, plan_.visible_keys, sink, buffers.out,
                                buffers.lse});

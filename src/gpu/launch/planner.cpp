@@ -84,7 +84,7 @@ int list_blocks_log2(const PlanParams& plan, int sms) {
 bool has_few_slots(const PlanParams& plan) {
   const Boundaries& side = plan.queries.boundaries;
   return !side.segment_ids.given && side.slots <= kPlanThreads && !plan.ring_step.given() &&
-         plan.offer.chosen == nullptr;
+         plan.offer.chosen == nullptr && !plan.stored_ds.given();
 }
 
 /// All that a dense call keeps of a plan. Each field starts as zeros.
@@ -94,8 +94,8 @@ struct DenseCounters {
   Queue queues[kMaxWorkLists];  // NOLINT(modernize-avoid-c-arrays): it lies in device memory.
 };
 
-/// A block draws its second item when it has finished its first, so the lightest first item is
-/// followed by the heaviest second one. That much can be fixed in advance, which saves the counter.
+/// Zeroes a dense call's counters, if it needs any. Up to two items for each block need none: their
+/// order is fixed, with the lightest first item followed by the heaviest second one.
 void launch_reset(const Launcher& launcher, PlanParams& plan, bool counts_sinks) {
   const Shape& shape = plan.shape;
   auto* counters = reinterpret_cast<DenseCounters*>(plan.faulty);

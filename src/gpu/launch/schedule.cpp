@@ -4,6 +4,7 @@
 #include <bit>
 
 #include "gpu/launch/selection_schedule.h"
+#include "gpu/launch/stored_schedule.h"
 #include "gpu/mask/planner.h"
 #include "gpu/shapes/estimate.h"
 
@@ -36,7 +37,7 @@ bool planner_may_choose(const Call& call) {
 /// is the larger, and must pass this to make the fused pass pay. Under a UserMask it counts
 /// visible keys instead.
 int planned_break_even(const Call& call, const Variant& fused) {
-  return (call.user_mask.given() ? 1 : 3) * fused.fusion_break_even(call);
+  return (call.user_mask.given() ? 4 : 7) * fused.fusion_break_even(call) / 4;
 }
 
 enum class Fusion : int { no, yes, planner_decides };
@@ -56,10 +57,6 @@ Fusion fusion(const Call& call, const Variant* fused) {
   const bool may_be_long =
       std::min<i64>(shape.k_rows, call.mask.reach()) > planned_break_even(call, *fused);
   return may_be_long && can_plan ? Fusion::planner_decides : Fusion::no;
-}
-
-Launch key_launch(const Variant* variant, int heads) {
-  return {variant, heads, variant->folds_heads ? fold_log2(heads, *variant) : 0};
 }
 
 /// In the time of one streamed row.
@@ -85,7 +82,7 @@ double key_pass_time(const Call& call, const Launch& launch) {
 
 /// An item that covers a whole GQA group needs no atomics for dk and dv. Groups are split where
 /// that would leave too few items to balance, or make the fused pass stream more than L2 holds.
-Launch key_launch(const Call& call, const Variant* variant) {
+Launch quickest_key_launch(const Call& call, const Variant* variant) {
   constexpr i64 kFewestItems = 4 * kSms;
   constexpr i64 kMostStreamedBytes = 32 << 20;
   const Shape& shape = call.shape;
@@ -140,11 +137,16 @@ WorkList Launch::work_list(const Shape& shape) const {
   work.block_rows = variant->block_rows >> (work.of_queries ? fold_log2 : 0);
   work.tile_rows = variant->tile_rows >> (work.of_queries ? 0 : fold_log2);
   work.heads = shape.heads / heads_per_item;
+  if (stored_ds.given()) work.grid = work.of_queries ? Slab::kKeys : Slab::kGroupRows;
   if (item_queries > 0) {
     work.of_queries = true;
     work.block_rows = item_queries;
   }
   return work;
+}
+
+Launch key_launch(const Variant* variant, int heads) {
+  return {variant, heads, variant->folds_heads ? fold_log2(heads, *variant) : 0};
 }
 
 Launch query_launch(const Call& call, const Variant* variant) {
@@ -188,7 +190,7 @@ std::vector<Schedule> backward_schedules(const Call& call, const Platform& platf
     return {{key_launch(sliding, call.shape.group())}};
   const Variant* fused = platform.find(Pass::dq_dk_dv, call);
   const Fusion choice = fusion(call, fused);
-  if (choice == Fusion::yes) return {{key_launch(call, fused)}};
+  if (choice == Fusion::yes) return {{quickest_key_launch(call, fused)}};
   Schedule passes{query_launch(call.precise ? Pass::precise_dq : Pass::dq, call, platform)};
   const int columns = passes[0].variant->dq_columns;
   for (int first = columns; first < call.shape.dim; first += columns) {
@@ -196,9 +198,9 @@ std::vector<Schedule> backward_schedules(const Call& call, const Platform& platf
     passes.back().first_column = first;
   }
   if (const Variant* both = platform.find(Pass::dk_dv, call)) {
-    passes.push_back(key_launch(call, both));
+    passes.push_back(quickest_key_launch(call, both));
   } else {
-    const Launch dv = key_launch(call, platform.find(Pass::dv, call));
+    const Launch dv = quickest_key_launch(call, platform.find(Pass::dv, call));
     passes.insert(passes.end(),
                   {{platform.find(Pass::dk, call), dv.heads_per_item, dv.fold_log2}, dv});
   }
@@ -206,15 +208,20 @@ std::vector<Schedule> backward_schedules(const Call& call, const Platform& platf
     adapt_key_launches(call, platform, typical_reach(call, call.keys, call.shape.k_rows), passes);
     return {passes};
   }
-  if (choice == Fusion::no) return with_split_heads(call, {passes});
-  return with_split_heads(call, {passes, {key_launch(call, fused)}});
+  std::vector<Schedule> offered{passes};
+  if (const Schedule stored = stored_schedule(call, platform, passes); !stored.empty()) {
+    if (call.is_whole()) return {stored};
+    offered.push_back(stored);
+  }
+  if (choice == Fusion::planner_decides) offered.push_back({quickest_key_launch(call, fused)});
+  return with_split_heads(call, offered);
 }
 
 Offer offer_of(const Call& call, const std::vector<Schedule>& schedules) {
   const Launch& first = schedules.front().back();
   const Launch& last = schedules.back().back();
-  const bool splits =
-      schedules.size() > 1 && schedules[schedules.size() / 2].back().variant == first.variant;
+  const bool splits = call.user_mask.given() && schedules.size() > 1 &&
+                      schedules[schedules.size() / 2].back().variant == first.variant;
   Offer offer{};
   offer.fusion_break_even =
       last.variant != first.variant ? planned_break_even(call, *last.variant) : kNoRow;
@@ -224,6 +231,7 @@ Offer offer_of(const Call& call, const std::vector<Schedule>& schedules) {
 }
 
 int number_of(const Schedule& schedule, const Offer& offer) {
+  if (schedule.front().stored_ds.given()) return Choice::kStoredDs;
   const Launch& keys = schedule.back();
   return (is_fused(keys.variant->pass) ? Choice::kFused : 0) +
          (keys.heads_per_item < offer.whole_heads ? Choice::kSplitHeads : 0);

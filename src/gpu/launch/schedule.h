@@ -14,6 +14,7 @@ struct Launch {
   /// With `select`: if not 0, items are of this many queries. A pass with resident keys then
   /// scatters its results to the keys that they name.
   int item_queries = 0;
+  StoredDs stored_ds{};  ///< Its sizes, if the launch stores dS or loads it.
 
   /// The list's sizes. reserve_work() gives it memory.
   [[nodiscard]] WorkList work_list(const Shape& shape) const;
@@ -23,10 +24,14 @@ struct Launch {
 Launch query_launch(Pass pass, const Call& call, const Platform& platform);
 Launch query_launch(const Call& call, const Variant* variant);
 
+/// For a pass with resident keys, whose items have that many query heads.
+Launch key_launch(const Variant* variant, int heads);
+
 /// Into how many parts the forward splits each item's keys. See KeySplits.
 int key_splits(const Call& call, const Launch& forward);
 
-/// In order. Keys are resident in the last launch, and all such launches group heads alike.
+/// The launches for dq, and then those with resident keys, which all group heads alike. They run in
+/// this order, unless dq is made from stored dS.
 using Schedule = std::vector<Launch>;
 
 /// If there are several, the planner takes one.

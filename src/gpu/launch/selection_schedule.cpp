@@ -12,6 +12,9 @@ namespace {
 /// In a fold, so that each of Hopper's warpgroups holds whole tokens.
 constexpr int kMostHeads = 64;
 
+/// Of a resident key's atomic additions, in streamed rows.
+constexpr int kAddingCost = 128;
+
 /// These options take all of a thread's scores to be of one head.
 bool needs_single_heads(const Variant& variant) {
   return variant.options.alibi || variant.options.decoded;
@@ -24,7 +27,7 @@ Launch scattering_launch(const Call& call, const Variant* variant) {
   while (!needs_single_heads(*variant) && launch.fold_log2 < kMaxFoldLog2 &&
          group % (2 << launch.fold_log2) == 0 &&
          launch.item_queries > call.selection.query_block() &&
-         launch.item_queries / 2 * group > variant->adding_cost) {
+         launch.item_queries / 2 * group > kAddingCost) {
     ++launch.fold_log2;
     launch.item_queries /= 2;
   }
@@ -61,7 +64,7 @@ bool pays(const Launch& scattering, const Call& call, i64 reach) {
   const double lists = 1.0 * scattering.item_queries / given.query_block();
   const double rows = 1.0 * scattering.item_queries * call.shape.group();
   if (scattering.variant->reads_weights) return share(std::sqrt(lists)) / 3 <= share(blocks);
-  const double overhead = 1 + scattering.variant->adding_cost / rows;
+  const double overhead = 1 + kAddingCost / rows;
   return share(std::sqrt(lists)) * overhead < share(blocks);
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "gpu/plan/block_scan.cuh"
+#include "gpu/plan/slabs.cuh"
 
 namespace foveal::gpu {
 
@@ -171,18 +172,21 @@ FOVEAL_DEVICE void choose_schedule(const PlanParams& params, int runs) {
   if (threadIdx.x == 0) *params.offer.chosen = gain > 0 ? Choice::kFused : 0;
 }
 
-template <bool kMayHaveIds = true>
+/// kFewSlots: the call has no segment ids, no schedule to choose and no stored dS.
+template <bool kFewSlots = false>
 FOVEAL_DEVICE const FirstFault& plan_documents(const PlanParams& params) {
   __shared__ FirstFault first;
   if (threadIdx.x == 0) first.found = first.ids_may_repeat = 0;
   wait_for_earlier_kernels();
   __syncthreads();
   if (params.runs_found == nullptr || *params.runs_found == 0)
-    find_documents<kMayHaveIds>(params, first);
+    find_documents<!kFewSlots>(params, first);
   __syncthreads();
   const int faulty = first.found;
-  if (params.offer.chosen != nullptr)
+  if (!kFewSlots && params.offer.chosen != nullptr)
     choose_schedule(params, faulty != 0 ? 0 : *params.queries.run_count);
+  if (!kFewSlots && !kMayRing && params.stored_ds.given())
+    plan_slabs(params, faulty != 0 ? 0 : *params.keys.run_count);
   if (threadIdx.x == 0) {
     *params.faulty = faulty;
     if (params.runs_found != nullptr) *params.runs_found = 1 - faulty;

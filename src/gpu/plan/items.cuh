@@ -49,7 +49,7 @@ class Blocks {
         of_queries_(work.of_queries),
         by_position_(params.invariant && work.of_queries && params.mask.align_end),
         size_(work.block_rows),
-        tiny_(params.shares_items ? work.block_rows / 2 : -1) {}
+        tiny_(params.shares_items && work.grid == 0 ? work.block_rows / 2 : -1) {}
 
   /// Those that start in a run. Zero if the document has no local rows on the other side, as is
   /// usual in a ring step.
@@ -167,6 +167,7 @@ FOVEAL_DEVICE Item make_item(const PlanParams& params, const WorkList& work, con
   if (lacking > 0 && !seen.band.empty()) {
     seen.band.begin = params.mask.keys_seen_by(block.begin - lacking, run.rows, partner).band.begin;
   }
+  if (work.grid > 0) seen.band = on_grid(seen.band, partner, work.grid);
   const Run last_run = own.runs[last];
   if (last != index) {
     seen.band.end = cover({last_run.rows.begin, block.end}, last_run.rows, last_run.rows).band.end;

@@ -9,7 +9,7 @@ namespace foveal::gpu {
 /// Both in one, for a few slots. Every block writes the same runs, and reads them only afterwards.
 extern "C" __global__ __launch_bounds__(kPlanThreads) void foveal_plan_slots(
     const __grid_constant__ PlanParams params) {
-  const FirstFault& first = plan_documents<false>(params);
+  const FirstFault& first = plan_documents<true>(params);
   __syncthreads();
   plan_work(params);
   report(first);

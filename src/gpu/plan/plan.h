@@ -9,6 +9,7 @@
 #include "core/view.h"
 #include "gpu/plan/mask_plan.h"
 #include "gpu/plan/selection_plan.h"
+#include "gpu/plan/stored_ds.h"
 
 namespace foveal::gpu {
 
@@ -55,10 +56,11 @@ struct Queue {
 
 /// A backward call can launch several schedules, and let the planner choose one.
 struct Choice {
-  // A schedule's number is a sum of these.
+  // A schedule's number is kStoredDs, or a sum of the other two.
   static constexpr int kFused = 1;       ///< The fused pass, in place of two passes.
   static constexpr int kSplitHeads = 2;  ///< Items of resident keys have one query head each.
-  static constexpr int kSchedules = 4;
+  static constexpr int kStoredDs = 4;    ///< See stored_ds.h.
+  static constexpr int kSchedules = 5;
 
   const int* chosen;  ///< Null if the host has chosen.
   int schedule;       ///< The one that this launch is part of.
@@ -85,6 +87,8 @@ struct WorkList {
   int heads;        ///< How many times each item is drawn.
   int blocks;       ///< How many blocks draw.
   bool of_queries;  ///< Which side is resident.
+  /// If not 0, tiles start a multiple of this into their document, and documents share no items.
+  int grid;
   Choice choice;
   TileLists tile_lists;  ///< With a UserMask. They replace the items' own ranges of tiles.
 };
@@ -195,6 +199,7 @@ struct PlanParams {
   FoldedRows statistics_rows;  ///< Unless the planner chooses the schedule.
   u32* sink_blocks_done;       ///< Backward only.
   SelectPlan select;
+  StoredDs stored_ds;
 };
 
 }  // namespace foveal::gpu

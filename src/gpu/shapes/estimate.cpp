@@ -25,8 +25,10 @@ Items items_of(const MaskRule& mask, const WorkList& list, const Costs& costs, d
   const bool banded = reach + block < other;
 
   const double widest = std::min(keys, reach);
-  const double ramp = mask.causal ? std::clamp(widest - (keys - queries), 0.0, queries) : 0;
-  const double pairs = queries * widest - ramp * ramp / 2;
+  const double seeing = mask.causal && mask.align_end ? std::min(queries, keys) : queries;
+  const double ramp =
+      mask.causal ? std::clamp(widest - std::max(keys - seeing, 0.0), 0.0, seeing) : 0;
+  const double pairs = seeing * widest - ramp * ramp / 2;
   const double most = banded ? reach + block - 1 : other;
   const double mean = std::min(pairs / own + (banded ? block : block / 2), most);
   const bool alike = mean > 0.85 * most;
@@ -62,7 +64,8 @@ double time_of(const Call& call, const WorkList& list, const Costs& costs, const
   double waves = count * list.heads / static_cast<double>(kSms * list.blocks);
   // Light items fill the last wave, if there are any.
   waves = !usual.alike ? waves + 0.25 : pack.exact ? std::ceil(waves - 1e-6) : waves + 0.5;
-  // Where lengths are guessed, the lesser of these two bounds can turn out to be the greater.
+  // The pass lasts as long as the greater of these. Where lengths are guessed either may be that,
+  // so their 4-norm serves as a smooth maximum.
   const double spread = waves * mean;
   const double single = longest.most_cost;
   return costs.per_pass + (pack.exact ? std::max(spread, single)
@@ -103,6 +106,28 @@ double estimate(const Call& call, const WorkList& list, const Costs& costs, i64 
   if (side.slot_rows > 0) return time_of_stretch(call, list, costs);
   const bool padded = side.seqlens.given || call.keys.seqlens.given;
   return time(padded ? Pack{0.75, 1} : Pack{1, 1, true});
+}
+
+Bands guess_bands(const Call& call, int block_rows, int tile_rows) {
+  const Shape& shape = call.shape;
+  const Boundaries& side = call.keys;
+  if (shape.batch == 0 || shape.q_rows == 0 || shape.k_rows == 0 || side.slots == 0) return {};
+  double share = 1;  // Of a batch row, for each document.
+  if (side.segment_ids.given) {
+    share = 4096.0 / shape.k_rows;
+  } else if (side.cu_seqlens.given) {
+    share = 2.5 * shape.batch / side.slots;
+  } else if (side.slot_rows > 0) {
+    share = 1.0 * side.slot_rows / shape.k_rows;
+  }
+  share = std::min(share, 1.0);
+  const bool exact = !side.segment_ids.given && !side.cu_seqlens.given;
+  WorkList list{};
+  list.block_rows = block_rows;
+  list.tile_rows = tile_rows;
+  const Items items =
+      items_of(call.mask, list, {1, 0}, share * shape.q_rows, share * shape.k_rows, exact);
+  return {items.count * shape.batch / share, items.mean_cost, items.most_cost};
 }
 
 double estimate_per_token(const MaskRule& mask, const WorkList& list, const Costs& costs) {

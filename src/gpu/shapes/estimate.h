@@ -24,4 +24,14 @@ double estimate(const Call& call, const WorkList& list, const Costs& costs, i64 
 /// The same for one resident token of a very long document. It depends only on the mask.
 double estimate_per_token(const MaskRule& mask, const WorkList& list, const Costs& costs);
 
+/// The queries that blocks of keys stream, in one head.
+struct Bands {
+  double count;  ///< Of blocks.
+  double mean;
+  double longest;
+};
+
+/// For documents that are somewhat longer than is usual for the call's shapes.
+Bands guess_bands(const Call& call, int block_rows, int tile_rows);
+
 }  // namespace foveal::gpu

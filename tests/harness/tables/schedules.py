@@ -5,7 +5,7 @@ import random
 
 from harness.bias import Bias
 from harness.case import Case, dense, packed, padded, segments
-from harness.tables import sliding
+from harness.tables import sliding, stored_ds
 from harness.tables.plain import MASKS, RAGGED
 from harness.tables.scores import EVERY_SCORE
 
@@ -141,6 +141,7 @@ ALL = [
     *MANY_ROUNDS,
     *sliding.SERVED,
     *sliding.NEAR_MISSES,
+    *stored_ds.ALL,
 ]
 _SANITIZED = {
     "dense-0-d64",
@@ -154,4 +155,4 @@ _SANITIZED = {
     "rounds-d32",
 }
 SANITIZED = [case for case in ALL if case.name in {*_SANITIZED, "tiny-padded-d128"}]
-SANITIZED += sliding.SANITIZED
+SANITIZED += sliding.SANITIZED + stored_ds.SANITIZED

@@ -31,7 +31,7 @@ class Math {
 
       ping_pong_.wait();
       if (kMakesDq && !keeps_turn()) ping_pong_.signal();
-      start_gradients<true>(item);
+      start_gradients<true>(item, work, walk);
       if (!kMakesDq || keeps_turn()) ping_pong_.signal();
       if constexpr (kMakesDq) dq_.send();
       finish_dv<1>();
@@ -57,7 +57,7 @@ class Math {
     Scores dp;
     options_.fetch_bias(walk.row(), walk.head());
     if (kPending || !keeps_turn()) ping_pong_.wait();
-    if constexpr (kPending) start_gradients<false>(item);
+    if constexpr (kPending) start_gradients<false>(item, work, walk);
     if constexpr (kPending) finish_dv<1>();
     k_.multiply(scores, item, shared_.q.acquire(step_));
     if constexpr (kPending) finish_dk<1>();
@@ -106,10 +106,11 @@ class Math {
 
   /// Issues the gradients' GEMMs for tile step_ - 1. finish_dv() and finish_dk() wait for them.
   template <bool kEndsItem>
-  FOVEAL_DEVICE void start_gradients(u32 item) {
+  FOVEAL_DEVICE void start_gradients(u32 item, const Work& work, const QueryWalk& walk) {
     Accumulator<kDqColumns> dq;
     if constexpr (kMakesDq) dq_.start(dq, item, step_ - 1);
     multiply_add(dv_, p_, shared_.dout.tile(step_ - 1));
+    store_ds(params_, work, walk.previous_tile(), walk.previous_head(), ds_);  // Behind that GEMM.
     multiply_add(dk_, ds_, shared_.q.tile(step_ - 1));
     if constexpr (kMakesDq) {
       dq_.wait_sent();

@@ -76,6 +76,13 @@ class QueryWalk {
   [[nodiscard]] FOVEAL_DEVICE int left() const { return left_; }
   [[nodiscard]] FOVEAL_DEVICE int tile() const { return tile_; }
   [[nodiscard]] FOVEAL_DEVICE int head() const { return head_; }
+  /// Those before the latest advance().
+  [[nodiscard]] FOVEAL_DEVICE int previous_tile() const {
+    return tile_ - direction_ + (starts_head() ? direction_ * tiles_ : 0);
+  }
+  [[nodiscard]] FOVEAL_DEVICE int previous_head() const {
+    return head_ - (int{starts_head()} << params_.fold_log2);
+  }
   [[nodiscard]] FOVEAL_DEVICE ListedTile listed() const {
     return kListsTiles ? list_.loaded(tile_, tokens()) : ListedTile{};
   }
@@ -100,6 +107,9 @@ class QueryWalk {
 
  private:
   [[nodiscard]] FOVEAL_DEVICE int tokens() const { return kTileRows >> params_.fold_log2; }
+  [[nodiscard]] FOVEAL_DEVICE bool starts_head() const {
+    return static_cast<u32>(tile_ - direction_) >= static_cast<u32>(tiles_);
+  }
 
   const Params& params_;
   ListReader list_;

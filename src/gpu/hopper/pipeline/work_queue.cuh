@@ -2,11 +2,12 @@
 #pragma once
 
 #include "gpu/hopper/pipeline/gathered_work.cuh"
+#include "gpu/hopper/pipeline/stored_work.cuh"
 
 namespace foveal::gpu::hopper {
 
 FOVEAL_DEVICE bool is_dense(const Params& params) {
-  return kOptions.may_be_dense() && params.dense.given();
+  return kOptions.may_be_dense() && !kLoadsDs && params.dense.given();
 }
 
 class WorkQueue {
@@ -63,6 +64,7 @@ class WorkQueue {
   /// The scheduler warp's main loop. In a pair, the first block draws for both.
   FOVEAL_DEVICE void schedule(const Params& params) const {
     u32* counter = reinterpret_cast<u32*>(params.work.queue);  // Queue::drawn, if there is one.
+    if (in_round(params)) counter = params.drawn_in_round;
     u32 number = first_number(params) + blockIdx.x / kBlocks;
     const bool draws = pair_rank() == 0;
     u32 part = 0;  // Of the gather, in a pass that scatters.
@@ -77,7 +79,7 @@ class WorkQueue {
       if (kPaired && draws) send(item, number);
       post(item);
       if (tiles < 0) return;
-      if (!kGathers && !is_dense(params)) warm_intervals(params, work);
+      if (!kGathers && !kLoadsDs && !is_dense(params)) warm_intervals(params, work);
       wanted_.wait(item);
       if (scatters(params)) {
         ++part;
@@ -91,7 +93,9 @@ class WorkQueue {
 
  private:
   static constexpr int kSlots = 4;
-  static constexpr auto kSlotBytes = kGathers ? sizeof(GatheredWork) : sizeof(Work);
+  static constexpr auto kSlotBytes = kGathers    ? sizeof(GatheredWork)
+                                     : kStoresDs ? sizeof(StoringWork)
+                                                 : sizeof(Work);
   static constexpr u32 kBlocks = kPaired ? 2 : 1;
 
   /// A barrier, followed by a number. It is free once the sender's slot is, as that block has then
@@ -119,7 +123,8 @@ class WorkQueue {
   /// Returns 0 for an item without tiles, and -1 past the end of the list.
   FOVEAL_DEVICE static int copy_item(const Params& params, u32 number, u32 part, Work& work) {
     if (is_dense(params)) return compute_item(params, number, work);
-    const Drawn drawn = find_work(params, number);
+    const Drawn drawn =
+        in_round(params) ? find_in_round(params, number) : find_work(params, number);
     if (drawn.item == nullptr) {
       if (lane_index() == 0) work.tiles = 0;
       return -1;
@@ -138,6 +143,7 @@ class WorkQueue {
       if (lane_index() == 0) static_cast<GatheredWork&>(work).assign_gather(params, number, part);
       __syncwarp();
     }
+    if (kStoresDs && in_round(params)) static_cast<StoringWork&>(work).assign_places(params);
     const int tiles = work.tiles;
     __syncwarp();
     return tiles;

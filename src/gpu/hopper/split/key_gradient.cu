@@ -47,8 +47,11 @@ class Scorer {
       dp.each([&](float& x, int, int) { x *= params_.scale; });
     products_.look_ahead(step_);
     if constexpr (kPass != Pass::dk) shared_.weights.write(step_, 0, scores);
-    if constexpr (kPass != Pass::dv) shared_.weights.write(step_, kPass == Pass::dk ? 0 : 1, dp);
+    Operand<kTileRows> ds;
+    if constexpr (kPass != Pass::dv)
+      ds = shared_.weights.write(step_, kPass == Pass::dk ? 0 : 1, dp);
     shared_.weights.publish(step_);
+    store_ds(params_, work, walk.tile(), walk.head(), ds);
   }
 
   const SplitLayout shared_{};

@@ -28,7 +28,7 @@ FOVEAL_SHARED constexpr int split_buffer_bytes(const Tiling& t, Options options)
 
 /// With the most that those can take.
 FOVEAL_SHARED constexpr int split_shared_bytes(const Tiling& t, Options options) {
-  return split_buffer_bytes(t, options) + (options.select ? 1024 : 768);
+  return split_buffer_bytes(t, options) + (options.select || t.stores_ds(options) ? 1024 : 768);
 }
 
 }  // namespace foveal::gpu::hopper
