@@ -23,7 +23,7 @@ VARIANTS = {
         rf"|forward-128x128-bf16-fp8|forward-256x256-bf16{EVERY_OPTION}-ring-raw"
         rf"|(dq|dk_dv|dbias)-256x256-bf16{EVERY_OPTION}-ring-decoded"
         r"|(top_keys|key_lists)-bf16-select|dk_dv-64x64-bf16-select"
-        r"|(dq|dk)-512x512-bf16-select-latent"
+        r"|(dq|dk)-512x512-bf16-select-latent|(stored_dq|dk_dv)-128x128-bf16"
         rf"|dk_dv-192x128-bf16{EVERY_OPTION}-ring-decoded"
     ),
     "sm_80": rf"(forward-64x64-bf16{EVERY_OPTION}-decoded-raw|dq_dk_dv-64x64-bf16{EVERY_OPTION}"

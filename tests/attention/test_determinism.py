@@ -11,7 +11,7 @@ from harness.bias import Bias
 from harness.case import Case, make_inputs, padded
 from harness.tables import bias as bias_tables
 from harness.tables import masks as mask_tables
-from harness.tables import sliding
+from harness.tables import sliding, stored_ds
 from harness.tables.plain import DETERMINISTIC
 from harness.torch_front import differentiate
 
@@ -66,7 +66,14 @@ def competitor():
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     "case",
-    DETERMINISTIC + bias_tables.DETERMINISTIC + mask_tables.DETERMINISTIC + sliding.DETERMINISTIC,
+    [
+        *DETERMINISTIC,
+        *(
+            x
+            for table in (bias_tables, mask_tables, sliding, stored_ds)
+            for x in table.DETERMINISTIC
+        ),
+    ],
     ids=lambda case: case.name,
 )
 def test_200_runs_agree_beside_a_competing_stream(case, competitor):

@@ -27,6 +27,7 @@ add_executable(
   test_parallel.cpp
   test_released.cpp
   test_selection.cpp
+  test_stored_ds.cpp
   test_user_mask.cpp)
 target_include_directories(foveal_tests PRIVATE ${PROJECT_SOURCE_DIR}/src)
 # The library keeps its own optimisation; these files take longer to optimise than to run.

@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-from torch.profiler import ProfilerActivity, profile
 
 from harness import kernels
 from harness.case import make_inputs
@@ -14,10 +13,7 @@ from harness.torch_front import differentiate
 @pytest.mark.parametrize("case", SERVED + NEAR_MISSES, ids=lambda case: case.name)
 def test_the_cases_reach_the_pass_that_they_are_for(case):
     inputs = make_inputs(case, "cuda")
-    with profile(activities=[ProfilerActivity.CUDA], acc_events=True) as trace:
-        differentiate(case, inputs)
-        torch.cuda.synchronize()
-    launched = {event.name for event in trace.events()}
+    launched = kernels.launched_by(lambda: differentiate(case, inputs))
     slides = case in SERVED and kernels.target() == "sm_90a"
     assert "foveal_forward" in launched
     assert ("foveal_sliding_gradients" in launched) == slides

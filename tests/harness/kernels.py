@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
 
 import torch
+from torch.profiler import ProfilerActivity, profile
 
 from foveal import _core, _warm
 from harness.tables.scores import SCORES
@@ -22,6 +23,14 @@ def target(portable=False):
         )
     forced = portable or "portable_site" in os.environ.get("PYTHONPATH", "")
     return "sm_90a" if name == "sm_90" and not forced else name
+
+
+def launched_by(call):
+    """The names of its kernels."""
+    with profile(activities=[ProfilerActivity.CUDA], acc_events=True) as trace:
+        call()
+        torch.cuda.synchronize()
+    return {event.name for event in trace.events()}
 
 
 def selects_portably(case, in_ring=False):

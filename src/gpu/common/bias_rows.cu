@@ -1,4 +1,4 @@
-// The small kernels before and after the pass that makes dbias.
+// The small kernels for dbias: before and after the pass that makes it, or from stored dS.
 #include "gpu/common/bias_plan.h"
 #include "gpu/common/rowwise.h"
 #include "gpu/common/stored_ds.cuh"

@@ -76,9 +76,9 @@ const char* folder_of(const Tiling& tiling) {
 
 /// Stored dS costs the same traffic at every head size, and saves more where scores are dearer.
 StoredBreakEven break_even_of_stored_ds(const Tiling& tiling, Options options) {
-  if (options.bias || tiling.dim_v > 128) return {64, 64, true};
-  if (options.any() || tiling.dim > 128) return {256, 64, true};
-  return {224, 256, false};
+  if (options.bias || tiling.dim_v > 128) return {64};
+  if (options.any() || tiling.dim > 128) return {192};
+  return {.queries = 512, .slim = true};
 }
 
 class HopperVariant final : public Variant {

@@ -81,7 +81,9 @@ struct Tiling {
     return pass == Pass::dq && dim <= 128 && options.bias_bytes() > 0 && !options.softcap &&
            !options.alibi && !options.decoded && !options.ring && !options.mask;
   }
-  /// Whether it can store its dS for Pass::stored_dq.
+  /// Whether it can store its dS for Pass::stored_dq. That needs tiles on a grid, so of the options
+  /// that make the planner place them, only a 16-bit bias is served. It must be the only score
+  /// option, because dbias is summed from the same values, and a softcap would scale those.
   [[nodiscard]] FOVEAL_SHARED constexpr bool stores_ds(Options options) const {
     if ((pass != Pass::dk_dv && pass != Pass::dk) || dim < 128) return false;
     const bool has_bias = options.bias;

@@ -21,9 +21,10 @@ constexpr Formats kRoundedFormats{Format::rounded, Format::rounded, Format::roun
 
 /// From where stored dS pays.
 struct StoredBreakEven {
-  int queries;         ///< That see the mean key.
-  int megabytes;       ///< Of dS in a round, each of which has launches and a tail.
-  bool splits_groups;  ///< Whether it also pays for splitting GQA groups to make a round fit.
+  int queries;  ///< That must see the mean key.
+  /// It saves only a few percent. So it must have a few large rounds, and cannot pay for a dense
+  /// batch's planning, or for splitting GQA groups.
+  bool slim = false;
 };
 
 /// One compiled attention kernel: a pass, its tile sizes and its options.

@@ -9,7 +9,7 @@ inline constexpr Helper kRowwise{"rowwise", "gpu/common/rowwise.cu"};
 
 // Blocks on each SM.
 constexpr int kOneWave = 8;
-constexpr int kFullGrid = 1 << 24;  ///< For a launch that the planner seldom turns down.
+constexpr int kFullGrid = 1 << 24;  ///< For a launch that the planner is expected to take.
 
 /// With at most `blocks_per_sm`, unless that is 0. A launch that the planner may turn down gets one
 /// wave of blocks, so that it can end at once.

@@ -10,8 +10,9 @@
 namespace foveal::gpu {
 namespace {
 
-/// With the accumulators, dS stays within an fp32 copy of q, k and v. Beyond a gigabyte, it also
-/// stays within one of q, which is what a fused pass takes.
+/// The workspace stays within an fp32 copy of q, k and v, of which 1/32 is left for the plan and
+/// the statistics. Above 1 GiB, dS also stays within what a fused pass takes, which is a copy of q.
+/// Rounds of more than 4 GiB would save nothing, and could overflow the planner's sums.
 i64 most_bytes(const Call& call, const Launch& keys) {
   constexpr i64 kGigabyte = i64{1} << 30;
   const Shape& shape = call.shape;
@@ -24,8 +25,8 @@ i64 most_bytes(const Call& call, const Launch& keys) {
 
 /// Of a round. With a bias, it must also fill the GPU with warps that each sum over the batch.
 i64 least_bytes(const Call& call, const StoredBreakEven& break_even) {
-  const i64 summed = call.bias.given ? call.shape.batch / call.bias.shape.batch : 1;
-  return std::max<i64>(break_even.megabytes, 4 * summed) << 20;
+  const i64 summed = call.bias.given && call.bias.shape.batch == 1 ? call.shape.batch : 1;
+  return std::max<i64>(break_even.slim ? 256 : 64, 4 * summed) << 20;
 }
 
 u32 saturated(double count) { return static_cast<u32>(std::min(std::ceil(count), 0x1p31)); }
@@ -51,11 +52,12 @@ SlabTotals expected_slabs(const Call& call, int fold_log2) {
 }
 
 /// With no more memory and rounds than those slabs need, or none if they do not fit or pay.
-StoredDs layout(const Call& call, const Launch& keys, int least_queries) {
+StoredDs layout(const Call& call, const Launch& keys, const StoredBreakEven& break_even) {
+  constexpr int kFewRounds = 4;
   const int heads = call.shape.heads;
   StoredDs stored{.capacity = static_cast<u32>(most_bytes(call, keys) / Slab::kGroupBytes),
-                  .most_rounds = StoredDs::kMostRounds,
-                  .least_queries = least_queries,
+                  .most_rounds = break_even.slim ? kFewRounds : StoredDs::kMostRounds,
+                  .least_queries = break_even.queries,
                   .fold_log2 = keys.fold_log2,
                   .heads_per_item = keys.heads_per_item,
                   .slabs_at_once = static_cast<int>(kSms) * keys.variant->slabs_per_sm};
@@ -63,8 +65,7 @@ StoredDs layout(const Call& call, const Launch& keys, int least_queries) {
   const int rounds = stored.rounds_for(heads, totals);
   if (rounds == 0) return {};
   const int draws = heads / keys.heads_per_item;
-  stored.capacity =
-      ceil_div(draws, rounds) * (keys.heads_per_item >> keys.fold_log2) * totals.groups;
+  stored.capacity = (stored.most_heads(heads, rounds) >> keys.fold_log2) * totals.groups;
   const int spare = call.is_whole() ? 0 : 1;
   stored.most_rounds = std::min({rounds + spare, draws, StoredDs::kMostRounds});
   return stored;
@@ -80,16 +81,19 @@ Schedule stored_schedule(const Call& call, const Platform& platform, const Sched
       (call.bias.given && !sums_stored_ds(call))) {
     return {};
   }
-  // Items with fewer heads make smaller rounds possible, but must add their dk and dv.
+  StoredBreakEven break_even = dq->stored_break_even;
+  if (break_even.slim && call.is_whole()) return {};
+  // Items with fewer heads make smaller rounds possible, but must add their dk and dv. That pays
+  // only for long documents, which segment ids give no sign of.
   const int quickest = passes.back().heads_per_item;
-  const StoredBreakEven& break_even = dq->stored_break_even;
-  for (int heads = quickest; heads >= (break_even.splits_groups ? 1 : quickest); --heads) {
+  const int fewest = break_even.slim || call.keys.segment_ids.given ? quickest : 1;
+  for (int heads = quickest; heads >= fewest; --heads) {
     if (shape.group() % heads != 0) continue;
     const Launch keys = key_launch(passes[1].variant, heads);
     if (most_bytes(call, keys) < least_bytes(call, break_even)) break;
-    const int least =
-        std::max(break_even.queries, heads < quickest ? kRowsToPayForAdding / heads : 0);
-    const StoredDs stored = layout(call, keys, least);
+    if (heads < quickest)
+      break_even.queries = std::max(break_even.queries, kRowsToPayForAdding / heads);
+    const StoredDs stored = layout(call, keys, break_even);
     if (i64{stored.capacity} * Slab::kGroupBytes < least_bytes(call, break_even)) continue;
     Schedule schedule{{dq, 1 << keys.fold_log2, keys.fold_log2}, keys};
     if (passes.size() > 2) schedule.push_back(key_launch(passes.back().variant, heads));

@@ -29,7 +29,7 @@ struct alignas(16) Slab {
     return {offset * folds + fold * groups, groups, first_query, keys};
   }
 
-  /// The group that starts at this token. It is not stored unless it is from 0 to `groups`.
+  /// The group that starts at this token. Only those in [0, groups) are stored.
   [[nodiscard]] FOVEAL_SHARED int group_at(int query, int fold_log2) const {
     return (query - first_query) * (1 << fold_log2) >> 4;
   }
@@ -70,19 +70,24 @@ struct DsRound {
 struct StoredDs {
   static constexpr int kMostRounds = 16;
 
-  char* data;
-  Slab* slabs;  ///< [batch * k_rows], at each slab's first key.
-  DsRound* rounds;
-  u32 capacity;       ///< In groups.
-  int most_rounds;    ///< 0 if the call does not offer this schedule.
-  int least_queries;  ///< That must see the mean key.
+  char* data = nullptr;
+  Slab* slabs = nullptr;  ///< [batch * k_rows], at each slab's first key.
+  DsRound* rounds = nullptr;
+  u32 capacity = 0;       ///< In groups.
+  int most_rounds = 0;    ///< 0 if the call does not offer this schedule.
+  int least_queries = 0;  ///< That must see the mean key.
 
   // Of the pass over the keys.
-  int fold_log2;
-  int heads_per_item;
-  int slabs_at_once;  ///< On the whole GPU.
+  int fold_log2 = 0;
+  int heads_per_item = 0;
+  int slabs_at_once = 0;  ///< On the whole GPU.
 
   [[nodiscard]] FOVEAL_SHARED bool given() const { return most_rounds > 0; }
+
+  /// The heads of the largest of these rounds.
+  [[nodiscard]] FOVEAL_SHARED int most_heads(int heads, int count) const {
+    return ceil_div(heads / heads_per_item, count) * heads_per_item;
+  }
 
   /// How many rounds `heads` take. 0 if the slabs are too short to pay, need too many rounds, or
   /// leave a round too little work to outlast its longest item.

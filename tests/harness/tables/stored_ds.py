@@ -1,5 +1,5 @@
-"""Cases for Hopper's backward with stored dS, which needs heads of 128 or more, and tens of millions of
-visible pairs."""
+"""Cases for Hopper's backward with stored dS, which needs heads of 128 or more, and tens of
+millions of visible pairs."""
 
 from harness.bias import Bias
 from harness.case import Case, dense, packed, padded, segments
@@ -26,6 +26,7 @@ TAKEN = [
         dims=(128, 128),
         causal=True,
         deterministic=True,
+        softcap=20.0,
     ),
     Case("stored-one-round", packed([700, 513, 90] * 6, gap=1), heads=(24, 12), dims=(256, 256)),
     Case("stored-split", dense(2, 3000), heads=(16, 4), dims=(256, 256), causal=True),
@@ -35,6 +36,7 @@ TAKEN = [
     Case("stored-window", dense(3, 4099), window=(333, 70), heads=(32, 4), dims=(192, 192)),
     Case("stored-chunk", _PACK, chunk=1000, layout="bhsd", **_LATENT),
     Case("stored-cross", dense(5, 1111), dense(5, 2222), causal=True, **_LATENT),
+    Case("stored-start", dense(5, 2222), dense(5, 1500), causal=True, align="start", **_D256),
     Case("stored-unseen", dense(5, 2222), dense(5, 1111), causal=True, **_D256),
     Case(
         "stored-other-ids",
@@ -52,6 +54,9 @@ TAKEN = [
 # dbias is summed from the stored dS.
 _WINDOW = {"causal": True, "window": (511, 0)}
 WITH_BIAS = [
+    # Its rounds have 8, 12 and 12 heads.
+    Case("stored-bias-groups", dense(16, 768), heads=(32, 8), dims=(128, 128), bias=Bias("hqk")),
+    Case("stored-bias-fixed", dense(16, 700), bias=Bias("hqk", gradient=False), **_LATENT),
     Case(
         "stored-bias-window",
         dense(5, 2048),
@@ -94,6 +99,7 @@ TURNED_DOWN = [
     Case("stored-tiny-ids", segments([(n + 1, 9 + n % 30) for n in range(700)]), **_D256),
 ]
 ALL = TAKEN + WITH_BIAS + TURNED_DOWN
+DETERMINISTIC = [case for case in ALL if case.deterministic]
 SANITIZED = [
     case for case in ALL if case.name in ("stored-pack", "stored-one-round", "stored-bias-own")
 ]

@@ -21,6 +21,7 @@ class Math {
     each_item(shared_.queue, [&](u32 item, const Work& work) {
       QueryWalk walk(params_, work);
       options_.open(work);
+      writer_.open(params_, work);
       dk_.clear();
       dv_.clear();
       k_.open(item);
@@ -31,7 +32,7 @@ class Math {
 
       ping_pong_.wait();
       if (kMakesDq && !keeps_turn()) ping_pong_.signal();
-      start_gradients<true>(item, work, walk);
+      start_gradients<true>(item, walk);
       if (!kMakesDq || keeps_turn()) ping_pong_.signal();
       if constexpr (kMakesDq) dq_.send();
       finish_dv<1>();
@@ -57,7 +58,7 @@ class Math {
     Scores dp;
     options_.fetch_bias(walk.row(), walk.head());
     if (kPending || !keeps_turn()) ping_pong_.wait();
-    if constexpr (kPending) start_gradients<false>(item, work, walk);
+    if constexpr (kPending) start_gradients<false>(item, walk);
     if constexpr (kPending) finish_dv<1>();
     k_.multiply(scores, item, shared_.q.acquire(step_));
     if constexpr (kPending) finish_dk<1>();
@@ -106,11 +107,12 @@ class Math {
 
   /// Issues the gradients' GEMMs for tile step_ - 1. finish_dv() and finish_dk() wait for them.
   template <bool kEndsItem>
-  FOVEAL_DEVICE void start_gradients(u32 item, const Work& work, const QueryWalk& walk) {
+  FOVEAL_DEVICE void start_gradients(u32 item, const QueryWalk& walk) {
     Accumulator<kDqColumns> dq;
     if constexpr (kMakesDq) dq_.start(dq, item, step_ - 1);
     multiply_add(dv_, p_, shared_.dout.tile(step_ - 1));
-    store_ds(params_, work, walk.previous_tile(), walk.previous_head(), ds_);  // Behind that GEMM.
+    // Here the stores overlap a GEMM, and do not lengthen the softmax.
+    writer_.store(params_, walk.previous_tile(), walk.previous_head(), ds_);
     multiply_add(dk_, ds_, shared_.q.tile(step_ - 1));
     if constexpr (kMakesDq) {
       dq_.wait_sent();
@@ -165,6 +167,7 @@ class Math {
   Resident<decltype(Layout::k), kDim, kTiling.score_operand_in_registers> k_;
   Resident<decltype(Layout::v), kDimV, kTiling.value_operand_in_registers> v_;
   FusedDq dq_;
+  DsWriter writer_;
   TileScores options_{params_, shared_.options};
   u32 step_ = 0;  // The streamed tile whose scores come next, counted over all items.
   Operand<kTileRows> p_;

@@ -56,25 +56,42 @@ struct StoringWork : Work {
 };
 
 /// Stores a math warp's dS^T. That is read much later, so it should not displace Q and dO in L2.
-FOVEAL_DEVICE void store_ds(const Params& params, const Work& work, int tile, int head,
-                            const Operand<kTileRows>& ds) {
-  if constexpr (kStoresDs) {
-    if (!in_round(params)) return;
-    const auto own = static_cast<const StoringWork&>(work).places[warp_first_row() / Slab::kKeys];
-    const int first = own.first + tile * (kTileRows / Slab::kGroupRows);
-    const auto group =
-        static_cast<int>(own.origin + (head >> params.fold_log2) * own.groups + first);
-    const char* target =
-        params.stored_ds.data + i64{group} * Slab::kGroupBytes + threadIdx.x % 128 * 16;
-    FOVEAL_UNROLL
-    for (int i = 0; i < kTileRows / Slab::kGroupRows; ++i) {
-      const u32* x = ds.columns(i);
-      asm volatile(
-          "{ .reg .pred p; setp.lt.u32 p, %5, %6;"
-          "@p st.global.cs.v4.b32 [%0], {%1, %2, %3, %4}; }" ::"l"(target + i * Slab::kGroupBytes),
-          "r"(x[0]), "r"(x[1]), "r"(x[2]), "r"(x[3]), "r"(first + i), "r"(own.groups));
+class DsWriter {
+ public:
+  /// A load between two GEMMs would delay the second, so the item's values stay in registers.
+  FOVEAL_DEVICE void open(const Params& params, const Work& work) {
+    if constexpr (kStoresDs) {
+      const auto own = static_cast<const StoringWork&>(work).places[warp_first_row() / Slab::kKeys];
+      origin_ = uniform(static_cast<int>(own.origin));
+      first_ = uniform(own.first);
+      groups_ = uniform(in_round(params) ? static_cast<int>(own.groups) : 0);
     }
   }
-}
+
+  FOVEAL_DEVICE void store(const Params& params, int tile, int head,
+                           const Operand<kTileRows>& ds) const {
+    if constexpr (kStoresDs) {
+      if (!in_round(params)) return;
+      const int first = first_ + tile * (kTileRows / Slab::kGroupRows);
+      const int group = origin_ + (head >> params.fold_log2) * groups_ + first;
+      const char* target =
+          params.stored_ds.data + i64{group} * Slab::kGroupBytes + threadIdx.x % 128 * 16;
+      FOVEAL_UNROLL
+      for (int i = 0; i < kTileRows / Slab::kGroupRows; ++i) {
+        const u32* x = ds.columns(i);
+        asm volatile(
+            "{ .reg .pred p; setp.lt.u32 p, %5, %6;"
+            "@p st.global.cs.v4.b32 [%0], {%1, %2, %3, %4}; }" ::"l"(target +
+                                                                     i * Slab::kGroupBytes),
+            "r"(x[0]), "r"(x[1]), "r"(x[2]), "r"(x[3]), "r"(first + i), "r"(groups_));
+      }
+    }
+  }
+
+ private:
+  int origin_ = 0;
+  int first_ = 0;
+  int groups_ = 0;
+};
 
 }  // namespace foveal::gpu::hopper

@@ -14,6 +14,7 @@ class Scorer {
     each_item(shared_.queue, [&](u32 item, const Work& work) {
       QueryWalk walk(params_, work);
       options_.open(work);
+      writer_.open(params_, work);
       products_.open(params_, item, work);
       options_.started(work);
 #pragma unroll 1
@@ -51,12 +52,13 @@ class Scorer {
     if constexpr (kPass != Pass::dv)
       ds = shared_.weights.write(step_, kPass == Pass::dk ? 0 : 1, dp);
     shared_.weights.publish(step_);
-    store_ds(params_, work, walk.tile(), walk.head(), ds);
+    writer_.store(params_, walk.tile(), walk.head(), ds);
   }
 
   const SplitLayout shared_{};
   const Params& params_;
   Products products_;
+  DsWriter writer_;
   TileScores options_{params_, shared_.options};
   u32 step_ = 0;  // The streamed tile whose scores come next, counted over all items.
 };
