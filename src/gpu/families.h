@@ -3,7 +3,7 @@
 
 #include <map>
 
-#include "gpu/launch/family.h"
+#include "gpu/schedule/family.h"
 
 namespace foveal::gpu {
 

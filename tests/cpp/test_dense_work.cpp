@@ -3,7 +3,7 @@
 #include <random>
 #include <vector>
 
-#include "gpu/launch/dense.h"
+#include "gpu/schedule/dense.h"
 
 namespace foveal::gpu {
 namespace {

@@ -1,7 +1,7 @@
 #include <gtest/gtest.h>
 
 #include "gpu/hopper/family.h"
-#include "gpu/launch/schedule.h"
+#include "gpu/schedule/schedule.h"
 
 namespace foveal::gpu {
 namespace {

@@ -3,8 +3,8 @@
 #include <random>
 
 #include "gpu/hopper/family.h"
-#include "gpu/launch/accumulators.h"
-#include "gpu/launch/schedule.h"
+#include "gpu/schedule/accumulators.h"
+#include "gpu/schedule/schedule.h"
 
 namespace foveal::gpu {
 namespace {

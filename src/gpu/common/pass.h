@@ -33,7 +33,7 @@ FOVEAL_SHARED constexpr bool needs_dp(Pass pass) {
 /// Whether the pass over resident keys also adds to an fp32 accumulator of dq.
 FOVEAL_SHARED constexpr bool is_fused(Pass pass) { return pass == Pass::dq_dk_dv; }
 
-/// What a kernel is compiled with. kOptionFields, in gpu/launch/family.h, lists the fields too.
+/// What a kernel is compiled with. kOptionFields, in gpu/schedule/family.h, lists the fields too.
 struct Options {
   bool softcap = false;
   bool alibi = false;

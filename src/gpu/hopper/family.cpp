@@ -6,8 +6,8 @@
 
 #include "gpu/hopper/sliding/tilings.h"
 #include "gpu/hopper/tilings.h"
-#include "gpu/launch/schedule.h"
 #include "gpu/runtime/cuda.h"
+#include "gpu/schedule/schedule.h"
 #include "gpu/shapes/estimate.h"
 
 namespace foveal::gpu::hopper {

@@ -2,7 +2,7 @@
 
 #include <numbers>
 
-#include "gpu/launch/dense.h"
+#include "gpu/schedule/dense.h"
 
 namespace foveal::gpu {
 namespace {

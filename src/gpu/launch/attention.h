@@ -1,6 +1,6 @@
 #pragma once
 
-#include "gpu/launch/schedule.h"
+#include "gpu/schedule/schedule.h"
 
 namespace foveal::gpu {
 

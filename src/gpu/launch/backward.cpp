@@ -4,13 +4,13 @@
 #include <bit>
 #include <span>
 
-#include "gpu/launch/accumulators.h"
 #include "gpu/launch/attention.h"
 #include "gpu/launch/bias_gradient.h"
-#include "gpu/launch/dense.h"
 #include "gpu/launch/planner.h"
 #include "gpu/launch/rowwise.h"
-#include "gpu/launch/selection_schedule.h"
+#include "gpu/schedule/accumulators.h"
+#include "gpu/schedule/dense.h"
+#include "gpu/schedule/selection_schedule.h"
 
 namespace foveal::gpu {
 namespace {

@@ -1,8 +1,8 @@
 // The launches of a backward call.
 #pragma once
 
-#include "gpu/launch/schedule.h"
 #include "gpu/runtime/workspace.h"
+#include "gpu/schedule/schedule.h"
 
 namespace foveal::gpu {
 

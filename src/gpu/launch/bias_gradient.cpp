@@ -68,12 +68,6 @@ BiasBand band_of(const Call& call) {
 
 }  // namespace
 
-bool sums_stored_ds(const Call& call) {
-  const Shape& shape = call.shape;
-  const BiasShape& own = call.bias.shape;
-  return call.is_whole() && own.heads == shape.heads && own.q_rows > 1 && own.k_rows > 1;
-}
-
 BiasPlan reserve_bias_gradient(const Call& call, const Variant& first, PlanParams& plan,
                                Workspace& workspace) {
   const Shape& shape = call.shape;

@@ -1,15 +1,12 @@
 // The launches that make dbias.
 #pragma once
 
-#include "gpu/launch/family.h"
 #include "gpu/runtime/workspace.h"
+#include "gpu/schedule/family.h"
 
 namespace foveal::gpu {
 
 inline constexpr Helper kBiasRows{"rows", "gpu/common/bias_rows.cu", true, "-bias"};
-
-/// Whether dbias can be summed from stored dS. Then only the last function below is needed.
-bool sums_stored_ds(const Call& call);
 
 /// Also has `plan` write what only this gradient reads. `first` is the backward's first pass.
 BiasPlan reserve_bias_gradient(const Call& call, const Variant& first, PlanParams& plan,
@@ -24,7 +21,7 @@ void launch_bias_gradient(const Launcher& launcher, const Call& call, const Plat
                           const PlanParams& plan, BiasPlan bias_plan,
                           const BackwardBuffers& buffers);
 
-/// For the heads of one round, once their dS is stored.
+/// In place of all the above: for the heads of one round, once their dS is stored.
 void launch_stored_bias_gradient(const Launcher& launcher, const Call& call, const StoredDs& stored,
                                  const DsRound* round, const BiasView& dbias);
 

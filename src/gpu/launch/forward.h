@@ -5,9 +5,9 @@
 #include <bit>
 
 #include "gpu/launch/attention.h"
-#include "gpu/launch/dense.h"
 #include "gpu/launch/planner.h"
 #include "gpu/launch/rowwise.h"
+#include "gpu/schedule/dense.h"
 #include "gpu/shapes/estimate.h"
 
 namespace foveal::gpu {

@@ -1,8 +1,8 @@
 // fp8 on a GPU: the launches that quantise q, k and v into the workspace, ahead of a pass.
 #pragma once
 
-#include "gpu/launch/family.h"
 #include "gpu/runtime/workspace.h"
+#include "gpu/schedule/family.h"
 
 namespace foveal::gpu {
 

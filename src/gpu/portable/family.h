@@ -1,6 +1,6 @@
 #pragma once
 
-#include "gpu/launch/family.h"
+#include "gpu/schedule/family.h"
 
 namespace foveal::gpu::portable {
 

@@ -1,4 +1,4 @@
-#include "gpu/launch/family.h"
+#include "gpu/schedule/family.h"
 
 #include <algorithm>
 #include <bit>

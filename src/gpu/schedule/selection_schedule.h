@@ -1,7 +1,7 @@
 // How a call with `select` deals its heads and tokens to items.
 #pragma once
 
-#include "gpu/launch/schedule.h"
+#include "gpu/schedule/schedule.h"
 
 namespace foveal::gpu {
 

@@ -1,4 +1,4 @@
-#include "gpu/launch/selection_schedule.h"
+#include "gpu/schedule/selection_schedule.h"
 
 #include <algorithm>
 #include <bit>

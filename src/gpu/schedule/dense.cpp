@@ -1,4 +1,4 @@
-#include "gpu/launch/dense.h"
+#include "gpu/schedule/dense.h"
 
 #include <algorithm>
 
@@ -6,9 +6,9 @@ namespace foveal::gpu {
 namespace {
 
 /// So that a row plus an end of the band fits 32 bits.
-constexpr int kMostRows = 1 << 29;
+constexpr int kMostDenseRows = 1 << 29;
 
-bool fits(const Boundaries& side) { return side.rows > 0 && side.rows <= kMostRows; }
+bool fits(const Boundaries& side) { return side.rows > 0 && side.rows <= kMostDenseRows; }
 
 DenseWork band_of(const Call& call, bool of_queries) {
   const MaskRule& mask = call.mask;
@@ -20,7 +20,9 @@ DenseWork band_of(const Call& call, bool of_queries) {
   // Key row minus query row, for the visible pairs.
   const i64 least = work.diagonal - mask.left;
   const i64 most = work.diagonal + (mask.causal ? 0 : mask.right);
-  const auto cut = [](i64 x) { return static_cast<int>(clamped<i64>(x, -kMostRows, kMostRows)); };
+  const auto cut = [](i64 x) {
+    return static_cast<int>(clamped<i64>(x, -kMostDenseRows, kMostDenseRows));
+  };
   work.first_seen = cut(of_queries ? least : -most);
   work.end_seen = cut(1 + (of_queries ? most : -least));
   return work;

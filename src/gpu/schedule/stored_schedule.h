@@ -2,7 +2,7 @@
 // gets. See gpu/plan/stored_ds.h.
 #pragma once
 
-#include "gpu/launch/schedule.h"
+#include "gpu/schedule/schedule.h"
 
 namespace foveal::gpu {
 

@@ -1,7 +1,7 @@
 // The fp32 accumulators that a backward schedule needs.
 #pragma once
 
-#include "gpu/launch/schedule.h"
+#include "gpu/schedule/schedule.h"
 
 namespace foveal::gpu {
 

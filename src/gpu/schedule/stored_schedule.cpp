@@ -1,10 +1,9 @@
-#include "gpu/launch/stored_schedule.h"
+#include "gpu/schedule/stored_schedule.h"
 
 #include <algorithm>
 #include <cmath>
 
-#include "gpu/launch/accumulators.h"
-#include "gpu/launch/bias_gradient.h"
+#include "gpu/schedule/accumulators.h"
 #include "gpu/shapes/estimate.h"
 
 namespace foveal::gpu {
@@ -21,6 +20,13 @@ i64 most_bytes(const Call& call, const Launch& keys) {
                       (shape.dim + (call.values_in_keys ? 0 : shape.dim_v));
   const i64 room = (q + k_and_v) / 32 * 31 - 4 * Accumulators(call, keys).total();
   return std::clamp<i64>(room, 0, std::clamp(q, kGigabyte, 4 * kGigabyte));
+}
+
+/// Whether dbias can be summed from stored dS.
+bool sums_stored_ds(const Call& call) {
+  const Shape& shape = call.shape;
+  const BiasShape& own = call.bias.shape;
+  return call.is_whole() && own.heads == shape.heads && own.q_rows > 1 && own.k_rows > 1;
 }
 
 /// Of a round. With a bias, it must also fill the GPU with warps that each sum over the batch.

@@ -3,7 +3,7 @@
 
 #include <span>
 
-#include "gpu/launch/schedule.h"
+#include "gpu/schedule/schedule.h"
 
 namespace foveal::gpu {
 

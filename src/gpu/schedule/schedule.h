@@ -1,7 +1,7 @@
 // Which kernels serve a call. The choice reads shapes and options, never device memory.
 #pragma once
 
-#include "gpu/launch/family.h"
+#include "gpu/schedule/family.h"
 
 namespace foveal::gpu {
 

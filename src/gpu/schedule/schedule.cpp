@@ -1,11 +1,11 @@
-#include "gpu/launch/schedule.h"
+#include "gpu/schedule/schedule.h"
 
 #include <algorithm>
 #include <bit>
 
-#include "gpu/launch/selection_schedule.h"
-#include "gpu/launch/stored_schedule.h"
 #include "gpu/mask/planner.h"
+#include "gpu/schedule/selection_schedule.h"
+#include "gpu/schedule/stored_schedule.h"
 #include "gpu/shapes/estimate.h"
 
 namespace foveal::gpu {
