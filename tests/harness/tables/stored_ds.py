@@ -99,7 +99,7 @@ TURNED_DOWN = [
     Case("stored-tiny-ids", segments([(n + 1, 9 + n % 30) for n in range(700)]), **_D256),
 ]
 ALL = TAKEN + WITH_BIAS + TURNED_DOWN
-DETERMINISTIC = [case for case in ALL if case.deterministic]
+DETERMINISTIC = [case.but(sink=5) for case in ALL if case.deterministic]
 SANITIZED = [
     case for case in ALL if case.name in ("stored-pack", "stored-one-round", "stored-bias-own")
 ]
