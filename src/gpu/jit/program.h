@@ -15,7 +15,8 @@ struct Program {
   std::string name;  ///< Unique on its target, such as "forward-128x128-bf16-softcap".
   std::string file;  ///< One of sources().
   std::vector<std::string> defines{};
-  std::string tiles{};  ///< Their sizes, for the log.
+  std::string tiles{};           ///< Their sizes, for the log.
+  bool fills_registers = false;  ///< It leaves ptxas none to spare.
 
   /// Makes it the variant for a 16-bit dtype.
   void set_dtype(DType dtype) {
