@@ -1,33 +1,15 @@
 #include <gtest/gtest.h>
 
-#include "gpu/hopper/family.h"
-#include "gpu/schedule/schedule.h"
+#include "schedules.h"
 
 namespace foveal::gpu {
 namespace {
-
-const Platform& on_hopper() {
-  static const Platform platform{hopper::family(), hopper::family().typical_targets.front()};
-  return platform;
-}
-
-Call batch_of(int batch, int rows, int heads, int kv_heads, int dim, bool causal = true) {
-  Call call;
-  call.dtype = DType::bfloat16;
-  call.shape = {batch, rows, rows, heads, kv_heads, dim, dim};
-  call.queries.rows = call.keys.rows = rows;
-  call.queries.slots = call.keys.slots = batch;
-  call.mask.causal = causal;
-  return call;
-}
 
 std::string forward_of(const Call& call) {
   return query_launch(Pass::forward, call, on_hopper()).variant->program.name;
 }
 
-int key_heads_of(const Call& call) {
-  return backward_schedules(call, on_hopper()).back().back().heads_per_item;
-}
+int key_heads_of(const Call& call) { return schedules_of(call).back().back().heads_per_item; }
 
 TEST(Estimate, TheForwardTakesTheTilingThatWastesLeast) {
   EXPECT_EQ(forward_of(batch_of(2, 8192, 32, 8, 128)), "forward-128x128-bf16-tall");

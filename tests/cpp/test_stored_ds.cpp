@@ -2,28 +2,11 @@
 
 #include <random>
 
-#include "gpu/hopper/family.h"
 #include "gpu/schedule/accumulators.h"
-#include "gpu/schedule/schedule.h"
+#include "schedules.h"
 
 namespace foveal::gpu {
 namespace {
-
-std::vector<Schedule> schedules_of(const Call& call) {
-  static const Platform platform{hopper::family(), hopper::family().typical_targets.front()};
-  return backward_schedules(call, platform);
-}
-
-Call batch_of(const Shape& shape) {
-  Call call;
-  call.dtype = DType::bfloat16;
-  call.shape = shape;
-  call.queries.rows = shape.q_rows;
-  call.keys.rows = shape.k_rows;
-  call.queries.slots = call.keys.slots = shape.batch;
-  call.mask.causal = true;
-  return call;
-}
 
 bool stores(const Schedule& schedule) { return schedule.front().stored_ds.given(); }
 
