@@ -90,7 +90,8 @@ class HopperVariant final : public Variant {
         costs_(form.costs),
         masks_kept_keys_(form.tiling.masks_kept_keys()) {
     const Tiling& t = form.tiling;
-    options = t.pass == Pass::stored_dq ? Options{} : given;  // dS has met them all.
+    // Stored dS already has every option applied, so one kernel for dq serves them all.
+    options = t.pass == Pass::stored_dq ? Options{} : given;
     options.fp8 = options.fp8 && !t.is_split();  // Those multiply the quantised values in 16 bits.
     // Where keys are resident, only global rows set a ring step's code apart.
     if (!t.queries_resident()) options.ring = options.maps_rows();

@@ -44,7 +44,7 @@ struct Compiler {
   Symbol<rtc::GetCode> binary{library, amd ? "hiprtcGetCode" : "nvrtcGetCUBIN"};
   std::string version = amd ? "hipRTC " : "NVRTC ";
   bool is_old = false;
-  bool spills_early = false;  ///< By default, in a program that fills the registers.
+  bool spills_early = false;  ///< See compiler_options().
 
   explicit Compiler(const Target& wanted) : amd(wanted.vendor == Vendor::amd), target(wanted) {
     int major = 0;
@@ -101,7 +101,7 @@ std::vector<std::string> compiler_options(const Program& program) {
   } else {
     add({"-arch=" + compiler(program.target).target.name(), "-std=c++20", "-default-device",
          "--ptxas-options=-v"});
-    // With earlier releases it is this level that spills.
+    // Such a program spills at the default level from NVRTC 13.1 on, and at level 6 before that.
     if (program.fills_registers && compiler(program.target).spills_early)
       add({"--ptxas-options=--register-usage-level=6"});
   }

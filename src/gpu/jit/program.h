@@ -16,7 +16,7 @@ struct Program {
   std::string file;  ///< One of sources().
   std::vector<std::string> defines{};
   std::string tiles{};           ///< Their sizes, for the log.
-  bool fills_registers = false;  ///< It leaves ptxas none to spare.
+  bool fills_registers = false;  ///< It needs all of them, so ptxas may spill.
 
   /// Makes it the variant for a 16-bit dtype.
   void set_dtype(DType dtype) {

@@ -19,11 +19,11 @@ using Formats = std::array<Format, 3>;
 /// For kernels that multiply in 16 bits.
 constexpr Formats kRoundedFormats{Format::rounded, Format::rounded, Format::rounded};
 
-/// From where stored dS pays.
+/// When a backward with stored dS becomes quicker than the two passes.
 struct StoredBreakEven {
-  int queries;  ///< That must see the mean key.
-  /// It saves only a few percent. So it must have a few large rounds, and cannot pay for a dense
-  /// batch's planning, or for splitting GQA groups.
+  int queries;  ///< On average, more than this many must see each key.
+  /// Whether the gain is only a few percent. It is then lost by many or small rounds, by splitting
+  /// GQA groups, or by planning a dense batch, which otherwise needs no plan.
   bool slim = false;
 };
 

@@ -29,7 +29,8 @@ bool sums_stored_ds(const Call& call) {
   return call.is_whole() && own.heads == shape.heads && own.q_rows > 1 && own.k_rows > 1;
 }
 
-/// Of a round. With a bias, it must also fill the GPU with warps that each sum over the batch.
+/// The smallest round that pays. With a bias, it must also fill the GPU with warps that each sum
+/// over the batch.
 i64 least_bytes(const Call& call, const StoredBreakEven& break_even) {
   const i64 summed = call.bias.given && call.bias.shape.batch == 1 ? call.shape.batch : 1;
   return std::max<i64>(break_even.slim ? 256 : 64, 4 * summed) << 20;
