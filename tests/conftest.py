@@ -35,6 +35,11 @@ def pytest_addoption(parser):
     parser.addoption(
         "--portable", action="store_true", help='give every call on a GPU backend="portable"'
     )
+    parser.addoption(
+        "--initcheck",
+        action="store_true",
+        help="leave workspace unfilled, so that compute-sanitizer's initcheck can see its faults",
+    )
 
 
 def pytest_configure(config):
@@ -82,6 +87,18 @@ def pytest_runtest_teardown(item):
     """Workers share the GPU, so none may keep the memory of its largest test."""
     if item.get_closest_marker("gpu") and torch.cuda.memory_reserved() > 2**32:
         torch.cuda.empty_cache()
+
+
+@pytest.fixture(autouse=True)
+def unfilled_workspace(request):
+    """initcheck does not see what TMA stores. So results stay filled, and so does the workspace of
+    `select` with `v=None`, where Hopper stores its weights that way."""
+    if not request.config.getoption("--initcheck"):
+        return
+    case = getattr(getattr(request.node, "callspec", None), "params", {}).get("case")
+    if not (getattr(case, "select", None) and case.values_in_keys):
+        monkeypatch = request.getfixturevalue("monkeypatch")
+        monkeypatch.setattr("harness.torch_front.fills_workspace", False)
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -5,7 +5,7 @@ import torch
 
 from foveal.torch import attention
 from harness.bias import Bias
-from harness.case import Case, dense, make_inputs, padded
+from harness.case import Case, dense, each, make_inputs, padded
 from harness.reference import solve
 from harness.tables import bias as bias_tables
 from harness.tables.bias import DETERMINISTIC, MEDIUM, SMALL, in_few_kernels, random_case
@@ -21,10 +21,6 @@ ON_GPU = [
     *bias_tables.SOME_SCORES,
     *bias_tables.BANDED,
 ]
-
-
-def each(cases):
-    return pytest.mark.parametrize("case", cases, ids=lambda case: case.name)
 
 
 def mostly_strictest(cases):

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from foveal.torch import attention
-from harness.case import Case, dense, make_inputs
+from harness.case import Case, dense, each, make_inputs
 from harness.reference import solve
 from harness.tables import scores as score_tables
 from harness.tables.plain import RAGGED
@@ -16,10 +16,6 @@ pytestmark = pytest.mark.scores
 HALVES = [torch.bfloat16, torch.float16]
 SEEDS = range(1000, 1080)
 ON_GPU = in_few_kernels([*PAIRS, *EDGES, *MEDIUM, *(random_case(seed, HALVES) for seed in SEEDS)])
-
-
-def each(cases):
-    return pytest.mark.parametrize("case", cases, ids=lambda case: case.name)
 
 
 def strictest(case):

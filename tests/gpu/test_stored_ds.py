@@ -5,15 +5,11 @@ import torch
 
 from harness import kernels
 from harness.accuracy import assert_accurate
-from harness.case import make_inputs, packed
+from harness.case import each, make_inputs, packed
 from harness.tables.stored_ds import ALL
 from harness.torch_front import differentiate, run
 
 pytestmark = pytest.mark.gpu
-
-
-def each(cases):
-    return pytest.mark.parametrize("case", cases, ids=lambda case: case.name)
 
 
 def named(*names):

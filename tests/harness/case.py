@@ -6,6 +6,7 @@ import math
 import zlib
 from functools import partial
 
+import pytest
 import torch
 
 from foveal.torch import Selection
@@ -160,6 +161,11 @@ class Inputs:
     fp8: tuple | None = None  # The scales of e4m3 input.
     mask: tuple | torch.Tensor | None = None  # Spans, or booleans.
     select: Selection | None = None
+
+
+def each(cases):
+    """Runs a test once for each of them, as its argument `case`."""
+    return pytest.mark.parametrize("case", cases, ids=lambda case: case.name)
 
 
 def statistics_dtype(dtype):

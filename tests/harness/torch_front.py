@@ -13,6 +13,8 @@ from harness.accuracy import assert_accurate
 from harness.case import make_inputs
 from harness.layouts import arrange
 
+fills_workspace = True  # Not with `--initcheck`.
+
 
 @contextlib.contextmanager
 def poisoned(value=math.nan):
@@ -23,7 +25,9 @@ def poisoned(value=math.nan):
 
         def filled(*args, **kwargs):
             tensor = empty(*args, **kwargs)
-            return tensor.fill_(value if tensor.is_floating_point() else 255)
+            if tensor.is_floating_point():
+                return tensor.fill_(value)
+            return tensor.fill_(255) if fills_workspace else tensor
 
         return mock.patch.object(owner, name, empty and filled)  # An allocator may be missing.
 

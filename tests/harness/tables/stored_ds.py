@@ -28,7 +28,7 @@ TAKEN = [
         deterministic=True,
         softcap=20.0,
     ),
-    Case("stored-one-round", packed([700, 513, 90] * 6, gap=1), heads=(24, 12), dims=(256, 256)),
+    Case("stored-short-pack", packed([700, 513, 90] * 6, gap=1), heads=(24, 12), dims=(256, 256)),
     Case("stored-split", dense(2, 3000), heads=(16, 4), dims=(256, 256), causal=True),
     Case("stored-parts", dense(3, 2001), heads=(18, 6), dims=(216, 211), deterministic=True),
     Case("stored-ids", segments(_RUNS, _RUNS[::-1]), causal=True, deterministic=True, **_D256),
@@ -101,5 +101,5 @@ TURNED_DOWN = [
 ALL = TAKEN + WITH_BIAS + TURNED_DOWN
 DETERMINISTIC = [case.but(sink=5) for case in ALL if case.deterministic]
 SANITIZED = [
-    case for case in ALL if case.name in ("stored-pack", "stored-one-round", "stored-bias-own")
+    case for case in ALL if case.name in ("stored-pack", "stored-short-pack", "stored-bias-own")
 ]
