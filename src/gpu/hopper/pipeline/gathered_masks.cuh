@@ -15,7 +15,9 @@ class GatherMask {
     last_chunk_ = ((greater(slots.count, 1U) - 1) >> gathers.block_shift) / Gather::kChunk;
     bits_ = slots.bits;
     if (!scatters(params)) opened_ = visible_slots(params, work, lane_index() % 2);
-    has_members_ = uniform(gathers.member_of(work.row + work.rows - 1, work.row)) > 0;
+    // An empty gather has no bits, and its one tile is hidden as lying past the edges.
+    has_members_ =
+        slots.count > 0 && uniform(gathers.member_of(work.row + work.rows - 1, work.row)) > 0;
     FOVEAL_UNROLL
     for (int half = 0; half < 2; ++half) {
       if (scatters(params)) {
