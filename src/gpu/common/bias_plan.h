@@ -78,6 +78,8 @@ struct BiasSumParams {
 
 /// dbias from stored dS, in a batch without boundaries. It has the call's heads, queries and keys.
 struct StoredBiasParams {
+  static constexpr int kBlockWarps = 8;
+
   Shape shape;
   StoredDs stored;
   const DsRound* round;
@@ -86,7 +88,8 @@ struct StoredBiasParams {
   bool aligned;  ///< As in a BiasPlan.
 
   [[nodiscard]] FOVEAL_SHARED i64 warps_per_matrix() const {
-    return i64{ceil_div(shape.q_rows, Slab::kGroupRows)} * ceil_div(shape.k_rows, Slab::kKeys);
+    return i64{ceil_div(shape.q_rows, kBlockWarps * Slab::kGroupRows)} * kBlockWarps *
+           ceil_div(shape.k_rows, Slab::kKeys);
   }
 };
 

@@ -97,19 +97,27 @@ FOVEAL_DEVICE void store_eight(const BiasView& dbias, i64 first, int keys, bool 
   }
 }
 
-/// Adds an eighth of a Slab's piece: its low or high 8 keys, for the four queries of these lanes.
-FOVEAL_DEVICE void add_piece(float (&sums)[4][8], const uint4* first_lane, bool high) {
-  FOVEAL_UNROLL
-  for (int key = 0; key < 8; ++key) {
-    const uint4 lane = __ldg(first_lane + 4 * key);
-    const float2 near = unpack(high ? lane.y : lane.x);
-    const float2 far = unpack(high ? lane.w : lane.z);
-    sums[0][key] += near.x;
-    sums[1][key] += near.y;
-    sums[2][key] += far.x;
-    sums[3][key] += far.y;
+/// An eighth of a Slab's piece: its 16 keys, for two neighbouring queries.
+class QueryPair {
+ public:
+  /// From the half of a lane's registers that has the pair's first key.
+  FOVEAL_DEVICE void load(const char* first) {
+    FOVEAL_UNROLL
+    for (int key = 0; key < 8; ++key) words_[key] = *reinterpret_cast<const u64*>(first + 64 * key);
   }
-}
+
+  FOVEAL_DEVICE void add_to(float (&sums)[2][16]) const {
+    FOVEAL_UNROLL
+    for (int key = 0; key < 16; ++key) {
+      const float2 pair = unpack(static_cast<u32>(words_[key % 8] >> key / 8 * 32));
+      sums[0][key] += pair.x;
+      sums[1][key] += pair.y;
+    }
+  }
+
+ private:
+  u64 words_[8] = {};
+};
 
 }  // namespace
 
@@ -169,7 +177,8 @@ extern "C" __global__ __launch_bounds__(kRowwiseThreads) void foveal_round_bias(
   }
 }
 
-/// A warp takes 16 queries by a slab's keys, and sums them over the batch rows in order.
+/// A warp takes 16 queries by a slab's keys, and sums them over the batch rows in order. A block's
+/// warps share their slab, so that under a window most blocks are wholly busy, or end at once.
 extern "C" __global__ __launch_bounds__(kRowwiseThreads, 3) void foveal_sum_stored_ds(
     const __grid_constant__ StoredBiasParams params) {
   wait_for_earlier_kernels();
@@ -177,8 +186,9 @@ extern "C" __global__ __launch_bounds__(kRowwiseThreads, 3) void foveal_sum_stor
   const auto matrix = static_cast<u32>(warp_number() / params.warps_per_matrix());
   const auto number = static_cast<int>(warp_number() - matrix * params.warps_per_matrix());
   const int across = ceil_div(shape.k_rows, Slab::kKeys);
-  const int query = number / across * Slab::kGroupRows;
-  const int first_key = number % across * Slab::kKeys;
+  constexpr int kWarps = StoredBiasParams::kBlockWarps;
+  const int query = (number / kWarps / across * kWarps + number % kWarps) * Slab::kGroupRows;
+  const int first_key = number / kWarps % across * Slab::kKeys;
   const u32 fold = matrix / params.batch;
   const u32 own_batch = matrix % params.batch;
   const DsRound round = *params.round;
@@ -187,23 +197,33 @@ extern "C" __global__ __launch_bounds__(kRowwiseThreads, 3) void foveal_sum_stor
   const auto slab_of = [&](u32 batch) {
     return load_slab(params.stored, batch * shape.k_rows + first_key).of_fold(fold, round.heads);
   };
-  Slab slab = slab_of(own_batch);
-  const u32 group = slab.group_at(query, 0);  // All batch rows have the same band.
-  const u32 end = group >= slab.groups ? 0 : params.batch > 1 ? own_batch + 1 : shape.batch;
-  float sums[4][8] = {};
-  for (u32 batch = own_batch; batch < end; ++batch) {
-    const char* piece = params.stored.data + i64{slab.offset + group} * Slab::kGroupBytes +
-                        lane_index() / 8 * Slab::kPieceBytes;
-    slab = slab_of(lesser(batch + 1, end - 1));
-    add_piece(sums, reinterpret_cast<const uint4*>(piece) + lane_index() % 4,
-              lane_index() % 8 >= 4);
+  const Slab first = slab_of(own_batch);
+  const u32 group = first.group_at(query, 0);  // All batch rows have the same band.
+  const u32 end = group >= first.groups ? 0 : params.batch > 1 ? own_batch + 1 : shape.batch;
+  const int pair = lane_index() % 8;
+  const char* own = params.stored.data + i64{group} * Slab::kGroupBytes +
+                    lane_index() / 8 * Slab::kPieceBytes + pair % 4 * 16 + pair / 4 * 8;
+  float sums[2][16] = {};
+  int offsets = 0;  // Each lane has that of one batch row's slab.
+#pragma unroll 1
+  for (u32 batch = own_batch; batch < end; batch += 2) {
+    const int lane = static_cast<int>(batch - own_batch) % 32;
+    if (lane == 0) offsets = static_cast<int>(slab_of(lesser(batch + lane_index(), end - 1)).offset);
+    QueryPair pairs[2];
+    FOVEAL_UNROLL
+    for (int i = 0; i < 2; ++i) {
+      const i64 offset = __shfl_sync(kAllLanes, offsets, lane + i);
+      if (batch + i < end) pairs[i].load(own + offset * Slab::kGroupBytes);
+    }
+    for (const QueryPair& one : pairs) one.add_to(sums);
   }
-  const int key = first_key + lane_index() / 4 * 8;
   FOVEAL_UNROLL
   for (int i = 0; i < 4; ++i) {
-    const int row = query + lane_index() % 4 * 2 + i % 2 + i / 2 * 8;
+    const int row = query + 2 * pair + i / 2;
+    const int key = first_key + lane_index() / 8 * 16 + i % 2 * 8;
     store_eight(params.dbias, params.dbias.offset(own_batch, round.first_head + fold, row, key),
-                row < shape.q_rows ? shape.k_rows - key : 0, params.aligned, false, &sums[i][0]);
+                row < shape.q_rows ? shape.k_rows - key : 0, params.aligned, false,
+                &sums[i / 2][i % 2 * 8]);
   }
 }
 
