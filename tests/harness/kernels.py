@@ -12,6 +12,8 @@ from torch.profiler import ProfilerActivity, profile
 from foveal import _core, _warm
 from harness.tables.scores import SCORES
 
+_FORMS = re.compile("-raw|-mask|-select|-narrow|-short|-tall|-strips|-latent")
+
 
 def target(portable=False):
     """What the GPU tests' kernels are compiled for. Without a GPU, that is Hopper."""
@@ -99,9 +101,7 @@ def needed(cases, ring_cases=(), select=False, portable=False):
         if not re.search(r"\dx\d", name)
         or (
             ("-select" in name) == select
-            and re.sub("-raw|-mask|-select|-narrow|-short|-tall|-latent", "", name).partition("-")[
-                2
-            ]
+            and _FORMS.sub("", name).partition("-")[2]
             in families("-raw" in name, "-mask" in name, name.startswith("precise"))
         )
     ]

@@ -208,7 +208,8 @@ extern "C" __global__ __launch_bounds__(kRowwiseThreads, 3) void foveal_sum_stor
 #pragma unroll 1
   for (u32 batch = own_batch; batch < end; batch += 2) {
     const int lane = static_cast<int>(batch - own_batch) % 32;
-    if (lane == 0) offsets = static_cast<int>(slab_of(lesser(batch + lane_index(), end - 1)).offset);
+    if (lane == 0)
+      offsets = static_cast<int>(slab_of(lesser(batch + lane_index(), end - 1)).offset);
     QueryPair pairs[2];
     FOVEAL_UNROLL
     for (int i = 0; i < 2; ++i) {

@@ -4,6 +4,7 @@
 
 #include "gpu/common/scores.cuh"
 #include "gpu/common/statistics.cuh"
+#include "gpu/common/write_statistics.cuh"
 #include "gpu/device/element.cuh"
 
 namespace foveal::gpu {
@@ -31,10 +32,6 @@ struct Place {
 struct alignas(16) Eight {
   float x[8];
 };
-
-FOVEAL_DEVICE float dot_eight(uint4 a, uint4 b) {
-  return add_dot(add_dot(add_dot(add_dot(0, a.x, b.x), a.y, b.y), a.z, b.z), a.w, b.w);
-}
 
 FOVEAL_DEVICE uint4 round_eight(const Eight& values, float factor) {
   const auto pair = [&](int i) { return pack(values.x[i] * factor, values.x[i + 1] * factor); };
@@ -68,57 +65,6 @@ FOVEAL_DEVICE void each_thread(const auto& params) {
 /// One thread per 4 floats.
 FOVEAL_DEVICE void zero(const ZeroParams& params, i64 thread) {
   if (thread < params.threads.count) reinterpret_cast<float4*>(params.data)[thread] = {0, 0, 0, 0};
-}
-
-/// Zeroes what a fused pass with DqProgress does not zero itself.
-FOVEAL_DEVICE void start_dq(const StatisticsParams& params, Place place, i64 thread) {
-  const DqProgress& progress = params.progress;
-  if (progress.counters != nullptr && thread < DqProgress::size(params.shape.heads))
-    progress.counters[thread] = 0;
-  if (place.flat_row >= params.rows.rows || static_cast<int>(place.head) >= progress.first_heads)
-    return;
-  const int width = params.accum.panel_columns;
-  const u32 index = params.rows.index(place.flat_row, place.head);
-  for (int panel = 0; panel * width < params.accum.columns; ++panel) {
-    auto* row = reinterpret_cast<float4*>(params.accum.row(panel, index, width));
-    for (int i = place.part; i < width / 4; i += params.lanes) row[i] = {0, 0, 0, 0};
-  }
-}
-
-/// `lanes` threads per row and head. All of a thread's loads are in flight at once.
-FOVEAL_DEVICE void write_statistics(const StatisticsParams& params, i64 thread) {
-  const Shape& shape = params.shape;
-  const Place place(thread, shape.heads, params.lanes);
-  const bool inside = place.flat_row < params.rows.rows &&
-                      !(params.in_ring && sees_nothing(params.visible_keys, place.flat_row));
-  uint4 out[2] = {};
-  uint4 dout[2] = {};
-  float lse = 0;
-  float dlse = 0;
-  bool writes = false;
-  if (inside) {
-    FOVEAL_UNROLL
-    for (int i = 0; i < 2; ++i) {
-      const int column = 8 * (place.part + i * params.lanes);
-      if (column >= shape.dim_v) continue;
-      out[i] =
-          *reinterpret_cast<const uint4*>(place.in<Element>(params.out, shape.q_rows) + column);
-      dout[i] =
-          *reinterpret_cast<const uint4*>(place.in<Element>(params.dout, shape.q_rows) + column);
-    }
-  }
-  if (inside && place.part == 0) {
-    lse = *place.in<const float>(params.lse, shape.q_rows);
-    if (params.dlse.data != nullptr) dlse = *place.in<const float>(params.dlse, shape.q_rows);
-    writes = !sees_nothing(params.visible_keys, place.flat_row);
-  }
-  start_dq(params, place, thread);
-  float dot = dot_eight(out[0], dout[0]) + dot_eight(out[1], dout[1]);
-  dot = sum_over_lanes(dot, 1, params.lanes);
-  if (!writes) return;
-  if (params.corrections.data != nullptr)
-    dot += place.in<const float>(params.corrections, shape.q_rows)[shape.dim];
-  params.statistics[params.rows.index(place.flat_row, place.head)] = row_statistics(lse, dot, dlse);
 }
 
 /// One thread per 8 columns.
@@ -227,7 +173,6 @@ FOVEAL_DEVICE void merge_splits(const MergeParams& params, i64 thread) {
   }
 
 FOVEAL_ROWWISE_KERNEL(zero, ZeroParams)
-FOVEAL_ROWWISE_KERNEL(write_statistics, StatisticsParams)
 FOVEAL_ROWWISE_KERNEL(round_dq, RoundQueryParams)
 FOVEAL_ROWWISE_KERNEL(round_dk_dv, RoundKeyParams)
 FOVEAL_ROWWISE_KERNEL(merge_splits, MergeParams)

@@ -6,6 +6,7 @@
 namespace foveal::gpu {
 
 constexpr int kRowwiseThreads = 256;
+constexpr int kMostStatisticsThreads = 1024;
 
 /// The fp32 accumulator of dq in a fused backward, by FoldedRows index.
 ///
@@ -71,9 +72,13 @@ struct ZeroParams {
 };
 
 struct StatisticsParams {
+  static constexpr int kGroupRows = 4;
+
   Threads threads;
+  int block;  ///< The threads of one.
   Shape shape;
-  int lanes;  ///< A power of two. This many threads share a row, each with up to 16 columns.
+  Interval heads;  ///< Those of this launch.
+  int lanes_log2;  ///< These lanes, at least kGroupRows, share that many queries of a head.
   View out, dout, lse, dlse;
   const VisibleKeys* visible_keys;
   RowStatistics* statistics;
@@ -82,6 +87,8 @@ struct StatisticsParams {
   View corrections;     ///< RingStep's, once they are complete.
   DqAccumulator accum;  ///< It zeroes `progress`, and the first heads of this.
   DqProgress progress;
+
+  [[nodiscard]] FOVEAL_SHARED int lanes() const { return 1 << lanes_log2; }
 };
 
 struct RoundQueryParams {

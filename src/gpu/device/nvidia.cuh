@@ -7,13 +7,26 @@
 
 namespace foveal::gpu {
 
-/// Every kernel calls this before it touches global memory. From Hopper on, programmatic dependent
-/// launch starts a kernel while the previous one still runs, which hides its prologue.
-FOVEAL_DEVICE void wait_for_earlier_kernels() {
+// From Hopper on, programmatic dependent launch starts a kernel while the previous one still runs.
+
+FOVEAL_DEVICE void wait_for_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+/// It starts once all blocks have called this, where an SM has room.
+FOVEAL_DEVICE void admit_next_kernel() {
+#if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");
 #endif
+}
+
+/// A kernel calls this before it touches global memory, so only its prologue overlaps the previous
+/// one. PassParams::late_heads is the exception.
+FOVEAL_DEVICE void wait_for_earlier_kernels() {
+  wait_for_previous_kernel();
+  admit_next_kernel();
 }
 
 FOVEAL_DEVICE int sm_index() {

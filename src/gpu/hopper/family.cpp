@@ -70,7 +70,7 @@ u64 piece_limit(const Bias& bias) {
 
 const char* folder_of(const Tiling& tiling) {
   if (tiling.reads_weights()) return "gpu/hopper/bundled/";
-  if (tiling.slides()) return "gpu/hopper/sliding/";
+  if (tiling.slides() || tiling.takes_strips()) return "gpu/hopper/sliding/";
   return tiling.is_split() ? "gpu/hopper/split/" : "gpu/hopper/passes/";
 }
 
@@ -88,7 +88,8 @@ class HopperVariant final : public Variant {
         shared_bytes_(form.tiling.shared_bytes()),
         split_(form.tiling.split),
         costs_(form.costs),
-        masks_kept_keys_(form.tiling.masks_kept_keys()) {
+        masks_kept_keys_(form.tiling.masks_kept_keys()),
+        takes_strips_(form.tiling.takes_strips()) {
     const Tiling& t = form.tiling;
     // Stored dS already has every option applied, so one kernel for dq serves them all.
     options = t.pass == Pass::stored_dq ? Options{} : given;
@@ -124,6 +125,7 @@ class HopperVariant final : public Variant {
     program.fills_registers = t.stores_ds(options) && dim == 128 && !options.any();
     writes_statistics = t.writes_statistics();
     stages_keys_ = t.stages_keys();
+    starts_early = t.starts_early(given);
     keeps_up_dq = t.pass == Pass::dq_dk_dv;
     sums_bias = t.sums_bias(options);
     dq_columns = t.launch_columns();
@@ -145,6 +147,7 @@ class HopperVariant final : public Variant {
     if (options.select && (call.invariant || call.mask.keep_first > 0 || call.fp8.on)) return false;
     if (call.mask.keep_first > 0 && queries_resident(pass) && !masks_kept_keys_) return false;
     if (pass == Pass::sliding) return slides(call);
+    if (takes_strips_) return takes_strips(call);
     if (split_.values_in_keys) return call.values_in_keys;
     if (!options.select || blocks_per_sm == 1) return true;
     if (!queries_resident(pass)) return call.selection.key_block() == block_rows;
@@ -159,7 +162,7 @@ class HopperVariant final : public Variant {
 
   /// An invariant call's tiles may follow from its mask, but not from its shapes.
   [[nodiscard]] double time(const Call& call) const override {
-    if (pass != Pass::forward || options.select) return 0;
+    if (pass != Pass::forward || options.select || takes_strips_) return 0;
     const double each_row =
         call.invariant ? estimate_per_token(call.mask, Launch{this}.work_list(call.shape), costs_)
                        : estimate(call, query_launch(call, this).work_list(call.shape), costs_);
@@ -188,7 +191,11 @@ class HopperVariant final : public Variant {
     params.k_rows = call.k;
     params.v_rows = call.v;
     params.dout_rows = dout;
-    if (pass == Pass::sliding) params.strips_ahead = static_cast<int>(strips_ahead(call.mask));
+    if (pass == Pass::sliding || takes_strips_) {
+      params.keys_behind = static_cast<int>(keys_behind(call.mask));
+      params.keys_ahead = static_cast<int>(keys_ahead(call.mask));
+      params.strips_ahead = static_cast<int>(strips_ahead(call.mask));
+    }
     params.align_end = call.mask.align_end;
     if (options.select) describe_gathers(params, call, select);
     const int box_rows =
@@ -275,11 +282,13 @@ class HopperVariant final : public Variant {
   bool stages_keys_ = false;
   Costs costs_;
   bool masks_kept_keys_;
+  bool takes_strips_;
 };
 
 Variants variants(const Target&, Options options, DType dtype) {
   Variants all;
   std::vector<Alternative> forms = alternatives_for(options);
+  for (const Alternative& form : strip_forwards(options)) forms.push_back(form);
   for (const Tiling& tiling : tilings_for(options)) forms.push_back({tiling, "", kOrdinaryCosts});
   for (const Tiling& tiling : sliding_tilings(options))
     forms.push_back({tiling, "", kOrdinaryCosts});

@@ -28,12 +28,13 @@ struct Split {
   bool values_in_keys = false;  ///< V is read from K's first columns.
 };
 
-// Of the sliding pass, in gpu/hopper/sliding. A tile has eight heads of a strip of eight tokens.
+// Of the kernels for short windows, in gpu/hopper/sliding. They take queries in strips of eight
+// tokens, in eight heads.
 constexpr int kStripTokens = 8;
 constexpr int kTileHeads = 8;
 constexpr int kSlidingReach = 128;  ///< The keys that a query can see outside its strip.
 
-/// All zero for the other passes.
+/// All zero for the other kernels. The forward has only `scored_keys`.
 struct Sliding {
   /// Math warpgroups that make P, dS and dq, of a tile each in turn. The others sum dv and dk.
   int scorers = 0;
@@ -90,6 +91,10 @@ struct Tiling {
     options.bias = false;
     return options.may_be_dense() && !(has_bias && options.any());
   }
+  /// Whether it can start before all heads have their statistics. See PassParams::late_heads.
+  [[nodiscard]] FOVEAL_SHARED constexpr bool starts_early(Options options) const {
+    return !queries_resident() && !slides() && !options.select && !options.ring;
+  }
   /// Whether dk and dv together fit a stage of dS, on their way out.
   [[nodiscard]] FOVEAL_SHARED constexpr bool stages_keys() const {
     return pass == Pass::dq_dk_dv && dim <= kPanelColumns;
@@ -107,6 +112,7 @@ struct Tiling {
     return (is_split() ? 4 : 2) * kPanelColumns;
   }
   [[nodiscard]] FOVEAL_SHARED constexpr int block_rows() const {
+    if (takes_strips()) return (tile_rows - kSlidingReach) * kTileHeads;
     return greater(warpgroups, split.blocks) * kWarpgroupRows;
   }
   /// With a single math warpgroup, the GEMMs of one block overlap the softmax of another.
@@ -126,6 +132,10 @@ struct Tiling {
   }
 
   [[nodiscard]] FOVEAL_SHARED constexpr bool slides() const { return pass == Pass::sliding; }
+  /// Whether it is the forward in gpu/hopper/sliding.
+  [[nodiscard]] FOVEAL_SHARED constexpr bool takes_strips() const {
+    return pass == Pass::forward && sliding.scored_keys > 0;
+  }
   [[nodiscard]] FOVEAL_SHARED constexpr bool is_split() const { return split.blocks > 0; }
   /// Whether it is the kernel in gpu/hopper/bundled. Its streamed rows are keys.
   [[nodiscard]] FOVEAL_SHARED constexpr bool reads_weights() const {
@@ -231,7 +241,9 @@ struct Params : PassParams {
 
   View q_rows, k_rows, v_rows, dout_rows;  ///< For cp.async.
 
-  // The sliding pass.
+  // Short windows.
+  int keys_behind;   ///< The most that a query sees before its own position,
+  int keys_ahead;    ///< and after it.
   int strips_ahead;  ///< How far the newest keys lead the queries.
   bool align_end;
 

@@ -1,13 +1,13 @@
 #include "gpu/launch/backward.h"
 
 #include <algorithm>
-#include <bit>
 #include <span>
 
 #include "gpu/launch/attention.h"
 #include "gpu/launch/bias_gradient.h"
 #include "gpu/launch/planner.h"
 #include "gpu/launch/rowwise.h"
+#include "gpu/launch/statistics.h"
 #include "gpu/schedule/accumulators.h"
 #include "gpu/schedule/dense.h"
 #include "gpu/schedule/selection_schedule.h"
@@ -148,29 +148,25 @@ void Backward::launch_schedule(const Launcher& launcher, const Schedule& schedul
   const i64 first = progress.first_heads > 0 ? floats.dq : 0;
   launch_rowwise(launcher, "foveal_zero",
                  ZeroParams{{(floats.total() - first) / 4, choice}, sums + first}, kOneWave);
-  if (!schedule.front().variant->writes_statistics || sweep == Sweep::second) {
-    const auto lanes = static_cast<int>(std::bit_ceil(ceil_div<u32>(shape.dim_v, 16)));
-    const i64 threads = std::max<i64>(
-        pairs * lanes, progress.counters != nullptr ? DqProgress::size(shape.heads) : 0);
-    launch_rowwise(launcher, "foveal_write_statistics",
-                   StatisticsParams{{threads, choice},
-                                    shape,
-                                    lanes,
-                                    buffers.out,
-                                    buffers.dout,
-                                    buffers.lse,
-                                    buffers.dlse,
-                                    plan_.visible_keys,
-                                    plan_.statistics,
-                                    rows,
-                                    call_.ring_step.given(),
-                                    sweep == Sweep::second ? call_.ring_step.corrections : View{},
-                                    dq_accum,
-                                    progress},
-                   schedule.front().stored_ds.given() ? kFullGrid : 0);
-  }
-
   PassParams params{};
+  if (!schedule.front().variant->writes_statistics || sweep == Sweep::second) {
+    const StatisticsParams statistics{
+        .threads = {0, choice},
+        .shape = shape,
+        .out = buffers.out,
+        .dout = buffers.dout,
+        .lse = buffers.lse,
+        .dlse = buffers.dlse,
+        .visible_keys = plan_.visible_keys,
+        .statistics = plan_.statistics,
+        .rows = rows,
+        .in_ring = call_.ring_step.given(),
+        .corrections = sweep == Sweep::second ? call_.ring_step.corrections : View{},
+        .accum = dq_accum,
+        .progress = progress};
+    params.late_heads = late_heads(call_, schedule);
+    launch_statistics(launcher, statistics, params.late_heads, schedule.front().stored_ds.given());
+  }
   params.lse = buffers.lse;
   params.dlse = buffers.dlse;
   params.sink = static_cast<const float*>(call_.sink);
@@ -235,21 +231,25 @@ void Backward::launch_passes(const Launcher& launcher, const Schedule& schedule,
 void Backward::launch_rounds(const Launcher& launcher, const Schedule& schedule,
                              const WorkList* lists, PassParams& params,
                              const BackwardBuffers& buffers) const {
-  const auto launch = [&](std::size_t index, int first_column = 0) {
+  constexpr int kDq = 0;
+  constexpr int kKeys = 1;
+  constexpr int kOnlyDv = 2;  // Wide heads have this pass too. It has no dS, and so no rounds.
+  const auto launch = [&](int index, int first_column = 0) {
     Launch own = schedule[index];
     own.first_column = first_column;
     params.work = lists[index];
     launch_attention(launcher, call_, plan_, own, params, buffers.out, buffers.dout);
+    params.late_heads = 0;
   };
-  if (schedule.size() > 2) launch(2);  // A pass that makes only dv has no dS.
+  if (schedule.size() > kOnlyDv) launch(kOnlyDv);
   params.stored_ds = plan_.stored_ds;
   for (DsRound& round : std::span(params.stored_ds.rounds, params.stored_ds.most_rounds)) {
     params.ds_round = &round;
     params.drawn_in_round = std::begin(round.drawn);
-    launch(1);
-    for (int first = 0; first < call_.shape.dim; first += schedule[0].variant->dq_columns) {
+    launch(kKeys);
+    for (int first = 0; first < call_.shape.dim; first += schedule[kDq].variant->dq_columns) {
       ++params.drawn_in_round;
-      launch(0, first);
+      launch(kDq, first);
     }
     if (buffers.dbias.data != nullptr)
       launch_stored_bias_gradient(launcher, call_, plan_.stored_ds, &round, buffers.dbias);

@@ -37,6 +37,7 @@ struct Variant {
   int dq_columns = 0;  ///< Those that one launch of Pass::precise_dq or Pass::stored_dq makes.
   int blocks_per_sm = 1;
   bool writes_statistics = false;  ///< It forms rowsum(dout * out), so no kernel must before it.
+  bool starts_early = false;       ///< It serves PassParams::late_heads.
   bool keeps_up_dq = false;        ///< It can zero and round dq's accumulator. See DqProgress.
   bool sums_bias = false;          ///< It can add its dS to a BiasBand.
   bool folds_heads = false;        ///< Its streamed tiles of queries can hold several heads.

@@ -33,13 +33,14 @@ def _sides():
     }
 
 
-_PACK = Case("", _sides()["pack"], heads=(128, 16), **_WINDOW)
+SIDES = _sides()
+_PACK = Case("", SIDES["pack"], heads=(128, 16), **_WINDOW)
 
 
 def _served():
     masks = itertools.cycle(_MASKS)
     heads = itertools.cycle([(128, 16), (14, 2), (32, 2), (18, 3)])
-    for (name, side), dims in itertools.product(_sides().items(), _DIMS):
+    for (name, side), dims in itertools.product(SIDES.items(), _DIMS):
         case = Case(f"sliding-{name}-d{dims[0]}", side, dims=dims, heads=next(heads), sink=2)
         yield case.but(invariant=case.heads[1] < 16, **next(masks))
     forms = {

@@ -182,9 +182,9 @@ extern "C" __global__ __launch_bounds__(kThreads, 1) void foveal_key_gradient(
       stream_weights(params, 2 + warp_index() % 4);
     }
   };
-  run_roles<Layout>([&] { shared.queue.schedule(params); }, [&] { load_queries(params); },
-                    [&] { stream_weights(params, 0); }, [&] { stream_weights(params, 1); },
-                    later_warpgroup);
+  run_roles<Layout>(
+      params, [&] { shared.queue.schedule(params); }, [&] { load_queries(params); },
+      [&] { stream_weights(params, 0); }, [&] { stream_weights(params, 1); }, later_warpgroup);
 }
 
 }  // namespace foveal::gpu::hopper

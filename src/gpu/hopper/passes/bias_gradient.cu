@@ -251,7 +251,8 @@ extern "C" __global__ __launch_bounds__(kThreads, 1) void foveal_bias_gradient(
     const __grid_constant__ Params params) {
   constexpr Layout shared{};
   run_roles<Layout>(
-      [&] { Scheduler(params).run(); }, [&] { each_item(shared.queue, [](u32, const Work&) {}); },
+      params, [&] { Scheduler(params).run(); },
+      [&] { each_item(shared.queue, [](u32, const Work&) {}); },
       [&] { stream_operands<true>(params, shared.q, params.q, shared.k, params.k); },
       [&] { stream_operands<false>(params, shared.dout, params.dout, shared.v, params.v); },
       [&](int warpgroup) { Math(params, warpgroup).run(); });

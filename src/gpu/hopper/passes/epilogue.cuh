@@ -2,7 +2,7 @@
 #pragma once
 
 #include "gpu/hopper/passes/softmax.cuh"
-#include "gpu/hopper/pipeline/resident_queries.cuh"
+#include "gpu/hopper/pipeline/query_rows.cuh"
 
 namespace foveal::gpu::hopper {
 

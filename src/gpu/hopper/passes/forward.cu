@@ -1,6 +1,7 @@
 // out = softmax(Q K^T) V, with queries resident.
 #include "gpu/hopper/passes/epilogue.cuh"
 #include "gpu/hopper/passes/fp8_math.cuh"
+#include "gpu/hopper/pipeline/resident_queries.cuh"
 
 namespace foveal::gpu::hopper {
 namespace {
@@ -200,10 +201,11 @@ FOVEAL_DEVICE void run_math(const Params& params, int warpgroup) {
 extern "C" __global__ __launch_bounds__(kThreads, kTiling.blocks_per_sm()) void foveal_forward(
     const __grid_constant__ Params params) {
   constexpr Layout shared{};
-  run_roles<Layout>([&] { shared.queue.schedule(params); }, [&] { load_residents(params); },
-                    [&] { stream_keys<true, Layout>(params, shared.k, params.k); },
-                    [&] { stream_keys<false, Layout>(params, shared.v, params.v); },
-                    [&](int warpgroup) { run_math<Layout>(params, warpgroup); });
+  run_roles<Layout>(
+      params, [&] { shared.queue.schedule(params); }, [&] { load_residents(params); },
+      [&] { stream_keys<true, Layout>(params, shared.k, params.k); },
+      [&] { stream_keys<false, Layout>(params, shared.v, params.v); },
+      [&](int warpgroup) { run_math<Layout>(params, warpgroup); });
 }
 
 }  // namespace foveal::gpu::hopper

@@ -4,6 +4,7 @@
 #include "gpu/hopper/passes/epilogue.cuh"
 #include "gpu/hopper/passes/fp8_softmax.cuh"
 #include "gpu/hopper/passes/fp8_values.cuh"
+#include "gpu/hopper/pipeline/tile_scores.cuh"
 
 namespace foveal::gpu::hopper {
 

@@ -181,16 +181,17 @@ class Math {
 extern "C" __global__ __launch_bounds__(kThreads, kTiling.blocks_per_sm()) void foveal_key_gradient(
     const __grid_constant__ Params params) {
   constexpr Layout shared{};
-  run_roles<Layout>([&] { shared.queue.schedule(params); }, [&] { load_residents(params); },
-                    [&] { stream_queries<true, Layout, kMakesDq>(params, shared.q, params.q); },
-                    [&] {
-                      if constexpr (kMakesDq) {
-                        shared.upkeep.run(params);
-                      } else {
-                        stream_queries<false, Layout>(params, shared.dout, params.dout);
-                      }
-                    },
-                    [&](int warpgroup) { Math(params, warpgroup).run(); });
+  run_roles<Layout>(
+      params, [&] { shared.queue.schedule(params); }, [&] { load_residents(params); },
+      [&] { stream_queries<true, Layout, kMakesDq>(params, shared.q, params.q); },
+      [&] {
+        if constexpr (kMakesDq) {
+          shared.upkeep.run(params);
+        } else {
+          stream_queries<false, Layout>(params, shared.dout, params.dout);
+        }
+      },
+      [&](int warpgroup) { Math(params, warpgroup).run(); });
 }
 
 }  // namespace foveal::gpu::hopper

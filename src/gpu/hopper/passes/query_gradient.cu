@@ -287,13 +287,14 @@ extern "C" __global__ __launch_bounds__(
     kThreads,
     kTiling.blocks_per_sm()) void foveal_query_gradient(const __grid_constant__ Params params) {
   constexpr Layout shared{};
-  run_roles<Layout>([&] { shared.queue.schedule(params); }, [&] { load_residents(params); },
-                    [&] { stream_keys<true, Layout>(params, shared.k, params.k); },
-                    [&] { stream_keys<false, Layout>(params, shared.v, params.v); },
-                    [&](int warpgroup) {
-                      Means::Aside aside;
-                      Math(params, warpgroup, aside).run();
-                    });
+  run_roles<Layout>(
+      params, [&] { shared.queue.schedule(params); }, [&] { load_residents(params); },
+      [&] { stream_keys<true, Layout>(params, shared.k, params.k); },
+      [&] { stream_keys<false, Layout>(params, shared.v, params.v); },
+      [&](int warpgroup) {
+        Means::Aside aside;
+        Math(params, warpgroup, aside).run();
+      });
 }
 
 }  // namespace foveal::gpu::hopper

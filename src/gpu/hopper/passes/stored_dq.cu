@@ -154,9 +154,9 @@ FOVEAL_DEVICE void run_math(const Params& params, int warpgroup) {
 extern "C" __global__ __launch_bounds__(kThreads, 1) void foveal_stored_dq(
     const __grid_constant__ Params params) {
   constexpr Layout shared{};
-  run_roles<Layout>([&] { shared.queue.schedule(params); }, [&] { load_slabs(params); },
-                    [&] { load_keys(params); }, [] {},
-                    [&](int warpgroup) { run_math(params, warpgroup); });
+  run_roles<Layout>(
+      params, [&] { shared.queue.schedule(params); }, [&] { load_slabs(params); },
+      [&] { load_keys(params); }, [] {}, [&](int warpgroup) { run_math(params, warpgroup); });
 }
 
 }  // namespace foveal::gpu::hopper

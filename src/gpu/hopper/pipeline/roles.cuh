@@ -19,6 +19,7 @@ constexpr int kTileRows = kTiling.tile_rows;
 constexpr int kThreads = kTiling.threads();
 constexpr bool kFp8Values = kOptions.fp8_values(kTiling);
 constexpr bool kListsTiles = kOptions.mask && kPass != Pass::dbias;
+constexpr bool kStartsEarly = kTiling.starts_early(kOptions);
 constexpr bool kGathers = kOptions.select;
 constexpr int kKeyColumns = kOptions.fp8 ? kDim / 2 : kDim;  ///< Of 16 bits, in a row of Q or K.
 
@@ -54,14 +55,19 @@ FOVEAL_DEVICE int warp_index() { return uniform(static_cast<int>(threadIdx.x / 3
 /// A kernel's body. Warpgroup 0 holds the producers: the scheduler warp, and three loader warps for
 /// the resident rows, the streamed Q or K, and the streamed V or dO. math(n) runs math warpgroup n.
 template <class Layout>
-FOVEAL_DEVICE void run_roles(auto schedule, auto load_residents, auto stream_scores,
-                             auto stream_values, auto math) {
+FOVEAL_DEVICE void run_roles(const Params& params, auto schedule, auto load_residents,
+                             auto stream_scores, auto stream_values, auto math) {
   static_assert(Layout{}.arena.fits(), "the tiling needs too much shared memory");
   if (threadIdx.x == 0) {
     Layout{}.init();
     fence_async_proxy();
   }
-  wait_for_earlier_kernels();
+  if (kStartsEarly && params.late_heads > 0) {
+    __threadfence();  // Drops what L1 holds of earlier kernels. The scheduler warp waits later.
+    admit_next_kernel();
+  } else {
+    wait_for_earlier_kernels();
+  }
   if constexpr (kPaired) {
     asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
   } else {

@@ -171,14 +171,15 @@ FOVEAL_DEVICE void multiply_transposed(Accumulator<kUsedRows>& acc, const Left& 
   commit_gemm();
 }
 
-/// Starts acc += a * b.
-template <int kRows, int kColumns>
-FOVEAL_DEVICE void multiply_add(Accumulator<kColumns>& acc, const Operand<kRows>& a,
+/// Starts acc += a * b, or acc = a * b unless kAdd. A narrow `a` takes the first rows of `b`.
+template <bool kAdd = true, int kUsedRows, int kRows, int kColumns>
+FOVEAL_DEVICE void multiply_add(Accumulator<kColumns>& acc, const Operand<kUsedRows>& a,
                                 Tile<kRows, kColumns> b) {
-  acc.pin();
+  if constexpr (kAdd) acc.pin();
   begin_gemm();
+  Wgmma<kColumns>::template issue<kAdd, false, true>(acc.x, a.columns(0), b.rows(0));
   FOVEAL_UNROLL
-  for (int step = 0; step < kRows / 16; ++step) {
+  for (int step = 1; step < kUsedRows / 16; ++step) {
     Wgmma<kColumns>::template issue<true, false, true>(acc.x, a.columns(step), b.rows(step));
   }
   commit_gemm();

@@ -10,6 +10,8 @@
 
 namespace foveal::gpu::hopper {
 
+static_assert(Accumulator<kTileRows>::kPerRow <= 32, "a TileMask has one word for each row");
+
 /// A ring step's rows need not be evenly spaced, so ALiBi reads each one's global position.
 constexpr bool kListsPlaces = kOptions.alibi && kOptions.ring;
 

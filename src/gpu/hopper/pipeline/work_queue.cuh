@@ -77,6 +77,11 @@ class WorkQueue {
         part = 0;
       }
       if (kPaired && draws) send(item, number);
+      if constexpr (kStartsEarly) {
+        // Also at the end, since later kernels wait only for this one.
+        if (tiles < 0 || uniform(work.head) >= params.shape.heads - params.late_heads)
+          wait_for_previous_kernel();
+      }
       post(item);
       if (tiles < 0) return;
       if (!kGathers && !kLoadsDs && !is_dense(params)) warm_intervals(params, work);

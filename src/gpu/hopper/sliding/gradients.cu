@@ -229,8 +229,9 @@ extern "C" __global__ __launch_bounds__(kThreads, 1) void foveal_sliding_gradien
       sum_gradients<1>(params);
     }
   };
-  run_roles<SlidingLayout>([&] { load_queries(params); }, [&] { load_keys(params); }, statistics,
-                           statistics, math);
+  run_roles<SlidingLayout>(
+      params, [&] { load_queries(params); }, [&] { load_keys(params); }, statistics, statistics,
+      math);
 }
 
 }  // namespace foveal::gpu::hopper

@@ -18,8 +18,14 @@ Tiling tiling(int dim, int dim_v, int query_stages, Sliding sliding) {
 }
 
 /// Of one side of the window.
-i64 strips_of(const MaskRule& mask, i64 side) {
-  return ceil_div<i64>(mask.chunk > 0 ? std::min(side, mask.chunk - 1) : side, kStripTokens);
+i64 keys_within_chunk(const MaskRule& mask, i64 side) {
+  return mask.chunk > 0 ? std::min(side, mask.chunk - 1) : side;
+}
+
+i64 strips_of(i64 keys) { return ceil_div<i64>(keys, kStripTokens); }
+
+bool is_plain(Options options) {
+  return !options.any() && !options.ring && !options.mask && !options.select;
 }
 
 /// The pass computes a whole window and whole tiles of heads, whatever the call has of them. Two
@@ -44,19 +50,49 @@ bool is_large(const Shape& shape) {
 }  // namespace
 
 std::vector<Tiling> sliding_tilings(Options options) {
-  if (options.any() || options.ring || options.mask || options.select) return {};
+  if (!is_plain(options)) return {};
   // D, Dv; stages of Q and dO; scorers, slots, scored keys, columns of dq, stages of out.
   return {tiling(64, 64, 4, {2, 20, 80, 64, 4}), tiling(128, 128, 3, {1, 18, 72, 128, 1}),
           tiling(192, 128, 2, {1, 18, 48, 64, 1})};
 }
 
-i64 strips_ahead(const MaskRule& mask) { return mask.causal ? 0 : strips_of(mask, mask.right); }
+/// An item has 96 tokens. Larger heads leave no shared memory for two stages of its keys.
+std::vector<Alternative> strip_forwards(Options options) {
+  if (!is_plain(options) || options.fp8) return {};
+  Tiling t{};
+  t.pass = Pass::forward;
+  t.dim = t.dim_v = 64;
+  t.warpgroups = 3;
+  t.tile_rows = 96 + kSlidingReach;
+  t.score_stages = t.value_stages = 2;
+  t.resident_stages = 4;
+  t.sliding.scored_keys = kSlidingReach + 2 * kStripTokens;
+  return {{t, "-strips", {}}};
+}
+
+i64 keys_behind(const MaskRule& mask) { return keys_within_chunk(mask, mask.left); }
+
+i64 keys_ahead(const MaskRule& mask) {
+  return mask.causal ? 0 : keys_within_chunk(mask, mask.right);
+}
+
+i64 strips_ahead(const MaskRule& mask) { return strips_of(keys_ahead(mask)); }
 
 bool slides(const Call& call) {
   const MaskRule& mask = call.mask;
   if (call.precise || call.dv_in_dk || mask.keep_first > 0) return false;
-  return strips_of(mask, mask.left) + strips_ahead(mask) <= kSlidingReach / kStripTokens &&
+  return strips_of(keys_behind(mask)) + strips_ahead(mask) <= kSlidingReach / kStripTokens &&
          pays(call) && (call.invariant || is_large(call.shape));
+}
+
+bool takes_strips(const Call& call) {
+  constexpr i64 kFewestTokens = 1 << 14;  // For more than one item on each SM.
+  const Shape& shape = call.shape;
+  const MaskRule& mask = call.mask;
+  const i64 tokens = i64{shape.batch} * shape.q_rows * (shape.heads / kTileHeads);
+  return shape.group() % kTileHeads == 0 && mask.keep_first == 0 &&
+         keys_behind(mask) + keys_ahead(mask) <= kSlidingReach &&
+         (call.invariant || (shape.q_rows >= 4 * kStripTokens && tokens >= kFewestTokens));
 }
 
 }  // namespace foveal::gpu::hopper

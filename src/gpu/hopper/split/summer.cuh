@@ -157,10 +157,10 @@ FOVEAL_DEVICE void run_split(const Params& params) {
       run_summer<1>(params, 1);
     }
   };
-  run_roles<SplitLayout>([&] { shared.queue.schedule(params); },
-                         [&] { load_split_residents(params); },
-                         [&] { stream_split<true>(params, shared.scores); },
-                         [&] { stream_split<false>(params, shared.values); }, math);
+  run_roles<SplitLayout>(
+      params, [&] { shared.queue.schedule(params); }, [&] { load_split_residents(params); },
+      [&] { stream_split<true>(params, shared.scores); },
+      [&] { stream_split<false>(params, shared.values); }, math);
 }
 
 }  // namespace foveal::gpu::hopper

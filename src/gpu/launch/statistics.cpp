@@ -1,0 +1,46 @@
+#include "gpu/launch/statistics.h"
+
+#include <algorithm>
+#include <bit>
+
+#include "gpu/launch/rowwise.h"
+
+namespace foveal::gpu {
+
+// The statistics take only memory bandwidth, which a quarter of the SMs can nearly use up. So the
+// other SMs start on the first heads meanwhile. Those are a quarter too, to last until it ends.
+constexpr int kEarlyShare = 4;
+
+int late_heads(const Call& call, const Schedule& schedule) {
+  constexpr i64 kFewestElements = 1 << 24;  // For fewer, the second launch costs more.
+  const Shape& shape = call.shape;
+  const Launch& keys = schedule.back();
+  const bool keys_come_first = schedule.size() == 1 || schedule.front().stored_ds.given();
+  const int draws = shape.heads / keys.heads_per_item;
+  if (!keys_come_first || !keys.variant->starts_early || draws < kEarlyShare ||
+      i64{shape.batch} * shape.q_rows * shape.heads * shape.dim_v < kFewestElements) {
+    return 0;
+  }
+  return (draws - ceil_div(draws, kEarlyShare)) * keys.heads_per_item;
+}
+
+void launch_statistics(const Launcher& launcher, StatisticsParams params, int late_heads,
+                       bool expected) {
+  constexpr int kRows = StatisticsParams::kGroupRows;
+  constexpr const char* kKernel = "foveal_write_statistics";
+  const Shape& shape = params.shape;
+  params.lanes_log2 = std::countr_zero(std::bit_ceil(std::clamp<u32>(shape.dim_v / 8, kRows, 32)));
+  const auto assign = [&](Interval heads, int block) {
+    params.heads = heads;
+    params.block = block;
+    params.threads.count =
+        i64{shape.batch} * ceil_div(shape.q_rows, kRows) * heads.size() * params.lanes();
+  };
+  assign({0, shape.heads - late_heads}, kRowwiseThreads);
+  launch_rowwise(launcher, kKernel, params, expected ? kFullGrid : 0);
+  if (late_heads == 0) return;
+  assign({shape.heads - late_heads, shape.heads}, kMostStatisticsThreads);
+  launcher.launch(kRowwise, kKernel, {launcher.gpu().sms / kEarlyShare, params.block}, &params);
+}
+
+}  // namespace foveal::gpu
