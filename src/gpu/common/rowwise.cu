@@ -72,12 +72,13 @@ FOVEAL_DEVICE void round_dq(const RoundQueryParams& params, i64 thread) {
   Place place(thread, heads_left(params), params.shape.dim / 8);
   if (place.flat_row >= params.rows.rows) return;
   place.head += params.shape.heads - heads_left(params);
+  const int4 ends = visible_ends(params.visible_keys, place.flat_row);
   const Eight own = *reinterpret_cast<const Eight*>(
       params.accum.group(params.rows.index(place.flat_row, place.head), place.part));
   Element* dq = place.in<Element>(params.dq, params.shape.q_rows) + 8 * place.part;
   if (!params.ring_step.given()) {
     const uint4 rounded = round_eight(own, params.scale);
-    return store_if(!sees_nothing(params.visible_keys, place.flat_row), dq, rounded);
+    return store_if(!sees_nothing(ends), dq, rounded);
   }
   const RowCarry carry = params.ring_step.carries[place.flat_row];
   if (!carry.stores && !carry.finishes) return;
@@ -224,9 +225,13 @@ extern "C" __global__ __launch_bounds__(kRowwiseThreads) void foveal_sink_gradie
   for (int first = 0; first < params.heads; first += kRowwiseThreads / 4) {
     const int head = first + thread / 4;
     sum = 0;
-#pragma unroll 8
-    for (int i = thread % 4; i < params.pieces && head < params.heads; i += 4) {
-      sum += __ldcg(&params.partial_sums[head * params.pieces + i]);
+    const float* own = params.partial_sums + lesser(head, params.heads - 1) * params.pieces;
+    for (int start = thread % 4; start < params.pieces; start += 4 * 2 * kInFlight) {
+      float batch[2 * kInFlight];
+      FOVEAL_UNROLL
+      for (int i = 0; i < 2 * kInFlight; ++i)
+        batch[i] = start + 4 * i < params.pieces ? __ldcg(own + start + 4 * i) : 0.0F;
+      for (const float partial : batch) sum += partial;
     }
     sum = sum_over_lanes(sum, 1, 4);
     if (head >= params.heads || thread % 4 != 0) continue;

@@ -72,13 +72,12 @@ struct ZeroParams {
 };
 
 struct StatisticsParams {
-  static constexpr int kGroupRows = 4;
-
   Threads threads;
   int block;  ///< The threads of one.
   Shape shape;
   Interval heads;  ///< Those of this launch.
-  int lanes_log2;  ///< These lanes, at least kGroupRows, share that many queries of a head.
+  int rows_log2;   ///< Of a group of a head's queries: at least four,
+  int lanes_log2;  ///< and at most the lanes that share them.
   View out, dout, lse, dlse;
   const VisibleKeys* visible_keys;
   RowStatistics* statistics;
@@ -89,6 +88,9 @@ struct StatisticsParams {
   DqProgress progress;
 
   [[nodiscard]] FOVEAL_SHARED int lanes() const { return 1 << lanes_log2; }
+  [[nodiscard]] FOVEAL_SHARED u32 groups_per_batch() const {
+    return (shape.q_rows + (1U << rows_log2) - 1) >> rows_log2;
+  }
 };
 
 struct RoundQueryParams {

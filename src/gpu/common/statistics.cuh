@@ -12,11 +12,15 @@ FOVEAL_DEVICE RowStatistics row_statistics(float lse, float dot, float dlse) {
   return {lse * kLog2E, dot - dlse};
 }
 
-/// A dense call has no intervals, since all its rows see something.
+/// The ends of a row's two intervals. A dense call has none, since all its rows see something.
+FOVEAL_DEVICE int4 visible_ends(const VisibleKeys* rows, i64 row) {
+  return rows == nullptr ? int4{0, 0, 0, 1} : __ldg(reinterpret_cast<const int4*>(rows + row));
+}
+
+FOVEAL_DEVICE bool sees_nothing(int4 ends) { return ends.x == ends.y && ends.z == ends.w; }
+
 FOVEAL_DEVICE bool sees_nothing(const VisibleKeys* rows, i64 row) {
-  if (rows == nullptr) return false;
-  const int4 ends = __ldg(reinterpret_cast<const int4*>(rows + row));
-  return ends.x == ends.y && ends.z == ends.w;
+  return rows != nullptr && sees_nothing(visible_ends(rows, row));
 }
 
 }  // namespace foveal::gpu

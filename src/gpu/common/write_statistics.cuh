@@ -12,22 +12,21 @@ namespace foveal::gpu {
 
 /// Consecutive queries of one head, and which of the lanes that share them this thread is.
 struct QueryGroup {
-  static constexpr int kRows = StatisticsParams::kGroupRows;
-
   u32 batch;
   u32 row;
   u32 head;
-  int rows;  ///< 0 for a thread past the last group.
+  int rows;  ///< 0 for a thread past the last group. It reads the first.
   int part;
 
   FOVEAL_DEVICE QueryGroup(const StatisticsParams& params, u32 number) {
     const u32 heads = params.heads.size();
-    const u32 per_batch = ceil_div<u32>(params.shape.q_rows, kRows);
+    const u32 per_batch = params.groups_per_batch();
+    const bool exists = number / heads < per_batch * params.shape.batch;
+    const u32 place = exists ? number / heads : 0;
     head = params.heads.begin + number % heads;
-    batch = number / heads / per_batch;
-    row = number / heads % per_batch * kRows;
-    const bool exists = batch < static_cast<u32>(params.shape.batch);
-    rows = exists ? lesser(params.shape.q_rows - static_cast<int>(row), int{kRows}) : 0;
+    batch = place / per_batch;
+    row = place % per_batch << params.rows_log2;
+    rows = exists ? lesser(params.shape.q_rows - static_cast<int>(row), 1 << params.rows_log2) : 0;
     part = thread_index() & (params.lanes() - 1);
   }
 
@@ -40,37 +39,34 @@ FOVEAL_DEVICE float add_dots(float sum, uint4 a, uint4 b) {
   return add_dot(add_dot(add_dot(add_dot(sum, a.x, b.x), a.y, b.y), a.z, b.z), a.w, b.w);
 }
 
-/// rowsum(dout * out) of the group's row `part`, for the first lanes.
-FOVEAL_DEVICE float own_dot(const StatisticsParams& params, const QueryGroup& group) {
-  constexpr int kRows = QueryGroup::kRows;
-  u32 wanted = (1U << group.rows) - 1;
-  for (int i = 0; params.in_ring && i < group.rows; ++i) {
-    if (sees_nothing(params.visible_keys, group.flat_row(params.shape) + i)) wanted ^= 1U << i;
-  }
-  float dots[kRows] = {};
+/// rowsum(dout * out) of row `first + part % 4` of the group. Past its end, the last one repeats.
+FOVEAL_DEVICE float four_dots(const StatisticsParams& params, const QueryGroup& group, int first) {
+  const int last = greater(group.rows - 1, 0);
+  float dots[4] = {};
 #pragma unroll 1
   for (int column = 8 * group.part; column < params.shape.dim_v; column += 8 * params.lanes()) {
-    const auto load = [&](const View& view, uint4(&rows)[kRows]) {
-      const Element* first = view.at<Element>(group.batch, group.row, group.head) + column;
+    const auto load = [&](const View& view, uint4(&rows)[4]) {
+      const Element* top = view.at<Element>(group.batch, group.row, group.head) + column;
       FOVEAL_UNROLL
-      for (int i = 0; i < kRows; ++i, first += view.row_stride)
-        rows[i] = (wanted >> i & 1) != 0 ? *reinterpret_cast<const uint4*>(first) : uint4{};
+      for (int i = 0; i < 4; ++i) {
+        const u32 row = lesser(first + i, last);
+        rows[i] = *reinterpret_cast<const uint4*>(top + row * view.row_stride);
+      }
     };
-    uint4 out[kRows];
-    uint4 dout[kRows];
+    uint4 out[4];
+    uint4 dout[4];
     load(params.out, out);
     load(params.dout, dout);
     FOVEAL_UNROLL
-    for (int i = 0; i < kRows; ++i) dots[i] = add_dots(dots[i], out[i], dout[i]);
+    for (int i = 0; i < 4; ++i) dots[i] = add_dots(dots[i], out[i], dout[i]);
   }
   // Each exchange halves the rows that a lane sums.
   const auto exchange = [&](float even, float odd, int bit) {
     const bool takes_odd = (group.part & bit) != 0;
     return (takes_odd ? odd : even) + __shfl_xor_sync(kAllLanes, takes_odd ? even : odd, bit);
   };
-  static_assert(kRows == 4);
   const float dot = exchange(exchange(dots[0], dots[1], 1), exchange(dots[2], dots[3], 1), 2);
-  return sum_over_lanes(dot, kRows, params.lanes());
+  return sum_over_lanes(dot, 4, params.lanes());
 }
 
 /// Zeroes the group's rows of a fused pass's accumulator.
@@ -97,15 +93,23 @@ FOVEAL_DEVICE void write_statistics(const StatisticsParams& params, const QueryG
   const bool has_row = group.part < group.rows;
   const float lse = has_row ? *own(params.lse) : 0.0F;
   const float dlse = has_row && params.dlse.data != nullptr ? *own(params.dlse) : 0.0F;
-  const bool writes = has_row && !sees_nothing(params.visible_keys, flat_row);
-  float dot = own_dot(params, group);
+  const int4 ends = has_row ? visible_ends(params.visible_keys, flat_row) : int4{};
+  // Only a ring step waits to learn that, as most of its rows may see nothing.
+  const bool idle =
+      params.in_ring && !__any_sync(kAllLanes, has_row && !params.visible_keys[flat_row].empty());
+  float dot = 0;
+#pragma unroll 1
+  for (int first = 0; first < 1 << params.rows_log2 && !idle; first += 4) {
+    const float dots = four_dots(params, group, first);
+    if (group.part >= first) dot = dots;
+  }
   if (static_cast<int>(group.head) < params.progress.first_heads) zero_dq(params, group);
-  if (!writes) return;
+  if (sees_nothing(ends)) return;
   if (params.corrections.data != nullptr) dot += own(params.corrections)[params.shape.dim];
   params.statistics[params.rows.index(flat_row, group.head)] = row_statistics(lse, dot, dlse);
 }
 
-extern "C" __global__ __launch_bounds__(kMostStatisticsThreads) void foveal_write_statistics(
+extern "C" __global__ __launch_bounds__(kMostStatisticsThreads, 1) void foveal_write_statistics(
     const __grid_constant__ StatisticsParams params) {
   wait_for_earlier_kernels();
   if (!params.threads.choice.taken()) return;

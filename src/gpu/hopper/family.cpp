@@ -211,6 +211,10 @@ class HopperVariant final : public Variant {
                                                 : map_of(call.v, keys, shape.dim_v);
     if (pass != Pass::forward) params.dout = map_of(dout, queries, shape.dim_v);
     if (writes_statistics) params.out = map_of(out, queries, shape.dim_v);
+    if (takes_strips_) {
+      const Boxes tokens{shape.batch, shape.q_rows, shape.heads, kTileHeads, params.fold_log2};
+      params.out = map_of(common.result, tokens, shape.dim_v);
+    }
     if (stages_keys_ && !common.add_key_gradients) {
       const Boxes warps{shape.batch, shape.k_rows, shape.kv_heads, 16, 0};
       params.dk_map = map_of(common.dk, warps, shape.dim);

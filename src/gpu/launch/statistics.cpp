@@ -26,20 +26,22 @@ int late_heads(const Call& call, const Schedule& schedule) {
 
 void launch_statistics(const Launcher& launcher, StatisticsParams params, int late_heads,
                        bool expected) {
-  constexpr int kRows = StatisticsParams::kGroupRows;
   constexpr const char* kKernel = "foveal_write_statistics";
   const Shape& shape = params.shape;
-  params.lanes_log2 = std::countr_zero(std::bit_ceil(std::clamp<u32>(shape.dim_v / 8, kRows, 32)));
-  const auto assign = [&](Interval heads, int block) {
+  params.lanes_log2 = std::countr_zero(std::bit_ceil(std::clamp<u32>(shape.dim_v / 8, 4, 32)));
+  const auto assign = [&](Interval heads, int block, int rows_log2) {
     params.heads = heads;
     params.block = block;
+    params.rows_log2 = rows_log2;
     params.threads.count =
-        i64{shape.batch} * ceil_div(shape.q_rows, kRows) * heads.size() * params.lanes();
+        i64{shape.batch} * params.groups_per_batch() * heads.size() * params.lanes();
   };
-  assign({0, shape.heads - late_heads}, kRowwiseThreads);
+  assign({0, shape.heads - late_heads}, kRowwiseThreads, 2);
   launch_rowwise(launcher, kKernel, params, expected ? kFullGrid : 0);
   if (late_heads == 0) return;
-  assign({shape.heads - late_heads, shape.heads}, kMostStatisticsThreads);
+  // Larger groups take fewer instructions for each row, and longer in all.
+  assign({shape.heads - late_heads, shape.heads}, kMostStatisticsThreads,
+         std::min(params.lanes_log2, 4));
   launcher.launch(kRowwise, kKernel, {launcher.gpu().sms / kEarlyShare, params.block}, &params);
 }
 

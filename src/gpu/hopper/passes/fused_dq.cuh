@@ -83,6 +83,7 @@ class FusedDq {
   }
 
   /// Fences, and has TMA reduce-add those rows into the dq accumulator, where they are contiguous.
+  /// wait_stored() must come before the next stage().
   FOVEAL_DEVICE void send() const {
     fence_async_proxy();
     __syncwarp();
@@ -92,12 +93,6 @@ class FusedDq {
         "cp.async.bulk.commit_group; }" ::"l"(target()),
         "r"(shared_address(staged())), "r"(due_tile_.rows * kDqColumns * 4)
         : "memory");
-  }
-
-  /// Call before the next stage().
-  FOVEAL_DEVICE static void wait_sent() {
-    asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
-    __syncwarp();
   }
 
   /// Call before the item is released, which tells DqUpkeep that its additions are complete.

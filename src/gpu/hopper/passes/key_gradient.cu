@@ -42,7 +42,7 @@ class Math {
       }
       store(work);
     });
-    if constexpr (kTiling.stages_keys()) dq_.wait_sent();  // TMA may still read shared memory.
+    if constexpr (kTiling.stages_keys()) wait_stored();  // TMA may still read shared memory.
   }
 
  private:
@@ -80,7 +80,7 @@ class Math {
     if constexpr (!kMakesDq) k_.used(item, walk.left() == 1);
     differentiate(queries, scores, dp, item, walk);
     if constexpr (kMakesDq) {
-      if constexpr (kTiling.stages_keys() && !kPending) dq_.wait_sent();
+      if constexpr (kTiling.stages_keys() && !kPending) wait_stored();
       dq_.share(ds_, step_);
       // A fence is slow, so one serves both this tile's dS and the dq that was staged in the turn.
       if constexpr (kPending) {
@@ -115,7 +115,7 @@ class Math {
     writer_.store(params_, walk.previous_tile(), walk.previous_head(), ds_);
     multiply_add(dk_, ds_, shared_.q.tile(step_ - 1));
     if constexpr (kMakesDq) {
-      dq_.wait_sent();
+      wait_stored();
       await<2>(dq);
       if constexpr (kEndsItem) dq_.close(item, !dq_.lags());
       dq_.stage(dq);
@@ -141,7 +141,7 @@ class Math {
     ping_pong_.wait();
     dq_.catch_up();
     dq_.start(dq, item, step_);
-    dq_.wait_sent();
+    wait_stored();
     await<0>(dq);
     dq_.close(item, true);
     dq_.stage(dq);

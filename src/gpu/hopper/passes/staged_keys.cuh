@@ -23,7 +23,7 @@ class StagedKeys {
     fence_async_proxy();
   }
 
-  /// FusedDq::wait_sent() tells when the stage is free again.
+  /// wait_stored() tells when the stage is free again.
   FOVEAL_DEVICE void send() const {
     send_panel(0, params_.dk_map);
     send_panel(1, params_.dv_map);
@@ -41,13 +41,8 @@ class StagedKeys {
 
   FOVEAL_DEVICE void send_panel(int panel, const TensorMap& map) const {
     const u32 rows = stage_.panel(panel).offset + first_row_ % kWarpgroupRows * 128;
-    asm volatile(
-        "{ .reg .pred p; elect.sync _|p, 0xffffffff;"
-        "@p cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {0, %2, %3, %4}], [%1];"
-        "cp.async.bulk.commit_group; }" ::"l"(&map),
-        "r"(shared_address(rows)), "r"(uniform(work_.kv_head)),
-        "r"(uniform(work_.row) + first_row_), "r"(uniform(work_.batch))
-        : "memory");
+    store_box(rows, map,
+              {uniform(work_.batch), uniform(work_.row) + first_row_, uniform(work_.kv_head)});
   }
 
   const Params& params_;

@@ -55,39 +55,12 @@ FOVEAL_DEVICE u32 own_bits(u32 columns) {
   return pairs * 0x01041040U >> 24;  // The product puts them side by side.
 }
 
-/// The streamed rows that the thread's two resident rows see: their band, or else the `kept` keys.
-FOVEAL_DEVICE void load_intervals(const Params& params, const Work& work, Interval (&rows)[2],
-                                  bool kept = false) {
-  constexpr bool kByQueries = kTiling.queries_resident();
-  const u32 first =
-      work.batch * (kByQueries ? params.shape.q_rows : params.shape.k_rows) + work.row;
-  FOVEAL_UNROLL
-  for (int half = 0; half < 2; ++half) {
-    const int row = thread_row(half) >> (kByQueries ? params.fold_log2 : 0);
-    const u32 index = first + lesser(row, work.rows - 1);
-    [[maybe_unused]] const VisibleKeys* keys = params.visible_keys + index;
-    const Interval* source = !kByQueries ? params.visible_queries + index
-                             : kept      ? &keys->kept
-                                         : &keys->band;
-    int2 ends{0, 0};
-    if (!kHidesSpareRows || row < work.rows) {
-      if (is_dense(params)) {
-        const Interval band = params.dense.seen_by(work.row + lesser(row, work.rows - 1));
-        ends = {band.begin, band.end};
-      } else {
-        ends = __ldg(reinterpret_cast<const int2*>(source));
-      }
-    }
-    rows[half] = {ends.x, ends.y};
-  }
-}
-
 /// The intervals of the thread's two resident rows. While wgmma runs a load takes hundreds of
 /// cycles, so unmasked tiles load nothing, and the intervals stay in registers if there is room.
 class ItemMask {
  public:
   FOVEAL_DEVICE void open(const Params& params, const Work& work) {
-    if constexpr (kInRegisters) load_intervals(params, work, rows_);
+    if constexpr (kInRegisters) load(params, work, rows_);
     clear_begin_ = uniform(work.clear_tiles.begin);
     clear_count_ = uniform(work.clear_tiles.size());
     if constexpr (kTiling.masks_kept_keys()) has_kept_ = uniform(work.kept_tiles) > 0;
@@ -119,7 +92,7 @@ class ItemMask {
                                  : work.band_begin + tile * (kTileRows >> params.fold_log2);
     const auto add = [&](bool kept) {
       Interval rows[2];
-      load_intervals(params, work, rows, kept);
+      load(params, work, rows, kept);
       FOVEAL_UNROLL
       for (int half = 0; half < 2; ++half) {
         const u32 more = column_bits(own_columns(params, rows[half], first), 0);
@@ -138,6 +111,31 @@ class ItemMask {
     if (kPass == Pass::dv) return kDim <= 512;
     return kWarpgroups < 4 || kDim < 64;
   }();
+
+  FOVEAL_DEVICE static void load(const Params& params, const Work& work, Interval (&rows)[2],
+                                 bool kept = false) {
+    const u32 first =
+        work.batch * (kByQueries ? params.shape.q_rows : params.shape.k_rows) + work.row;
+    FOVEAL_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      const int row = thread_row(half) >> (kByQueries ? params.fold_log2 : 0);
+      const u32 index = first + lesser(row, work.rows - 1);
+      [[maybe_unused]] const VisibleKeys* keys = params.visible_keys + index;
+      const Interval* source = !kByQueries ? params.visible_queries + index
+                               : kept      ? &keys->kept
+                                           : &keys->band;
+      int2 ends{0, 0};
+      if (!kHidesSpareRows || row < work.rows) {
+        if (is_dense(params)) {
+          const Interval band = params.dense.seen_by(work.row + lesser(row, work.rows - 1));
+          ends = {band.begin, band.end};
+        } else {
+          ends = __ldg(reinterpret_cast<const int2*>(source));
+        }
+      }
+      rows[half] = {ends.x, ends.y};
+    }
+  }
 
   Interval rows_[2];
   int clear_begin_ = 0;

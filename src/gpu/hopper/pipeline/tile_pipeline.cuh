@@ -38,6 +38,23 @@ FOVEAL_DEVICE void multicast_box(u32 offset, const TensorMap& map, int x, int y,
       : "memory");
 }
 
+/// For a whole warp, after a fence: starts the copy of a box from `offset`, if `wanted`.
+FOVEAL_DEVICE void store_box(u32 offset, const TensorMap& map, Origin origin, bool wanted = true) {
+  asm volatile(
+      "{ .reg .pred p; elect.sync _|p, 0xffffffff; setp.ne.and.u32 p, %5, 0, p;"
+      "@p cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {0, %2, %3, %4}], [%1];"
+      "cp.async.bulk.commit_group; }" ::"l"(&map),
+      "r"(shared_address(offset)), "r"(origin.head), "r"(origin.row), "r"(origin.batch),
+      "r"(wanted ? 1 : 0)
+      : "memory");
+}
+
+/// Until TMA has read all that this warp has had it copy out of shared memory.
+FOVEAL_DEVICE void wait_stored() {
+  asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
+  __syncwarp();
+}
+
 /// Starts a box on its way to L2.
 FOVEAL_DEVICE void prefetch_box(const TensorMap& map, int x, int y, int z, int w) {
   asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&map),

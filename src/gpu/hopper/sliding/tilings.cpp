@@ -65,7 +65,7 @@ std::vector<Alternative> strip_forwards(Options options) {
   t.warpgroups = 3;
   t.tile_rows = 96 + kSlidingReach;
   t.score_stages = t.value_stages = 2;
-  t.resident_stages = 4;
+  t.resident_stages = 3;
   t.sliding.scored_keys = kSlidingReach + 2 * kStripTokens;
   return {{t, "-strips", {}}};
 }
