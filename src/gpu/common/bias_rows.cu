@@ -218,13 +218,23 @@ extern "C" __global__ __launch_bounds__(kRowwiseThreads, 3) void foveal_sum_stor
     }
     for (const QueryPair& one : pairs) one.add_to(sums);
   }
+  // Neighbouring lanes now take eight keys each of their four queries, to write whole sectors.
+  const bool odd = pair % 2 == 1;
+  FOVEAL_UNROLL
+  for (int i = 0; i < 16 && end > 0; ++i) {
+    float& low = sums[i / 8][i % 8];
+    float& high = sums[i / 8][i % 8 + 8];
+    const float received = __shfl_xor_sync(kAllLanes, odd ? low : high, 1);
+    low = odd ? received : low;
+    high = odd ? high : received;
+  }
+  const int key = first_key + lane_index() / 8 * 16 + pair % 2 * 8;
   FOVEAL_UNROLL
   for (int i = 0; i < 4; ++i) {
-    const int row = query + 2 * pair + i / 2;
-    const int key = first_key + lane_index() / 8 * 16 + i % 2 * 8;
+    const int row = query + pair / 2 * 4 + i;
     store_eight(params.dbias, params.dbias.offset(own_batch, round.first_head + fold, row, key),
                 row < shape.q_rows ? shape.k_rows - key : 0, params.aligned, false,
-                &sums[i / 2][i % 2 * 8]);
+                &sums[i % 2][i / 2 * 8]);
   }
 }
 
