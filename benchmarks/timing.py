@@ -91,14 +91,16 @@ class Timer:
         events = [torch.cuda.Event(enable_timing=True) for _ in range(2 * calls + 1)]
         starved = []
         events[0].record()
-        for index in range(2 * calls):
-            if index % 2 == 0:
-                self._forward()
-            elif self._trains:
-                self._backward()
-            # If all that came before this pass has finished, the GPU may have waited for it.
-            starved.append(events[index].query())
-            events[index + 1].record()
+        # Training hands over to autograd's thread once a step. Once a call would starve the GPU.
+        with torch.autograd.set_multithreading_enabled(False):
+            for index in range(2 * calls):
+                if index % 2 == 0:
+                    self._forward()
+                elif self._trains:
+                    self._backward()
+                # If all that came before this pass has finished, the GPU may have waited for it.
+                starved.append(events[index].query())
+                events[index + 1].record()
         events[-1].synchronize()
         counted = range(calls // 2 * 2, 2 * calls)
         times = [events[index].elapsed_time(events[index + 1]) for index in counted]
