@@ -72,7 +72,9 @@ int cuModuleGetFunction(emulation::Kernel** function, void* module, const char* 
   return *function != nullptr ? 0 : kInvalid;
 }
 
-int cuFuncSetAttribute(emulation::Kernel* function, int, int shared_bytes) {
+int cuFuncSetAttribute(emulation::Kernel* function, int attribute, int shared_bytes) {
+  constexpr int kCarveoutPercent = 9;
+  if (attribute == kCarveoutPercent) return 0;  // It is only a hint.
   if (shared_bytes > current->shared_bytes) return kInvalid;
   return give<unsigned>(&function->shared_bytes, shared_bytes);
 }

@@ -1,10 +1,11 @@
-"""Hopper's sliding backward. The tests of accuracy run the same cases."""
+"""Hopper's kernels for short windows. The tests of accuracy run the same cases."""
 
 import pytest
 import torch
 
 from harness import kernels
-from harness.case import make_inputs
+from harness.case import each, make_inputs
+from harness.tables import strips
 from harness.tables.sliding import NEAR_MISSES, SERVED
 from harness.torch_front import differentiate
 
@@ -15,8 +16,18 @@ def test_the_cases_reach_the_pass_that_they_are_for(case):
     inputs = make_inputs(case, "cuda")
     launched = kernels.launched_by(lambda: differentiate(case, inputs))
     slides = case in SERVED and kernels.target() == "sm_90a"
-    assert "foveal_forward" in launched
+    assert launched & {"foveal_forward", "foveal_sliding_forward"}
     assert ("foveal_sliding_gradients" in launched) == slides
+
+
+@pytest.mark.gpu
+@each(strips.SERVED + strips.NEAR_MISSES)
+def test_the_cases_reach_the_forward_that_they_are_for(case):
+    inputs = make_inputs(case, "cuda")
+    launched = kernels.launched_by(lambda: differentiate(case, inputs))
+    slides = case in strips.SERVED and kernels.target() == "sm_90a"
+    assert ("foveal_sliding_forward" in launched) == slides
+    assert ("foveal_forward" in launched) != slides
 
 
 @pytest.mark.gpu

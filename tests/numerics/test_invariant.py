@@ -43,6 +43,7 @@ ON_GPU = [
     document(
         "sliding-both-ways", 300, causal=False, window=(64, 50), heads=(7, 1), dims=(192, 128)
     ),
+    document("widest-strips", 420, window=(128, 0), heads=(8, 1)),
     document("mla", 700, window=(300, 0), dims=(192, 128), heads=(2, 2)),
     document("d256", 700, window=(300, 0), dims=(256, 256)),
     document("d576", 700, window=(300, 0), dims=(576, 512), heads=(16, 1)),

@@ -223,8 +223,8 @@ class HopperVariant final : public Variant {
     params.bias_piece_limit = piece_limit(call.bias);
     params.resident = by_queries ? call.q : call.k;
     const int blocks = launcher.usable_sms() & (split_.blocks == 2 ? ~1 : ~0);
-    launcher.launch(program, kernel(), {i64{blocks} * blocks_per_sm, threads_, shared_bytes_},
-                    &params);
+    launcher.launch(program, takes_strips_ ? "foveal_sliding_forward" : kernel(),
+                    {i64{blocks} * blocks_per_sm, threads_, shared_bytes_}, &params);
   }
 
  private:

@@ -43,7 +43,7 @@ void Launcher::launch(const Program& program, const char* kernel, Grid grid,
   static Once<std::tuple<const Gpu*, const Program*, const void*>, Function> functions;
   Function function = functions.get({&gpu(), &program, kernel}, [&] {
     if (logs()) std::fprintf(stderr, "foveal: load %s %s\n", program.name.c_str(), kernel);
-    return stream_.runtime().find_function(module_of(stream_, program), kernel, grid.shared_bytes);
+    return stream_.runtime().find_function(module_of(stream_, program), kernel, grid);
   });
   if (call_.load_only) return;
   if (logs()) {

@@ -102,8 +102,9 @@ void launch_stored_bias_gradient(const Launcher& launcher, const Call& call, con
   const StoredBiasParams params{
       shape, stored, round, call.bias.shape.batch, dbias, aligned(dbias, shape.k_rows)};
   const i64 matrices = i64{stored.most_heads(shape.heads, stored.most_rounds)} * params.batch;
-  launcher.launch(kBiasRows, "foveal_sum_stored_ds", warps(matrices * params.warps_per_matrix()),
-                  &params);
+  Grid grid = warps(matrices * params.warps_per_matrix());
+  grid.wants_l1 = true;
+  launcher.launch(kBiasRows, "foveal_sum_stored_ds", grid, &params);
 }
 
 void launch_bias_gradient(const Launcher& launcher, const Call& call, const Platform& platform,

@@ -7,11 +7,10 @@
 
 namespace foveal::gpu {
 
-// The statistics take only memory bandwidth, which a quarter of the SMs can nearly use up. So the
-// other SMs start on the first heads meanwhile. Those are a quarter too, to last until it ends.
-constexpr int kEarlyShare = 4;
-
+// The statistics take only memory bandwidth, most of which three eighths of the SMs can use. So the
+// other SMs start the pass meanwhile, on a quarter of the heads whose statistics came first.
 int late_heads(const Call& call, const Schedule& schedule) {
+  constexpr int kEarlyShare = 4;
   constexpr i64 kFewestElements = 1 << 24;  // For fewer, the second launch costs more.
   const Shape& shape = call.shape;
   const Launch& keys = schedule.back();
@@ -37,12 +36,14 @@ void launch_statistics(const Launcher& launcher, StatisticsParams params, int la
         i64{shape.batch} * params.groups_per_batch() * heads.size() * params.lanes();
   };
   assign({0, shape.heads - late_heads}, kRowwiseThreads, 2);
-  launch_rowwise(launcher, kKernel, params, expected ? kFullGrid : 0);
+  launch_rowwise(launcher, kKernel, params, expected ? kFullGrid : 0, true);
   if (late_heads == 0) return;
   // Larger groups take fewer instructions for each row, and longer in all.
   assign({shape.heads - late_heads, shape.heads}, kMostStatisticsThreads,
          std::min(params.lanes_log2, 4));
-  launcher.launch(kRowwise, kKernel, {launcher.gpu().sms / kEarlyShare, params.block}, &params);
+  launcher.launch(kRowwise, kKernel,
+                  {.blocks = launcher.gpu().sms * 3 / 8, .threads = params.block, .wants_l1 = true},
+                  &params);
 }
 
 }  // namespace foveal::gpu

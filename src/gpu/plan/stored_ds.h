@@ -24,7 +24,8 @@ struct alignas(16) Slab {
   int first_query;  ///< A multiple of kGroupRows tokens into the document.
   int keys;
 
-  /// A slab's folds lie side by side. These count those of the round.
+  /// Where the slab lies for one of a round's `folds` folds of heads. The planner's offsets are for
+  /// a round of one fold. With more, each slab's copies lie side by side.
   [[nodiscard]] FOVEAL_SHARED Slab of_fold(u32 fold, u32 folds) const {
     return {offset * folds + fold * groups, groups, first_query, keys};
   }

@@ -15,6 +15,7 @@ constexpr int kMultiprocessorCount = 16;
 constexpr int kCapabilityMajor = 75;
 constexpr int kCapabilityMinor = 76;
 constexpr int kMaxDynamicSharedBytes = 8;
+constexpr int kSharedCarveoutPercent = 9;
 constexpr int kMapUint16 = 1;
 constexpr int kMapUint64 = 4;
 constexpr int kMapNoSwizzle = 0;
@@ -137,11 +138,12 @@ class Cuda final : public Runtime {
   }
 
   [[nodiscard]] Function find_function(Module module, const char* name,
-                                       int shared_bytes) const override {
+                                       const Grid& grid) const override {
     Function function = nullptr;
     call(driver().get_function, &function, module, name);
-    if (shared_bytes > 0)
-      call(driver().set_attribute, function, kMaxDynamicSharedBytes, shared_bytes);
+    if (grid.shared_bytes > 0)
+      call(driver().set_attribute, function, kMaxDynamicSharedBytes, grid.shared_bytes);
+    if (grid.wants_l1) call(driver().set_attribute, function, kSharedCarveoutPercent, 0);
     return function;
   }
 

@@ -46,7 +46,8 @@ class Hip final : public Runtime {
     return module;
   }
 
-  [[nodiscard]] Function find_function(Module module, const char* name, int) const override {
+  [[nodiscard]] Function find_function(Module module, const char* name,
+                                       const Grid&) const override {
     Function function = nullptr;
     call(get_function_, &function, module, name);
     return function;

@@ -16,6 +16,9 @@ struct Grid {
   std::int64_t blocks = 1;
   int threads = 0;
   int shared_bytes = 0;
+  /// For a kernel that streams memory through L1. Otherwise an SM keeps the split between L1 and
+  /// shared memory of the attention kernel before it, which leaves room for few loads in flight.
+  bool wants_l1 = false;
 };
 
 struct Gpu {
@@ -42,7 +45,7 @@ class Runtime {
   /// `binary` must outlive the module.
   [[nodiscard]] virtual Module load_module(const std::string& binary) const = 0;
   [[nodiscard]] virtual Function find_function(Module module, const char* name,
-                                               int shared_bytes) const = 0;
+                                               const Grid& grid) const = 0;
   virtual void launch(Function function, Grid grid, const void* params, void* stream,
                       bool dependent) const = 0;
 };

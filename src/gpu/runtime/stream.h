@@ -16,7 +16,7 @@ const Gpu& gpu_of(Device device);
 class Stream {
  public:
   /// With `dependent_launch`, a kernel may start before the one ahead of it has ended, where the
-  /// GPU has programmatic dependent launch. Every kernel calls wait_for_earlier_kernels().
+  /// GPU has programmatic dependent launch. Every kernel waits for that one before it ends.
   Stream(Device device, void* stream, bool dependent_launch);
   ~Stream();
   Stream(const Stream&) = delete;

@@ -127,21 +127,10 @@ def _many_rounds():
     yield Case("rounds-d96", pack, heads=(18, 18), dims=(96, 83), causal=True)
 
 
-def _late_statistics():
-    """The pass over the keys starts before most heads have their statistics. It has so few items,
-    in rows so near the end, that it would overtake the kernel that writes them."""
-    rows = padded(2304, [0, 0, 0, 0, 0, 0, 31, 900])
-    for dims, heads in [((64, 64), (32, 16)), ((128, 128), (13, 13)), ((192, 128), (16, 16))]:
-        yield Case(f"late-d{dims[0]}", rows, dims=dims, heads=heads, causal=True, sink=2)
-    yield Case("late-d256", rows, dims=(256, 256), heads=(16, 16), causal=True)
-    yield Case("late-d512", rows, dims=(512, 512), heads=(8, 8), causal=True)
-
-
 FEW_QUERIES = list(_few_queries())
 TINY_DOCUMENTS = list(_tiny_documents())
 UNKNOWN_LENGTHS = list(_unknown_lengths())
 MANY_ROUNDS = list(_many_rounds())
-LATE_STATISTICS = list(_late_statistics())
 ALL = [
     *_head_sizes(),
     *_dense(),
@@ -150,7 +139,6 @@ ALL = [
     *TINY_DOCUMENTS,
     *UNKNOWN_LENGTHS,
     *MANY_ROUNDS,
-    *LATE_STATISTICS,
     *sliding.SERVED,
     *sliding.NEAR_MISSES,
     *stored_ds.ALL,

@@ -1,5 +1,5 @@
 """Cases for Hopper's forward of a short window. It needs heads of 56 or 64, groups of a multiple of
-eight, and 16,384 tokens for each eight heads unless it is invariant."""
+eight, and 32,768 tokens for each eight heads unless it is invariant."""
 
 import itertools
 
@@ -22,7 +22,7 @@ _MASKS = [
 
 
 def _like_sides():
-    heads = itertools.cycle([(128, 16), (96, 4), (80, 5)])
+    heads = itertools.cycle([(128, 16), (144, 6), (160, 10)])
     sides = itertools.cycle(sliding.SIDES.items())
     for number, mask in enumerate(_MASKS):
         name, side = next(sides)
@@ -45,10 +45,10 @@ def _unlike_sides():
     for (name, pair), align in itertools.product(sides.items(), ("end", "start")):
         options = {"heads": (16, 2), "sink": 2, "invariant": True, "align": align}
         yield Case(f"strips-{name}-{align}", *pair, **options, **next(masks))
-    yield Case("strips-prefill", dense(5, 301), dense(5, 1000), heads=(96, 3), **_MASKS[0])
+    yield Case("strips-prefill", dense(5, 301), dense(5, 1000), heads=(192, 6), **_MASKS[0])
 
 
-_PACK = Case("", sliding.SIDES["pack"], heads=(64, 8), **_MASKS[0])
+_PACK = Case("", sliding.SIDES["pack"], heads=(128, 16), **_MASKS[0])
 
 SERVED = [
     *_like_sides(),
@@ -60,8 +60,8 @@ NEAR_MISSES = [
     _PACK.but(name="not-strips-long-window", window=(129, 0)),
     _PACK.but(name="not-strips-both-sides", causal=False, window=(65, 64)),
     _PACK.but(name="not-strips-chunk", causal=False, window=None, chunk=66),
-    _PACK.but(name="not-strips-group", heads=(72, 6)),
+    _PACK.but(name="not-strips-group", heads=(144, 12)),
     _PACK.but(name="not-strips-kept", keep_first=1),
-    _PACK.but(name="not-strips-few-rows", queries=dense(700)),
+    _PACK.but(name="not-strips-few-rows", queries=dense(2000)),
 ]
 SANITIZED = [case for case in SERVED if case.name in {"strips-3-padded", "strips-packs-end"}]

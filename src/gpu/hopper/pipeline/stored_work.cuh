@@ -37,11 +37,11 @@ FOVEAL_DEVICE Slab slab_at(const Params& params, int batch, int key, int head) {
 struct StoringWork : Work {
   static constexpr int kSlabs = kTiling.block_rows() / Slab::kKeys;
 
-  /// A tile's first group is `first` plus those of the tiles before it. It goes that far past
-  /// `origin`, and `groups` further for each fold of heads, counted from the call's first.
+  /// Group g of a slab is stored at `origin + fold * groups + g`, for the call's fold of heads with
+  /// that number.
   struct alignas(16) Place {
     u32 origin;
-    int first;
+    int first;   ///< The group at which the item's first tile starts. It can be negative.
     u32 groups;  ///< 0 if the item ends before this slab.
   } places[kSlabs];
 

@@ -136,7 +136,7 @@ class Math {
 
 }  // namespace
 
-extern "C" __global__ __launch_bounds__(kThreads, 1) void foveal_forward(
+extern "C" __global__ __launch_bounds__(kThreads, 1) void foveal_sliding_forward(
     const __grid_constant__ Params params) {
   run_roles<ForwardLayout>(
       params, [&] { kShared.queue.schedule(params); }, [&] { load_strips(params); },

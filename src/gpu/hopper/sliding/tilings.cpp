@@ -86,7 +86,7 @@ bool slides(const Call& call) {
 }
 
 bool takes_strips(const Call& call) {
-  constexpr i64 kFewestTokens = 1 << 14;  // For more than one item on each SM.
+  constexpr i64 kFewestTokens = 1 << 15;  // With fewer, its long items leave SMs idle.
   const Shape& shape = call.shape;
   const MaskRule& mask = call.mask;
   const i64 tokens = i64{shape.batch} * shape.q_rows * (shape.heads / kTileHeads);
