@@ -91,7 +91,7 @@ class Timer:
         events = [torch.cuda.Event(enable_timing=True) for _ in range(2 * calls + 1)]
         starved = []
         events[0].record()
-        # Training hands over to autograd's thread once a step. Once a call would starve the GPU.
+        # Training wakes autograd's thread once a step. Doing so for each call can starve the GPU.
         with torch.autograd.set_multithreading_enabled(False):
             for index in range(2 * calls):
                 if index % 2 == 0:

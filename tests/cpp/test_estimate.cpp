@@ -1,5 +1,6 @@
 #include <gtest/gtest.h>
 
+#include "gpu/launch/statistics.h"
 #include "schedules.h"
 
 namespace foveal::gpu {
@@ -17,6 +18,8 @@ TEST(Estimate, TheForwardTakesTheTilingThatWastesLeast) {
   EXPECT_EQ(forward_of(batch_of(64, 110, 12, 12, 64, false)), "forward-64x64-bf16-short");
   Call window = batch_of(2, 8192, 64, 8, 64);
   window.mask.left = 127;
+  EXPECT_EQ(forward_of(window), "forward-64x64-bf16-strips");
+  window.mask.keep_first = 1;
   EXPECT_EQ(forward_of(window), "forward-64x64-bf16-narrow");
 }
 
@@ -35,11 +38,31 @@ TEST(Estimate, AnInvariantForwardDoesNotFollowItsShapes) {
         call.mask.left = left;
         return forward_of(call);
       };
-      const std::string first = chosen(batch_of(1, 1, 1, 1, dim));
-      EXPECT_EQ(chosen(batch_of(64, 110, 12, 12, dim)), first);
-      EXPECT_EQ(chosen(batch_of(2, 8192, 32, 4, dim)), first);
+      for (const int group : {1, 8}) {  // Calls with the same bits have the same group.
+        const std::string first = chosen(batch_of(1, 1, group, 1, dim));
+        EXPECT_EQ(chosen(batch_of(64, 110, 12 * group, 12, dim)), first);
+        EXPECT_EQ(chosen(batch_of(2, 8192, 4 * group, 4, dim)), first);
+      }
     }
   }
+}
+
+/// The shapes of tests/gpu/test_late_statistics.py, which cannot see whether any heads were late.
+TEST(Estimate, LargeCallsWriteMostStatisticsBesideThePassOverTheKeys) {
+  for (const Shape& shape :
+       {Shape{8, 2304, 2304, 32, 16, 64, 64}, Shape{7, 2305, 2305, 9, 9, 128, 128},
+        Shape{8, 2304, 2304, 16, 16, 192, 128}, Shape{8, 2304, 2304, 16, 16, 256, 256},
+        Shape{8, 2304, 2304, 8, 8, 512, 512}}) {
+    Call call = batch_of(shape);
+    call.queries.seqlens.given = call.keys.seqlens.given = true;
+    const Schedule schedule = schedules_of(call).back();
+    const int late = late_heads(call, schedule);
+    EXPECT_GE(2 * late, shape.heads) << shape.dim;
+    EXPECT_LT(late, shape.heads) << shape.dim;
+    EXPECT_EQ(late % schedule.back().heads_per_item, 0) << shape.dim;
+  }
+  const Call small = batch_of(1, 4096, 8, 8, 128);
+  EXPECT_EQ(late_heads(small, schedules_of(small).back()), 0);
 }
 
 TEST(Estimate, GroupsAreSplitOnlyToFillTheGpu) {

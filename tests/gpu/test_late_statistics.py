@@ -9,9 +9,10 @@ from harness.torch_front import run
 
 # So few items, in rows so near the end, that the pass would overtake the statistics.
 _ROWS = Case("", padded(2304, [0, 0, 0, 0, 0, 0, 31, 900]), causal=True, sink=2)
+_ODD = padded(2305, [0, 0, 0, 0, 0, 900, 2305])  # An early and a late head share a sector.
 CASES = [
     _ROWS.but(name="fused-d64", dims=(64, 64), heads=(32, 16)),
-    _ROWS.but(name="fused-d128", dims=(128, 128), heads=(13, 13)),
+    _ROWS.but(name="fused-d128", queries=_ODD, dims=(128, 128), heads=(9, 9)),
     _ROWS.but(name="stored-d192", dims=(192, 128), heads=(16, 16)),
     _ROWS.but(name="stored-d256", dims=(256, 256), heads=(16, 16)),
     _ROWS.but(name="stored-d512", dims=(512, 512), heads=(8, 8)),

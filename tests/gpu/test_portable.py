@@ -80,7 +80,8 @@ def test_every_call_has_kernels_that_fit(target):
         passes.setdefault(family, set()).add(own)
     for name in _core.variants():
         own, _, family = name.partition("-")
-        if own == "forward" and not re.search("ring|fp8|narrow|short|tall|latent|raw|select", name):
+        only_on_hopper = re.search("ring|fp8|narrow|short|tall|strips|latent|raw|select", name)
+        if own == "forward" and not only_on_hopper:
             sizes = map(int, family.partition("-")[0].split("x"))  # Hopper has more of them.
             held = _warm.for_head_sizes(plain, [tuple(sizes)])[0].split("-")[1]
             family = f"{held}-{family.partition('-')[2]}"

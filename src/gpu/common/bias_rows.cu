@@ -187,6 +187,7 @@ extern "C" __global__ __launch_bounds__(kRowwiseThreads, 3) void foveal_sum_stor
   const auto number = static_cast<int>(warp_number() - matrix * params.warps_per_matrix());
   const int across = ceil_div(shape.k_rows, Slab::kKeys);
   constexpr int kWarps = StoredBiasParams::kBlockWarps;
+  static_assert(32 * kWarps == kRowwiseThreads);
   const int query = (number / kWarps / across * kWarps + number % kWarps) * Slab::kGroupRows;
   const int first_key = number / kWarps % across * Slab::kKeys;
   const u32 fold = matrix / params.batch;

@@ -115,8 +115,8 @@ struct PassParams {  // NOLINT(clang-analyzer-optin.performance.Padding): groupe
   View dlse, dq, dk, dv;
   RowStatistics* statistics;
   FoldedRows statistics_rows;
-  /// The kernel before this one may still be writing the statistics of this many last heads. If
-  /// there are any, that is all that it does, and every earlier kernel has ended.
+  /// The kernel before this one may still be writing the statistics of this many last heads, and
+  /// zeroing their part of `dq_accum`. If there are any, every earlier kernel has ended.
   int late_heads;
   DqAccumulator dq_accum;
   DqProgress dq_progress;

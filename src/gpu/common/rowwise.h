@@ -73,11 +73,13 @@ struct ZeroParams {
 
 struct StatisticsParams {
   Threads threads;
-  int block;  ///< The threads of one.
+  int block;  ///< Threads in each block.
   Shape shape;
   Interval heads;  ///< Those of this launch.
-  int rows_log2;   ///< Of a group of a head's queries: at least four,
-  int lanes_log2;  ///< and at most the lanes that share them.
+  /// A *group* is 2^rows_log2 consecutive queries of one head, which 2^lanes_log2 lanes share. It
+  /// has at least four rows, and no more rows than lanes.
+  int rows_log2;
+  int lanes_log2;
   View out, dout, lse, dlse;
   const VisibleKeys* visible_keys;
   RowStatistics* statistics;

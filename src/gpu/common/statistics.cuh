@@ -20,7 +20,7 @@ FOVEAL_DEVICE int4 visible_ends(const VisibleKeys* rows, i64 row) {
 FOVEAL_DEVICE bool sees_nothing(int4 ends) { return ends.x == ends.y && ends.z == ends.w; }
 
 FOVEAL_DEVICE bool sees_nothing(const VisibleKeys* rows, i64 row) {
-  return rows != nullptr && sees_nothing(visible_ends(rows, row));
+  return sees_nothing(visible_ends(rows, row));
 }
 
 }  // namespace foveal::gpu

@@ -94,9 +94,10 @@ FOVEAL_DEVICE void write_statistics(const StatisticsParams& params, const QueryG
   const float lse = has_row ? *own(params.lse) : 0.0F;
   const float dlse = has_row && params.dlse.data != nullptr ? *own(params.dlse) : 0.0F;
   const int4 ends = has_row ? visible_ends(params.visible_keys, flat_row) : int4{};
-  // Only a ring step waits to learn that, as most of its rows may see nothing.
+  // Most rows of a ring step may see nothing. Other calls do not wait for this load to find out.
   const bool idle =
-      params.in_ring && !__any_sync(kAllLanes, has_row && !params.visible_keys[flat_row].empty());
+      params.in_ring &&
+      __ballot_sync(kAllLanes, has_row && !params.visible_keys[flat_row].empty()) == 0;
   float dot = 0;
 #pragma unroll 1
   for (int first = 0; first < 1 << params.rows_log2 && !idle; first += 4) {

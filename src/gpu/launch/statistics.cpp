@@ -36,7 +36,7 @@ void launch_statistics(const Launcher& launcher, StatisticsParams params, int la
         i64{shape.batch} * params.groups_per_batch() * heads.size() * params.lanes();
   };
   assign({0, shape.heads - late_heads}, kRowwiseThreads, 2);
-  launch_rowwise(launcher, kKernel, params, expected ? kFullGrid : 0, true);
+  launch_rowwise(launcher, kKernel, params, expected ? kFullGrid : 0, /*wants_l1=*/true);
   if (late_heads == 0) return;
   // Larger groups take fewer instructions for each row, and longer in all.
   assign({shape.heads - late_heads, shape.heads}, kMostStatisticsThreads,

@@ -68,6 +68,7 @@ class WorkQueue {
     u32 number = first_number(params) + blockIdx.x / kBlocks;
     const bool draws = pair_rank() == 0;
     u32 part = 0;  // Of the gather, in a pass that scatters.
+    bool early = kStartsEarly && params.late_heads > 0;
     for (u32 item = 0;; ++item) {
       Work& work = reserve(item);
       if (!draws) number = receive(item);
@@ -77,10 +78,11 @@ class WorkQueue {
         part = 0;
       }
       if (kPaired && draws) send(item, number);
-      if constexpr (kStartsEarly) {
-        // Also at the end, since later kernels wait only for this one.
-        if (tiles < 0 || uniform(work.head) >= params.shape.heads - params.late_heads)
-          wait_for_previous_kernel();
+      // Also at the end, since later kernels wait only for this one.
+      if (early && (tiles < 0 || uniform(work.head) >= params.shape.heads - params.late_heads)) {
+        wait_for_previous_kernel();
+        __threadfence();  // L1 may hold a sector with statistics of both an early and a late head.
+        early = false;
       }
       post(item);
       if (tiles < 0) return;

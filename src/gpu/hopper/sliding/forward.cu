@@ -10,8 +10,8 @@ namespace {
 
 constexpr ForwardLayout kShared{};
 
-/// A strip has little arithmetic between its waits, so each GEMM overlaps the previous results:
-/// Q K^T the last strip's out, and P V this one's lse.
+/// A strip has little arithmetic to overlap its GEMMs with. So the previous strip's out is rounded
+/// while Q K^T runs, and this strip's lse is written while P V runs.
 class Math {
  public:
   FOVEAL_DEVICE Math(const Params& params, int warpgroup)
@@ -32,7 +32,7 @@ class Math {
       softmax.start(scores, params_.scale2, PingPong(0));
       Operand<kStripKeys> weights;
       weights.round_from(scores);
-      send_output();  // Beside a GEMM, its fence would wait for that.
+      send_output();  // Its fence waits for any GEMM in flight, and here there is none.
 
       multiply_add<false>(out_, weights, keys_of(kShared.v, own));
       finish_rows(own, softmax);
