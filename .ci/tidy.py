@@ -20,6 +20,7 @@ VARIANTS = {
         r"plan(-ring|-mask|-select)?|(forward|dk_dv)-64x64-bf16-mask"
         r"|[a-z]+-bf16(-bias|-fp8)?|[a-z_]+-64x64-bf16|dbias-64x64-bf16-bias"
         r"|(forward|dq|dk|dv|precise_dq)-512x512-bf16|forward-576x512-bf16-latent"
+        r"|forward-64x64-bf16-strips"
         rf"|forward-128x128-bf16-fp8|forward-256x256-bf16{EVERY_OPTION}-ring-raw"
         rf"|(dq|dk_dv|dbias)-256x256-bf16{EVERY_OPTION}-ring-decoded"
         r"|(top_keys|key_lists)-bf16-select|dk_dv-64x64-bf16-select"
