@@ -16,8 +16,8 @@ class GatherMask {
     bits_ = slots.bits;
     if (!scatters(params)) opened_ = visible_slots(params, work, lane_index() % 2);
     // An empty gather has no bits, and its one tile is hidden as lying past the edges.
-    has_members_ =
-        slots.count > 0 && uniform(gathers.member_of(work.row + work.rows - 1, work.row)) > 0;
+    const int last_row = work.row + (slots.count > 0 ? work.rows - 1 : 0);
+    has_members_ = uniform(gathers.member_of(last_row, work.row)) > 0;
     FOVEAL_UNROLL
     for (int half = 0; half < 2; ++half) {
       if (scatters(params)) {

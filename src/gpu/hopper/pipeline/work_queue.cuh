@@ -68,7 +68,6 @@ class WorkQueue {
     u32 number = first_number(params) + blockIdx.x / kBlocks;
     const bool draws = pair_rank() == 0;
     u32 part = 0;  // Of the gather, in a pass that scatters.
-    bool early = kStartsEarly && params.late_heads > 0;
     for (u32 item = 0;; ++item) {
       Work& work = reserve(item);
       if (!draws) number = receive(item);
@@ -78,12 +77,7 @@ class WorkQueue {
         part = 0;
       }
       if (kPaired && draws) send(item, number);
-      // Also at the end, since later kernels wait only for this one.
-      if (early && (tiles < 0 || uniform(work.head) >= params.shape.heads - params.late_heads)) {
-        wait_for_previous_kernel();
-        __threadfence();  // L1 may hold a sector with statistics of both an early and a late head.
-        early = false;
-      }
+      if (kStartsEarly && params.late_heads > 0) await_statistics(params, item, tiles < 0);
       post(item);
       if (tiles < 0) return;
       if (!kGathers && !kLoadsDs && !is_dense(params)) warm_intervals(params, work);
@@ -104,6 +98,17 @@ class WorkQueue {
                                      : kStoresDs ? sizeof(StoringWork)
                                                  : sizeof(Work);
   static constexpr u32 kBlocks = kPaired ? 2 : 1;
+
+  /// Before the first item of a late head. Also at the end, as later kernels wait only for this
+  /// one.
+  FOVEAL_DEVICE void await_statistics(const Params& params, u32 item, bool ended) const {
+    const auto is_late = [&](u32 number) {
+      return uniform((*this)[number].head) >= params.shape.heads - params.late_heads;
+    };
+    if (!ended && (!is_late(item) || (item > 0 && is_late(item - 1)))) return;
+    wait_for_previous_kernel();
+    __threadfence();  // L1 may hold a sector with statistics of both an early and a late head.
+  }
 
   /// A barrier, followed by a number. It is free once the sender's slot is, as that block has then
   /// had tiles of the slot's last item from the receiver.
