@@ -7,8 +7,9 @@
 
 namespace foveal::gpu {
 
-// The statistics take only memory bandwidth, most of which three eighths of the SMs can use. So the
-// other SMs start the pass meanwhile, on a quarter of the heads whose statistics came first.
+// The statistics take only memory bandwidth, most of which three eighths of the SMs can use. So all
+// SMs write those of the first quarter of the heads, and then the other five eighths start the pass
+// on these heads while the late ones are written.
 int late_heads(const Call& call, const Schedule& schedule) {
   constexpr int kEarlyShare = 4;
   constexpr i64 kFewestElements = 1 << 24;  // For fewer, the second launch costs more.
@@ -38,7 +39,8 @@ void launch_statistics(const Launcher& launcher, StatisticsParams params, int la
   assign({0, shape.heads - late_heads}, kRowwiseThreads, 2);
   launch_rowwise(launcher, kKernel, params, expected ? kFullGrid : 0, /*wants_l1=*/true);
   if (late_heads == 0) return;
-  // Larger groups take fewer instructions for each row, and longer in all.
+  // With up to 16 rows in place of 4, a thread spends fewer instructions on each. Its loads then
+  // take longer in all, which would slow a small call, and so only the late launch has them.
   assign({shape.heads - late_heads, shape.heads}, kMostStatisticsThreads,
          std::min(params.lanes_log2, 4));
   launcher.launch(kRowwise, kKernel,

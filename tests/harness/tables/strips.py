@@ -1,12 +1,12 @@
 """Cases for Hopper's forward of a short window. It needs heads of 56 or 64, groups of a multiple of
-eight, and 32,768 tokens for each eight heads unless it is invariant."""
+eight, and tokens times heads of at least 2^18 unless it is invariant."""
 
 import itertools
 
 from harness.case import Case, dense, packed, padded, segments
 from harness.tables import sliding
 
-# Between them, they put a strip's first key at every distance from a multiple of eight.
+# Their left sides put a strip's first key at different distances from a multiple of eight.
 _MASKS = [
     {"causal": True, "window": (127, 0)},
     {"causal": True, "window": (128, 0)},

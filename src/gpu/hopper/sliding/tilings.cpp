@@ -89,6 +89,7 @@ bool takes_strips(const Call& call) {
   constexpr i64 kFewestTokens = 1 << 15;  // With fewer, its long items leave SMs idle.
   const Shape& shape = call.shape;
   const MaskRule& mask = call.mask;
+  // Counted once for each eight heads. Batch rows with few queries would not fill the warpgroups.
   const i64 tokens = i64{shape.batch} * shape.q_rows * (shape.heads / kTileHeads);
   return shape.group() % kTileHeads == 0 && mask.keep_first == 0 &&
          keys_behind(mask) + keys_ahead(mask) <= kSlidingReach &&
