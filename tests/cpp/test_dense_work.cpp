@@ -90,7 +90,7 @@ TEST(DenseWork, ItemsCoverWhatTheMaskShows) {
     if (!taken) continue;
     ++dense;
     for (const bool in_tail : {false, true})
-      expect_exact_cover(call, launch.work_list(call.shape), splits, in_tail);
+      expect_exact_cover(call, launch.work_list(call), splits, in_tail);
     if (HasFailure()) return;
   }
   EXPECT_GT(dense, 2000);

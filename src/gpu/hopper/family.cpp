@@ -164,8 +164,8 @@ class HopperVariant final : public Variant {
   [[nodiscard]] double time(const Call& call) const override {
     if (pass != Pass::forward || options.select || takes_strips_) return 0;
     const double each_row =
-        call.invariant ? estimate_per_token(call.mask, Launch{this}.work_list(call.shape), costs_)
-                       : estimate(call, query_launch(call, this).work_list(call.shape), costs_);
+        call.invariant ? estimate_per_token(call.mask, Launch{this}.work_list(call), costs_)
+                       : estimate(call, query_launch(call, this).work_list(call), costs_);
     return each_row * block_rows;
   }
 

@@ -82,7 +82,7 @@ Backward::Backward(const Call& call, const Platform& platform, Workspace& worksp
     offer.statistics_rows[number] = folded_rows(shape, schedule);
     for (const Launch& launch : schedule) {
       if (launch.variant->pass == Pass::sliding) continue;
-      WorkList work = launch.work_list(shape);
+      WorkList work = launch.work_list(call);
       work.choice = {offer.chosen, number};
       reserve_work(plan_, work, workspace);
     }

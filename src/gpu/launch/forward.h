@@ -25,7 +25,7 @@ class Forward {
         splits_(key_splits(call, launch_)),
         plan_(reserve_plan(call, is_dense(call, {&launch_, 1}, splits_), workspace)) {
     reserve_splits(splits_, workspace);
-    reserve_work(plan_, launch_.work_list(call.shape), workspace);
+    reserve_work(plan_, launch_.work_list(call), workspace);
     if (launch_.variant->formats[2] == Format::transposed) plan_.key_group = kKeyGroup;
   }
 

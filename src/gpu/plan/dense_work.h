@@ -11,8 +11,9 @@ struct DenseWork {
   u32 items;       ///< For each head. 0 in a call that has a plan.
   u32 tail_heads;  ///< As in a Queue.
   u32 batch;
-  u32 blocks;  ///< In a batch row.
-  u32 splits;  ///< KeySplits::count. No item has fewer tiles.
+  u32 blocks;   ///< In a batch row.
+  u32 splits;   ///< KeySplits::count. No item has fewer tiles.
+  int lacking;  ///< WorkList::first_block_lacks()
   int resident_rows;
   int streamed_rows;
   int first_seen;  ///< By resident row 0, before the band is cut to the streamed rows.
@@ -32,8 +33,10 @@ struct DenseWork {
     const u32 tile_rows = list.tile_rows;
     Item item{};
     item.batch = static_cast<int>(batch_row);
-    item.row = static_cast<int>(list.of_queries ? blocks - 1 - block : block) * list.block_rows;
-    item.rows = lesser(list.block_rows, resident_rows - item.row);
+    const int begin =
+        static_cast<int>(list.of_queries ? blocks - 1 - block : block) * list.block_rows - lacking;
+    item.row = greater(begin, 0);
+    item.rows = lesser(begin + list.block_rows, resident_rows) - item.row;
     const Interval first = seen_by(item.row);
     const Interval last = seen_by(item.row + item.rows - 1);
     u32 tiles = (last.end - first.begin + tile_rows - 1) / tile_rows;
@@ -46,15 +49,17 @@ struct DenseWork {
     }
     item.tiles = static_cast<int>(tiles);
     if (list.of_queries || item.rows == list.block_rows) {  // Keys past the end must not reach dq.
-      const u32 begin = (greater(last.begin - item.band_begin, 0) + tile_rows - 1) / tile_rows;
-      const u32 end = greater(first.end - item.band_begin, 0) / tile_rows;
-      item.clear_tiles = {static_cast<int>(begin), static_cast<int>(greater(begin, end))};
+      const u32 from = (greater(last.begin - item.band_begin, 0) + tile_rows - 1) / tile_rows;
+      const u32 to = greater(first.end - item.band_begin, 0) / tile_rows;
+      item.clear_tiles = {static_cast<int>(from), static_cast<int>(greater(from, to))};
     }
     item.diagonal = diagonal;
     if (list.of_queries) {
       item.result_batch = static_cast<int>(batch_row * splits + split);
     } else {
       item.resident_padding = kNoRow;
+      const int middle = item.row + list.block_rows / 2;
+      item.unseen = unseen_tiles(list, item, seen_by(middle).begin, seen_by(middle - 1).end);
     }
     item.streamed_padding = kNoRow;
     return item;

@@ -34,9 +34,9 @@ FOVEAL_DEVICE int padding_from(const Side& side, int index, int reach) {
   return real_end >= reach ? kNoRow : own_end;
 }
 
-/// How a side's runs are cut into blocks of resident rows. Blocks start where their document does.
-/// But tiny documents that lie side by side form a *stretch*, which is cut at multiples of the
-/// block size, whatever its documents are.
+/// How a side's runs are cut into blocks of resident rows. Blocks start where their document does,
+/// unless the first is the short one. But tiny documents that lie side by side form a *stretch*,
+/// which is cut at multiples of the block size, whatever its documents are.
 ///
 /// An invariant call has no stretches, and cuts queries where their *position* is a multiple of the
 /// block size. The first block may then lack rows, and its tiles start as if it had them. So a
@@ -46,7 +46,7 @@ class Blocks {
   FOVEAL_DEVICE Blocks(const PlanParams& params, const WorkList& work)
       : own(work.of_queries ? params.queries : params.keys),
         other(work.of_queries ? params.keys : params.queries),
-        of_queries_(work.of_queries),
+        work_(work),
         by_position_(params.invariant && work.of_queries && params.mask.align_end),
         size_(work.block_rows),
         tiny_(params.shares_items && work.grid == 0 ? work.block_rows / 2 : -1) {}
@@ -73,7 +73,7 @@ class Blocks {
     const Interval rows = own.map.local(own.runs[index].rows);
     if (!in_stretch(index)) {
       const int origin = rows.begin - lacking(own.runs[index]);
-      if (of_queries_) number = ceil_div(rows.end - origin, size_) - 1 - number;
+      if (work_.of_queries) number = ceil_div(rows.end - origin, size_) - 1 - number;
       const int begin = origin + number * size_;
       const int first = greater(begin, rows.begin);
       return {{first, begin + lesser(size_, rows.end - begin)}, index, first - begin};
@@ -91,7 +91,8 @@ class Blocks {
  private:
   /// The rows that a run's first block lacks.
   [[nodiscard]] FOVEAL_DEVICE int lacking(const Run& run) const {
-    if (!by_position_ || run.rows.empty()) return 0;
+    if (run.rows.empty()) return 0;
+    if (!by_position_) return work_.first_block_lacks(run.rows.size());
     const int rest = (other.runs[run.partner].rows.size() - run.rows.size()) % size_;
     return rest < 0 ? rest + size_ : rest;
   }
@@ -110,7 +111,7 @@ class Blocks {
     return joins(index) || joins(index + 1);
   }
 
-  bool of_queries_;
+  const WorkList& work_;
   bool by_position_;
   int size_;
   int tiny_;  // The most rows of a tiny document.
@@ -164,7 +165,7 @@ FOVEAL_DEVICE Item make_item(const PlanParams& params, const WorkList& work, con
                       : cover_keys(params.mask, part, streamed, resident);
   };
   Coverage seen = cover({block.begin, lesser(block.end, run.rows.end)}, run.rows, partner);
-  if (lacking > 0 && !seen.band.empty()) {
+  if (params.invariant && lacking > 0 && !seen.band.empty()) {
     seen.band.begin = params.mask.keys_seen_by(block.begin - lacking, run.rows, partner).band.begin;
   }
   if (work.grid > 0) seen.band = on_grid(seen.band, partner, work.grid);
@@ -197,6 +198,16 @@ FOVEAL_DEVICE Item make_item(const PlanParams& params, const WorkList& work, con
     item.result_batch = run.batch;
   } else {
     item.resident_padding = padding_from(own, last, item.row + work.block_rows);
+    item.unseen = {};
+    if (last == index && !params.hides_more) {
+      const int middle = lesser(rows.begin + work.block_rows / 2, rows.end);
+      const auto band = [&](int from, int to) {
+        const Interval part{own.map.global(from), own.map.global(to - 1) + 1};
+        return other.map.local(cover(part, run.rows, partner).band);
+      };
+      item.unseen = unseen_tiles(work, item, band(lesser(middle, rows.end - 1), rows.end).begin,
+                                 band(rows.begin, middle).end);
+    }
   }
   int reach = band_tiles > 0 ? item.band_begin + band_tiles * work.tile_rows : kept_reach;
   if (params.hides_more) reach = seen.band.end + work.tile_rows;  // Its tiles start anywhere.

@@ -25,6 +25,13 @@ struct alignas(16) Run {
   int partner;  ///< The same document's run on the other side, or -1.
 };
 
+/// An item of keys has a lower and an upper half. These count the tiles in which one half sees
+/// nothing, and which its warpgroup may skip. Each half keeps at least one tile.
+struct UnseenTiles {
+  unsigned short first_by_upper;
+  unsigned short last_by_lower;
+};
+
 /// A work *item*: resident rows of one document, or of several tiny ones, and the streamed tiles
 /// that they can see.
 struct alignas(16) Item {
@@ -32,7 +39,10 @@ struct alignas(16) Item {
   int row;
   int rows;
   int tiles;  ///< First `kept_tiles` from `kept_begin`, then the rest from `band_begin`.
-  int kept_begin;
+  union {
+    int kept_begin;      ///< Where queries are resident.
+    UnseenTiles unseen;  ///< Where keys are.
+  };
   int kept_tiles;
   int band_begin;
   int diagonal;          ///< MaskRule::diagonal of the document.
@@ -89,9 +99,31 @@ struct WorkList {
   bool of_queries;  ///< Which side is resident.
   /// If not 0, tiles start a multiple of this into their document, and documents share no items.
   int grid;
+  int shortening_step;  ///< 0, or a common factor of block_rows and tile_rows.
   Choice choice;
   TileLists tile_lists;  ///< With a UserMask. They replace the items' own ranges of tiles.
+
+  /// A block costs the same however few rows it has. Under a causal mask a document's first block
+  /// of queries costs least, so that one lacks the rows which would not fill the last. It lacks
+  /// whole steps only: a finer shift would save no tile, and put the mask's edge in more of them.
+  [[nodiscard]] FOVEAL_SHARED int first_block_lacks(int rows) const {
+    if (shortening_step == 0) return 0;
+    const int spare = block_rows - 1 - (rows + block_rows - 1) % block_rows;
+    return spare - spare % shortening_step;
+  }
 };
+
+/// The upper half sees queries from `upper_begin` on, and the lower half up to `lower_end`.
+FOVEAL_SHARED UnseenTiles unseen_tiles(const WorkList& work, const Item& item, int upper_begin,
+                                       int lower_end) {
+  const auto cut = [&](int tiles) {
+    return static_cast<unsigned short>(greater(lesser(tiles, lesser(item.tiles - 1, 0xffff)), 0));
+  };
+  int before = upper_begin - item.band_begin;
+  if (work.grid > 0) before -= before % work.grid;  // Its slab starts there, and must be written.
+  return {cut(2 * item.rows > work.block_rows ? before / work.tile_rows : item.tiles),
+          cut(item.tiles - ceil_div(greater(lower_end - item.band_begin, 0), work.tile_rows))};
+}
 
 /// Queue::tail_heads, from the weights of one head's items. The tail must outlast the heaviest item
 /// that a block can have drawn just before it. A longer one only crowds L2.

@@ -32,6 +32,7 @@ DenseWork cut_up(const Call& call, const WorkList& list) {
   DenseWork work = band_of(call, list.of_queries);
   work.batch = call.shape.batch;
   work.blocks = ceil_div(work.resident_rows, list.block_rows);
+  work.lacking = list.first_block_lacks(work.resident_rows);
   work.splits = 1;
   return work;
 }
@@ -49,7 +50,7 @@ bool is_dense(const Call& call, std::span<const Launch> launches, int splits) {
   };
   return all_see(band_of(call, true)) && std::ranges::all_of(launches, [&](const Launch& launch) {
            if (!launch.variant->computes_items || launch.stored_ds.given()) return false;
-           const WorkList list = launch.work_list(call.shape);
+           const WorkList list = launch.work_list(call);
            const DenseWork work = cut_up(call, list);
            const auto tiles = [&](u32 block) { return work.item(list, 0, block, 0).tiles; };
            return all_see(work) && std::min(tiles(0), tiles(work.blocks - 1)) >= splits;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <numeric>
 
 #include "gpu/mask/planner.h"
 #include "gpu/schedule/selection_schedule.h"
@@ -15,6 +16,13 @@ namespace {
 /// edge.
 int fold_log2(int heads, const Variant& variant) {
   return std::min(std::countr_zero(static_cast<unsigned>(heads)), variant.most_fold_log2);
+}
+
+/// Chunks, a user's blocks and a ring step's rows are best met by items that start with their
+/// document. An invariant call cuts its queries by position.
+bool shortens_first_block(const Call& call) {
+  return call.mask.causal && call.mask.chunk == 0 && !call.user_mask.given() &&
+         !call.selection.given() && !call.ring_step.given() && !call.invariant;
 }
 
 /// How many of the other side's `rows` a row can see, for a document of the mean length. The number
@@ -66,7 +74,7 @@ double key_pass_time(const Call& call, const Launch& launch) {
   constexpr double kRounding = 600;  // which is also zeroed and rounded,
   constexpr double kLaunches = 250;  // by two more kernels.
   const Shape& shape = call.shape;
-  const WorkList list = launch.work_list(shape);
+  const WorkList list = launch.work_list(call);
   Costs costs{static_cast<double>(launch.heads_per_item), kStoring};
   if (launch.heads_per_item < shape.group() || call.dv_in_dk) {
     const i64 accumulators = i64{shape.batch} * ceil_div(shape.k_rows, list.block_rows) *
@@ -130,18 +138,20 @@ std::vector<Schedule> with_split_heads(const Call& call, const std::vector<Sched
 
 }  // namespace
 
-WorkList Launch::work_list(const Shape& shape) const {
+WorkList Launch::work_list(const Call& call) const {
   WorkList work{};
   work.of_queries = queries_resident(variant->pass);
   work.blocks = variant->blocks_per_sm;
   work.block_rows = variant->block_rows >> (work.of_queries ? fold_log2 : 0);
   work.tile_rows = variant->tile_rows >> (work.of_queries ? 0 : fold_log2);
-  work.heads = shape.heads / heads_per_item;
+  work.heads = call.shape.heads / heads_per_item;
   if (stored_ds.given()) work.grid = work.of_queries ? Slab::kKeys : Slab::kGroupRows;
   if (item_queries > 0) {
     work.of_queries = true;
     work.block_rows = item_queries;
   }
+  if (work.of_queries && work.grid == 0 && shortens_first_block(call))
+    work.shortening_step = std::gcd(work.block_rows, work.tile_rows);
   return work;
 }
 
@@ -167,7 +177,7 @@ int key_splits(const Call& call, const Launch& forward) {
   constexpr i64 kItemCost = 2;
   constexpr i64 kMergeCost = 6;
   const Shape& shape = call.shape;
-  const WorkList work = forward.work_list(shape);
+  const WorkList work = forward.work_list(call);
   const i64 blocks = i64{shape.batch} * ceil_div(shape.q_rows, work.block_rows);
   const i64 items = std::max<i64>(blocks, call.queries.slots) * work.heads;
   const i64 at_once = kSms * work.blocks;

@@ -17,7 +17,7 @@ struct Launch {
   StoredDs stored_ds{};  ///< Its sizes, if the launch stores dS or loads it.
 
   /// The list's sizes. reserve_work() gives it memory.
-  [[nodiscard]] WorkList work_list(const Shape& shape) const;
+  [[nodiscard]] WorkList work_list(const Call& call) const;
 };
 
 /// For the forward, dq or dbias.

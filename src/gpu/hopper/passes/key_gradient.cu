@@ -11,7 +11,8 @@ class Math {
  public:
   FOVEAL_DEVICE Math(const Params& params, int warpgroup)
       : params_(params),
-        ping_pong_(warpgroup),
+        upper_(warpgroup == 1),
+        ping_pong_(in_turn_order(warpgroup)),
         k_(shared_.k.copy(warpgroup)),
         v_(shared_.v.copy(warpgroup)),
         dq_(params, warpgroup) {}
@@ -21,6 +22,11 @@ class Math {
     each_item(shared_.queue, [&](u32 item, const Work& work) {
       QueryWalk walk(params_, work);
       options_.open(work);
+      if constexpr (kSkipsTiles) {
+        walk.shorten(walk.unseen(work, upper_, false));
+#pragma unroll 1
+        for (int left = walk.unseen(work, upper_, true); left > 0; --left, walk.advance()) skip();
+      }
       writer_.open(params_, work);
       dk_.clear();
       dv_.clear();
@@ -41,6 +47,10 @@ class Math {
         if (keeps_turn()) catch_up(item);
       }
       store(work);
+      if constexpr (kSkipsTiles) {
+#pragma unroll 1
+        for (int left = walk.unseen(work, upper_, false); left > 0; --left) skip();
+      }
     });
     if constexpr (kTiling.stages_keys()) wait_stored();  // TMA may still read shared memory.
   }
@@ -50,6 +60,18 @@ class Math {
 
   /// The lagging warpgroup's turn for an item's last dq lasts until it has started the next item.
   [[nodiscard]] FOVEAL_DEVICE bool keeps_turn() const { return kMakesDq && dq_.lags(); }
+
+  /// Passes on a turn and a tile. Arriving at a stage before it is full could count for its last
+  /// use.
+  FOVEAL_DEVICE void skip() {
+    ping_pong_.wait();
+    ping_pong_.signal();
+    shared_.q.wait_full(step_);
+    shared_.q.release(step_);
+    shared_.dout.wait_full(step_);
+    shared_.dout.release(step_);
+    ++step_;
+  }
 
   /// Each wait inside the turn frees the registers of the next GEMM, and leaves one running.
   template <bool kPending>
@@ -163,6 +185,7 @@ class Math {
 
   const Layout shared_{};
   const Params& params_;
+  const bool upper_;  // Of the halves of an item's keys.
   const PingPong ping_pong_;
   Resident<decltype(Layout::k), kDim, kTiling.score_operand_in_registers> k_;
   Resident<decltype(Layout::v), kDimV, kTiling.value_operand_in_registers> v_;

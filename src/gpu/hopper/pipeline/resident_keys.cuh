@@ -95,6 +95,13 @@ class QueryWalk {
             lesser(params_.shape.q_rows - row(), kTileRows) << params_.fold_log2};
   }
 
+  /// The tiles that a half of the item's keys need not visit: at the walk's start, or at its end.
+  [[nodiscard]] FOVEAL_DEVICE int unseen(const Work& work, bool upper, bool at_start) const {
+    if ((direction_ > 0) != (upper == at_start)) return 0;
+    return uniform(upper ? work.unseen.first_by_upper : work.unseen.last_by_lower);
+  }
+  FOVEAL_DEVICE void shorten(int tiles) { left_ -= tiles; }
+
   FOVEAL_DEVICE void advance() {
     --left_;
     tile_ += direction_;
