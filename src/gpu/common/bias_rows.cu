@@ -98,7 +98,7 @@ FOVEAL_DEVICE void store_eight(const BiasView& dbias, i64 first, int keys, bool 
 }
 
 /// An eighth of a Slab's piece: its 16 keys, for two neighbouring queries.
-class QueryPair {
+class PieceOfPair {
  public:
   /// From the half of a lane's registers that has the pair's first key.
   FOVEAL_DEVICE void load(const char* first) {
@@ -211,13 +211,13 @@ extern "C" __global__ __launch_bounds__(kRowwiseThreads, 3) void foveal_sum_stor
     const int lane = static_cast<int>(batch - own_batch) % 32;
     if (lane == 0)
       offsets = static_cast<int>(slab_of(lesser(batch + lane_index(), end - 1)).offset);
-    QueryPair pairs[2];
+    PieceOfPair pairs[2];
     FOVEAL_UNROLL
     for (int i = 0; i < 2; ++i) {
       const i64 offset = __shfl_sync(kAllLanes, offsets, lane + i);
       if (batch + i < end) pairs[i].load(own + offset * Slab::kGroupBytes);
     }
-    for (const QueryPair& one : pairs) one.add_to(sums);
+    for (const PieceOfPair& one : pairs) one.add_to(sums);
   }
   // Neighbouring lanes now take eight keys each of their four queries, to write whole sectors.
   const bool odd = pair % 2 == 1;

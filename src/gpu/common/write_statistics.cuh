@@ -11,14 +11,14 @@
 namespace foveal::gpu {
 
 /// Consecutive queries of one head, and which of the lanes that share them this thread is.
-struct QueryGroup {
+struct NeighbourRows {
   u32 batch;
   u32 row;
   u32 head;
   int rows;  ///< 0 for a thread past the last group. It reads the first.
   int part;
 
-  FOVEAL_DEVICE QueryGroup(const StatisticsParams& params, u32 number) {
+  FOVEAL_DEVICE NeighbourRows(const StatisticsParams& params, u32 number) {
     const u32 heads = params.heads.size();
     const u32 per_batch = params.groups_per_batch();
     const bool exists = number / heads < per_batch * params.shape.batch;
@@ -35,12 +35,9 @@ struct QueryGroup {
   }
 };
 
-FOVEAL_DEVICE float add_dots(float sum, uint4 a, uint4 b) {
-  return add_dot(add_dot(add_dot(add_dot(sum, a.x, b.x), a.y, b.y), a.z, b.z), a.w, b.w);
-}
-
 /// rowsum(dout * out) of row `first + part % 4` of the group. Past its end, the last one repeats.
-FOVEAL_DEVICE float four_dots(const StatisticsParams& params, const QueryGroup& group, int first) {
+FOVEAL_DEVICE float four_dots(const StatisticsParams& params, const NeighbourRows& group,
+                              int first) {
   const int last = greater(group.rows - 1, 0);
   float dots[4] = {};
 #pragma unroll 1
@@ -70,7 +67,7 @@ FOVEAL_DEVICE float four_dots(const StatisticsParams& params, const QueryGroup& 
 }
 
 /// Zeroes the group's rows of a fused pass's accumulator.
-FOVEAL_DEVICE void zero_dq(const StatisticsParams& params, const QueryGroup& group) {
+FOVEAL_DEVICE void zero_dq(const StatisticsParams& params, const NeighbourRows& group) {
   const int width = params.accum.panel_columns;
 #pragma unroll 1
   for (int i = 0; i < group.rows; ++i) {
@@ -85,7 +82,7 @@ FOVEAL_DEVICE void zero_dq(const StatisticsParams& params, const QueryGroup& gro
   }
 }
 
-FOVEAL_DEVICE void write_statistics(const StatisticsParams& params, const QueryGroup& group) {
+FOVEAL_DEVICE void write_statistics(const StatisticsParams& params, const NeighbourRows& group) {
   const u32 flat_row = group.flat_row(params.shape) + group.part;
   const auto own = [&](const View& view) {
     return view.at<const float>(group.batch, group.row + group.part, group.head);

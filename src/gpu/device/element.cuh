@@ -75,4 +75,9 @@ FOVEAL_DEVICE float add_dot(float sum, u32 a, u32 b) {
   return fmaf(x.y, y.y, fmaf(x.x, y.x, sum));
 }
 
+/// The same for four pairs of each.
+FOVEAL_DEVICE float add_dots(float sum, uint4 a, uint4 b) {
+  return add_dot(add_dot(add_dot(add_dot(sum, a.x, b.x), a.y, b.y), a.z, b.z), a.w, b.w);
+}
+
 }  // namespace foveal::gpu

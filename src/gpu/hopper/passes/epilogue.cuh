@@ -35,7 +35,7 @@ class Epilogue {
     for (int half = 0; half < 2; ++half) {
       const QueryRow query(params_, work, half);
       if (kTwoHeads && half == 1) {
-        raise_to(work, head, top);
+        report_max_logit(work, head, top);
         head = query.head;
         sink = sink_of(params_, head);
         top = -infinity();
@@ -56,7 +56,7 @@ class Epilogue {
       const bool changes = query.real && !(kOptions.ring && totals.lse == -infinity());
       if (changes && thread_column() == 0) *lse = totals.lse;
     }
-    raise_to(work, head, top);
+    report_max_logit(work, head, top);
   }
 
   [[nodiscard]] FOVEAL_DEVICE const RowFactors& factors() const { return factors_; }
@@ -70,7 +70,7 @@ class Epilogue {
   /// Only these kernels fold so many heads that a thread's two rows can differ in theirs.
   static constexpr bool kTwoHeads = kTiling.is_split() || kGathers;
 
-  FOVEAL_DEVICE void raise_to(const Work& work, u32 head, float logit) const {
+  FOVEAL_DEVICE void report_max_logit(const Work& work, u32 head, float logit) const {
     if constexpr (kOptions.raw) {
       logit = raw_logit(params_, kOptions, logit, work.batch, static_cast<int>(head), work.kv_head);
     }

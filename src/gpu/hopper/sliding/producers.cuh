@@ -118,7 +118,7 @@ FOVEAL_DEVICE float dot_with_output(u32 tile, u32 row) {
   for (u32 piece = 0; piece < kDimV / 8; ++piece) {
     const uint4 a = shared_at<uint4>(piece_of(dout, row, piece));
     const uint4 b = shared_at<uint4>(piece_of(out, row, piece));
-    sum += add_dot(add_dot(add_dot(add_dot(0, a.x, b.x), a.y, b.y), a.z, b.z), a.w, b.w);
+    sum += add_dots(0, a, b);
   }
   return sum;
 }

@@ -83,18 +83,9 @@ class Weights : public PipelineBarriers<2> {
   /// By one warp of the summers, after acquire(). Returns once TMA has read both tiles.
   FOVEAL_DEVICE void store(u32 use, const TensorMap& map, u32 slot) const {
     __syncwarp();
-    if (elected()) {
-      FOVEAL_UNROLL
-      for (int operand = 0; operand < 2; ++operand) {
-        asm volatile(
-            "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %1}], [%4];" ::
-                "l"(&map),
-            "r"(0), "r"(operand), "r"(slot),
-            "r"(shared_address((operand == 0 ? ds_by_keys(use) : p_).offset))
-            : "memory");
-      }
-      asm volatile("cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;" ::: "memory");
-    }
+    store_box(ds_by_keys(use).offset, map, {0, static_cast<int>(slot), 0});
+    store_box(p_.offset, map, {0, static_cast<int>(slot), 1});
+    wait_stored();
     p_stored_.arrive();
   }
 
