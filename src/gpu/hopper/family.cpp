@@ -78,7 +78,7 @@ const char* folder_of(const Tiling& tiling) {
 StoredBreakEven break_even_of_stored_ds(const Tiling& tiling, Options options) {
   if (options.bias || tiling.dim_v > 128) return {64};
   if (options.any() || tiling.dim > 128) return {192};
-  return {.queries = 512, .slim = true};
+  return {.queries = 192, .slim = true};
 }
 
 class HopperVariant final : public Variant {

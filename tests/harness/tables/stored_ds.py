@@ -20,6 +20,13 @@ TAKEN = [
         causal=True,
     ),
     Case(
+        "stored-d128-short",
+        packed([700, 129, 1, 64, 333, 65, 190] * 22, gap=1),
+        heads=(32, 8),
+        dims=(128, 128),
+        causal=True,
+    ),
+    Case(
         "stored-d128-batch",
         dense(11, 1001),
         heads=(24, 24),
@@ -81,6 +88,10 @@ WITH_BIAS = [
         dims=(120, 120),
         bias=Bias("hqk", layout="sliced"),
         deterministic=True,
+    ),
+    # The kernel that sums dS looks up 32 batch rows at a time.
+    Case(
+        "stored-bias-long-batch", dense(67, 300), heads=(32, 32), dims=(128, 128), bias=Bias("hqk")
     ),
     Case(
         "stored-bias-unseen",
