@@ -175,7 +175,8 @@ class HopperVariant final : public Variant {
     const bool causal = call.mask.causal;
     const bool grouped = call.shape.group() > 2;
     if (dim <= 64) return (options.any() ? 7 : 10) * dim;
-    if (causal && grouped && is_mostly_tail(call)) return 3072;
+    // The host takes a padded row for full, and expects it to hold three quarters of that.
+    if (causal && grouped && is_mostly_tail(call)) return call.keys.seqlens.given ? 4096 : 3072;
     if (options.any() && !(causal && grouped)) return causal ? 1280 : 768;
     if (dim <= 96) return causal ? 2048 : 1024;
     return (causal || grouped ? 2048 : 1408) * dq_layout.columns / dim;
@@ -196,6 +197,7 @@ class HopperVariant final : public Variant {
       params.keys_ahead = static_cast<int>(keys_ahead(call.mask));
       params.strips_ahead = static_cast<int>(strips_ahead(call.mask));
     }
+    params.causal = call.mask.causal;
     params.align_end = call.mask.align_end;
     if (options.select) describe_gathers(params, call, select);
     const int box_rows =

@@ -237,6 +237,7 @@ struct Params : PassParams {
   /// Whole 16-byte pieces of the bias may be read below this address. 0 if its keys are not side by
   /// side.
   u64 bias_piece_limit;
+  bool causal;
   View resident;  ///< Q or K, for Split::held_columns.
 
   View q_rows, k_rows, v_rows, dout_rows;  ///< For cp.async.

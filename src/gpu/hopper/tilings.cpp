@@ -38,7 +38,7 @@ constexpr std::array kTilings{
 constexpr Alternative kNarrowForward
     {{Pass::forward,  64,  64,  3, 80,  6, 6, 2, kRegs,   kShared, 0, Section::exponentials}, "-narrow", {1.18, 160}};
 constexpr std::array<Alternative, 6> kPlainForwards{{
-    {{Pass::forward,  32,  32,  4, 80,  6, 6, 2, kRegs,   kShared, 0, Section::gemms},        "-tall",   {0.9,  220}},
+    {{Pass::forward,  32,  32,  4, 80,  6, 6, 2, kShared, kShared, 0, Section::gemms},        "-tall",   {0.9,  220}},
     {{Pass::forward,  64,  64,  4, 64,  6, 6, 2, kShared, kShared, 0, Section::gemms},        "-tall",   {0.97, 215}},
     {{Pass::forward,  64,  64,  2, 112, 4, 4, 2, kRegs,   kShared, 0, Section::exponentials}, "-short",  {1.14, 240}},
     {{Pass::forward,  128, 128, 3, 64,  4, 4, 2, kShared, kShared, 0, Section::gemms},        "-tall",   {0.98, 160}},

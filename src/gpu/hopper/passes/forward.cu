@@ -2,9 +2,24 @@
 #include "gpu/hopper/passes/epilogue.cuh"
 #include "gpu/hopper/passes/fp8_math.cuh"
 #include "gpu/hopper/pipeline/resident_queries.cuh"
+#include "gpu/hopper/pipeline/warp_gemm.cuh"
 
 namespace foveal::gpu::hopper {
 namespace {
+
+/// Whether a warp may first try a tile's softmax without its maximum. fp16 has too little headroom,
+/// and added terms jump too far. The warp holds Q until it knows, so loading the next item's must
+/// be hidden by a second stage or a third warpgroup.
+constexpr bool kSpeculates =
+    !FOVEAL_FLOAT16 && !kOptions.adds() && !kOptions.raw && !kOptions.fp8 && !kGathers &&
+    !kOptions.ring && kTiling.ping_pong != Section::exponentials &&
+    (kTiling.score_operand_in_registers || kTiling.resident_stages > 1 || kWarpgroups > 2);
+
+/// Whether a warpgroup skips an item's last tiles if its own rows see nothing of them. That pays
+/// where a block is much taller than a tile is wide, and the GEMMs take most of the time.
+constexpr bool kSkipsTiles =
+    kTiling.block_rows() >= 3 * kTileRows && kDim >= 128 && !kOptions.ring && !kListsTiles;
+static_assert(!kSkipsTiles || kTiling.ping_pong == Section::gemms);
 
 template <bool kTransposed>
 struct Values : TilePipeline<kTileRows, kDimV, kTiling.value_stages> {
@@ -25,13 +40,19 @@ struct Layout {
   TilePipeline<kTileRows, kKeyColumns, kTiling.score_stages> k{arena};
   Values<kFp8Values> v{arena};
   OptionBuffers options{arena};
+  u32 failure = arena.take(kSpeculates ? 1 : 0);
 
   FOVEAL_DEVICE void init() const {
     queue.init();
     q.init(4);
     k.init(kMathWarps, kLoaderArrivals);
     v.init(kMathWarps, kLoaderArrivals);
+    if constexpr (kSpeculates) has_failed() = false;
   }
+
+  /// Once a warp's speculation has failed, the block starts no more, which bounds the cost. Results
+  /// do not depend on when the other warps notice.
+  [[nodiscard]] FOVEAL_DEVICE volatile bool& has_failed() const { return shared_at<bool>(failure); }
 };
 
 FOVEAL_DEVICE void load_residents(const Params& params) {
@@ -59,27 +80,58 @@ class Math {
 
   FOVEAL_DEVICE void run() {
     tiles_ = shared_.queue.await(item_);
-    if (tiles_ == 0) return;
-    out_.clear();
-    first_tile_of_block();
-    while (true) {
-      for (int tile = 1; tile < tiles_; ++tile) next_tile(tile);
-      epilogue_.write_statistics(shared_.queue[item_], softmax_, top_dots_);
-      tiles_ = shared_.queue.await(++item_);
-      if (tiles_ == 0) break;
-      first_tile_of_item();
+    while (tiles_ != 0) {
+      out_.clear();
+      first_tile_alone();
+      int unseen = 0;
+      while (true) {
+        if constexpr (kSpeculates) {
+          trusts_ = __all_sync(kAllLanes, params_.max_logit == nullptr && !shared_.has_failed() &&
+                                              softmax_.is_settled());
+        }
+        for (int tile = 1; tile < tiles_; ++tile) next_tile(tile);
+        if constexpr (kSpeculates) q_.used(item_, true);
+        if constexpr (kSkipsTiles) unseen = uniform(shared_.queue[item_].tiles) - tiles_;
+        epilogue_.write_statistics(shared_.queue[item_++], softmax_, top_dots_);
+        if (unseen > 0 || (tiles_ = shared_.queue.await(item_)) == 0) break;
+        first_tile_of_item();
+      }
+      ping_pong_.wait();
+      start_values();
+      ping_pong_.signal();
+      finish_values();
+      store_output();
+      if (unseen == 0) return;
+      skip(unseen);
     }
-    ping_pong_.wait();
-    start_values();
-    ping_pong_.signal();
-    finish_values();
-    store_output();
   }
 
  private:
   using Scores = Accumulator<kTileRows>;
 
-  FOVEAL_DEVICE void first_tile_of_block() {
+  /// The turn of the first of these tiles went to the last P V. The other warpgroups take one more
+  /// for theirs if no item follows.
+  FOVEAL_DEVICE void skip(int tiles) {
+#pragma unroll 1
+    for (int tile = 0; tile < tiles; ++tile, ++step_) {
+      if (tile > 0) ping_pong_.pass();
+      shared_.k.skip(step_);
+      shared_.v.skip(step_);
+    }
+    tiles_ = shared_.queue.await(item_);
+    if (tiles_ == 0) ping_pong_.pass();
+  }
+
+  /// Those up to the last that the warpgroup's rows see, and at least one.
+  [[nodiscard]] FOVEAL_DEVICE int own_tiles(const Work& work) const {
+    const int tokens = kWarpgroupRows >> params_.fold_log2;
+    const int first = static_cast<int>(warp_first_row() / kWarpgroupRows) * tokens;
+    const int keys = greater(work.row + first + tokens + work.diagonal - work.band_begin, 0);
+    const int tiles = params_.causal ? work.kept_tiles + ceil_div(keys, kTileRows) : tiles_;
+    return uniform(first < work.rows ? clamped(tiles, 1, tiles_) : 1);
+  }
+
+  FOVEAL_DEVICE void first_tile_alone() {
     Scores scores;
     float rescale[2];
     open_item();
@@ -147,11 +199,13 @@ class Math {
     if constexpr (kFirst) {
       q_.started(item_);
       options_.started(work);
+      if constexpr (kSkipsTiles) tiles_ = own_tiles(work);
     }
     options_.select(work, tile, step_);
     await<kLaterGemms>(scores);
+    if constexpr (kSpeculates && !kFirst) return speculate(scores, rescale);
     shared_.k.release(step_);
-    q_.used(item_, tile == tiles_ - 1);
+    if constexpr (!kSpeculates) q_.used(item_, tile == tiles_ - 1);
     const int next = options_.upcoming(work, tile + 1);
     if constexpr (kOptions.raw) {
       if constexpr (kFirst) top_dots_[0] = top_dots_[1] = -infinity();
@@ -164,6 +218,19 @@ class Math {
     options_.drop(scores);
     softmax_.demand_weights();
     ping_pong_.signal(Section::exponentials);
+    return moved;
+  }
+
+  /// The rest of weigh().
+  FOVEAL_DEVICE bool speculate(Scores& scores, float (&rescale)[2]) {
+    options_.to_logits(scores);
+    const bool moved = softmax_.speculate(scores, options_.scale2(), rescale, trusts_, [&] {
+      multiply_in_warp(scores, q_, item_, shared_.k.tile(step_));
+      options_.to_logits(scores);
+      shared_.has_failed() = true;
+    });
+    shared_.k.release(step_);
+    options_.drop(scores);
     return moved;
   }
 
@@ -181,7 +248,8 @@ class Math {
   u32 step_ = 0;  // The streamed tile whose scores come next, counted over all items.
   int tiles_ = 0;
   Softmax softmax_;
-  float top_dots_[2];  // For Options::raw.
+  bool trusts_ = false;  // The references of the item's first tile.
+  float top_dots_[2];    // For Options::raw.
   Operand<kTileRows> weights_;
   Accumulator<kDimV> out_;
   Epilogue epilogue_{params_};

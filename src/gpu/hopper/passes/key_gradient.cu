@@ -61,15 +61,10 @@ class Math {
   /// The lagging warpgroup's turn for an item's last dq lasts until it has started the next item.
   [[nodiscard]] FOVEAL_DEVICE bool keeps_turn() const { return kMakesDq && dq_.lags(); }
 
-  /// Passes on a turn and a tile. Arriving at a stage before it is full could count for its last
-  /// use.
   FOVEAL_DEVICE void skip() {
-    ping_pong_.wait();
-    ping_pong_.signal();
-    shared_.q.wait_full(step_);
-    shared_.q.release(step_);
-    shared_.dout.wait_full(step_);
-    shared_.dout.release(step_);
+    ping_pong_.pass();
+    shared_.q.skip(step_);
+    shared_.dout.skip(step_);
     ++step_;
   }
 

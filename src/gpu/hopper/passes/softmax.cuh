@@ -28,11 +28,11 @@ FOVEAL_DEVICE float row_max(Accumulator<kColumns>& scores, int half) {
 FOVEAL_DEVICE float zero_if_unseen(float top) { return top == -infinity() ? 0.0F : top; }
 
 /// Weights are exp2(scale2 * score - reference). The *reference* is an earlier maximum of the row,
-/// and is updated only when a weight would exceed 2^8. Most tiles therefore need no shuffles and no
-/// rescaling of the output accumulator.
+/// and is updated only when a weight would exceed 2^kHeadroom. Most tiles therefore need no
+/// shuffles and no rescaling of the output accumulator.
 class Softmax {
  public:
-  /// PingPong the scores of a row's first tile into weights. The ping-pong wait stands before a
+  /// Turns the scores of a row's first tile into weights. The ping-pong wait stands before a
   /// branch, because ptxas would otherwise hoist exponentials above the barrier.
   template <int kColumns>
   FOVEAL_DEVICE void start(Accumulator<kColumns>& scores, float scale2, const PingPong& ping_pong) {
@@ -47,7 +47,8 @@ class Softmax {
     if (__any_sync(kAllLanes, rest[0] != 0 || rest[1] != 0)) {
       scores.each([&](float& x, int half, int) { x -= rest[half]; });
     }
-    exponentiate<true>(scores);
+    const float2 sums = exponentiate(scores);
+    sum_[0] = sums.x, sum_[1] = sums.y;
   }
 
   /// The same for later tiles. Returns whether earlier weights must be multiplied by `rescale`.
@@ -55,22 +56,37 @@ class Softmax {
   FOVEAL_DEVICE bool extend(Accumulator<kColumns>& scores, float scale2, float (&rescale)[2],
                             const PingPong& ping_pong) {
     scores.each([&](float& x, int half, int) { x = exponent(x, scale2, offset_[half]); });
-    // Only positive exponents matter here, and those order like integers, of which one instruction
-    // compares three.
-    FOVEAL_UNROLL
-    for (int i = 0; i < Accumulator<kColumns>::kPerRow; i += 2) {
-      FOVEAL_UNROLL
-      for (int half = 0; half < 2; ++half) {
-        excess_[half] = max(max(excess_[half], __float_as_int(scores.at(half, i))),
-                            __float_as_int(scores.at(half, i + 1)));
-      }
-    }
-    const bool stale =
-        __any_sync(kAllLanes, max(excess_[0], excess_[1]) > __float_as_int(kHeadroom));
+    const bool stale = exceeds_headroom(scores);
     ping_pong.wait(Section::exponentials);
     if (stale) move_reference(scores, rescale);
-    exponentiate<false>(scores);
+    add(exponentiate(scores));
     return stale;
+  }
+
+  /// After start(): whether both rows have a reference that speculate() can trust.
+  [[nodiscard]] FOVEAL_DEVICE bool is_settled() const { return max(excess_[0], excess_[1]) == 0; }
+
+  /// extend(), but while it `trusts` the references it looks for no maximum, so top() is unknown.
+  /// If the weights' sums then show that a reference may have had to move, it stops trusting, and
+  /// has restore() make the scores again. Either way the results have the bits of extend()'s.
+  template <int kColumns>
+  FOVEAL_DEVICE bool speculate(Accumulator<kColumns>& scores, float scale2, float (&rescale)[2],
+                               bool& trusts, auto restore) {
+    constexpr auto kMostSum = static_cast<float>(1LL << (static_cast<int>(kHeadroom) - 1));
+    while (true) {
+      scores.each([&](float& x, int half, int) { x = exponent(x, scale2, offset_[half]); });
+      const bool stale = !trusts && exceeds_headroom(scores);
+      if (stale) move_reference(scores, rescale);
+      const float2 sums = exponentiate(scores);
+      if (!__any_sync(kAllLanes, trusts && fmaxf(sums.x, sums.y) > kMostSum)) {
+        add(sums);
+        return stale;
+      }
+      restore();
+      trusts = false;
+      // These hold already, but setting them here frees their registers for restore().
+      for (int half = 0; half < 2; ++half) reference_[half] = offset_[half], excess_[half] = 0;
+    }
   }
 
   FOVEAL_DEVICE void demand_weights() const { demand(sum_[0] + sum_[1]); }
@@ -90,7 +106,8 @@ class Softmax {
   }
 
  private:
-  static constexpr float kHeadroom = 8;
+  /// Weights are rounded to the input's type, and bf16 has the range of fp32.
+  static constexpr float kHeadroom = FOVEAL_FLOAT16 ? 8 : 32;
 
   /// Rounding toward zero keeps the most negative finite bias finite, so that it hides no key.
   FOVEAL_DEVICE static float exponent(float score, float scale2, float offset) {
@@ -108,6 +125,21 @@ class Softmax {
     reference_[half] = reference;
     offset_[half] = ordinary ? reference : 0.0F;
     excess_[half] = __float_as_int(ordinary ? 0.0F : infinity());
+  }
+
+  /// Raises each row's excess, and tells whether any of the warp's is now too large. Only positive
+  /// exponents matter here, and those order like integers, of which one instruction compares three.
+  template <int kColumns>
+  FOVEAL_DEVICE bool exceeds_headroom(Accumulator<kColumns>& exponents) {
+    FOVEAL_UNROLL
+    for (int i = 0; i < Accumulator<kColumns>::kPerRow; i += 2) {
+      FOVEAL_UNROLL
+      for (int half = 0; half < 2; ++half) {
+        excess_[half] = max(max(excess_[half], __float_as_int(exponents.at(half, i))),
+                            __float_as_int(exponents.at(half, i + 1)));
+      }
+    }
+    return __any_sync(kAllLanes, max(excess_[0], excess_[1]) > __float_as_int(kHeadroom));
   }
 
   /// `exponents` are relative to the old offset before, and to the new reference after.
@@ -134,19 +166,18 @@ class Softmax {
     exponents.each([&](float& x, int half, int) { x -= rest[half]; });
   }
 
-  template <bool kFirst, int kColumns>
-  FOVEAL_DEVICE void exponentiate(Accumulator<kColumns>& exponents) {
+  /// Returns the sums of the thread's two rows.
+  template <int kColumns>
+  FOVEAL_DEVICE static float2 exponentiate(Accumulator<kColumns>& exponents) {
     float sums[2][2] = {};
     exponents.each([&](float& x, int half, int i) {
       x = fast_exp2(x);
       sums[half][i % 2] = i < 2 ? x : sums[half][i % 2] + x;
     });
-    FOVEAL_UNROLL
-    for (int half = 0; half < 2; ++half) {
-      const float sum = sums[half][0] + sums[half][1];
-      sum_[half] = kFirst ? sum : sum_[half] + sum;
-    }
+    return {sums[0][0] + sums[0][1], sums[1][0] + sums[1][1]};
   }
+
+  FOVEAL_DEVICE void add(float2 sums) { sum_[0] += sums.x, sum_[1] += sums.y; }
 
   float reference_[2];  // -inf until the row has seen a key.
   float offset_[2];     // The reference, or 0 where that is too large to fuse.

@@ -112,6 +112,12 @@ class PingPong {
     if (applies(section)) asm volatile("bar.arrive %0, 256;" ::"r"(1 + next) : "memory");
   }
 
+  /// A turn in which the warpgroup has nothing to issue.
+  FOVEAL_DEVICE void pass() const {
+    wait();
+    signal();
+  }
+
  private:
   FOVEAL_DEVICE static bool applies(Section section) {
     return section == kTiling.ping_pong && section != Section::none;

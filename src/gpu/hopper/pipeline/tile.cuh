@@ -116,11 +116,14 @@ struct Tile {
   }
   [[nodiscard]] FOVEAL_DEVICE u64 rows(int step) const { return describe(step * 16 * 128); }
 
-  /// Moves 16 columns of the warp's 16 rows between here and an Operand's four registers.
-  FOVEAL_DEVICE void read(int step, u32* x) const { load_matrices<false>(lane_address(step), x); }
+  /// Moves 16 columns of the warp's 16 rows between here and an Operand's four registers. With
+  /// another `thread` of the same lane, it reads the rows of that one's warp.
+  FOVEAL_DEVICE void read(int step, u32* x, u32 thread = threadIdx.x % 128) const {
+    load_matrices<false>(lane_address(step, thread), x);
+  }
   FOVEAL_DEVICE void write(int step, const u32* x) const {
     asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
-                     lane_address(step)),
+                     lane_address(step, threadIdx.x % 128)),
                  "r"(x[0]), "r"(x[1]), "r"(x[2]), "r"(x[3])
                  : "memory");
   }
@@ -140,9 +143,9 @@ struct Tile {
     return describe_tile<kPanelBytes, 1024, true>(offset, bytes);
   }
 
-  [[nodiscard]] FOVEAL_DEVICE u32 lane_address(int step) const {
-    const u32 row = threadIdx.x % 128 / 32 * 16 + threadIdx.x % 16;
-    const u32 first = row * 128 + ((threadIdx.x % 32 / 16) ^ (row % 8)) * 16;
+  [[nodiscard]] FOVEAL_DEVICE u32 lane_address(int step, u32 thread) const {
+    const u32 row = thread / 32 * 16 + thread % 16;
+    const u32 first = row * 128 + ((thread % 32 / 16) ^ (row % 8)) * 16;
     return (shared_address(offset + first) ^ (step % kSteps * 32)) + step / kSteps * kPanelBytes;
   }
 };

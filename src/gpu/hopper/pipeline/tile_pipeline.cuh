@@ -216,12 +216,14 @@ class Resident {
   }
 
   /// As Tile::read().
-  FOVEAL_DEVICE void read(u32 item, int step, u32 (&x)[4]) const {
+  FOVEAL_DEVICE void read(u32 item, int step, u32 (&x)[4], u32 thread = threadIdx.x % 128) const {
     if constexpr (kInRegisters) {
       FOVEAL_UNROLL
-      for (int j = 0; j < 4; ++j) x[j] = registers_.columns(step)[j];
+      for (int j = 0; j < kColumns / 4; ++j) {
+        if (j < 4 || j / 4 == step) x[j % 4] = registers_.x[j];  // `step` need not be a constant.
+      }
     } else {
-      pipe_.tile(item).read(step, x);
+      pipe_.tile(item).read(step, x, thread);
     }
   }
 

@@ -142,6 +142,11 @@ struct PipelineBarriers {
   /// ptxas from hoisting a wait for GEMMs above the arithmetic that should overlap them.
   FOVEAL_DEVICE void hold_back_waits(u32 use) const { wait_full(use); }
   FOVEAL_DEVICE void release(u32 use) const { empty(use).arrive(); }
+  /// Releases a use unread. Before its stage is full, the arrival could count for the use before.
+  FOVEAL_DEVICE void skip(u32 use) const {
+    wait_full(use);
+    release(use);
+  }
   FOVEAL_DEVICE void release_if(u32 use, bool wanted) const { empty(use).arrive_if(wanted); }
   FOVEAL_DEVICE void wait_empty(u32 use) const { empty(use).wait(use / kStages - 1); }
 

@@ -1,0 +1,51 @@
+"""Without statistics, Hopper's forward first tries each tile's softmax without its maximum."""
+
+import pytest
+import torch
+
+from foveal.torch import attention
+from harness.accuracy import assert_accurate
+from harness.case import Case, dense, each, make_inputs, packed
+from harness.torch_front import poisoned, run
+
+_PACK = packed([2700, 1, 333, 90, 4100, 0, 1500], gap=3, after=9)
+_BATCH = Case("", dense(3, 1340), heads=(6, 6), deterministic=True)
+_TALL = Case("", _PACK, heads=(32, 4), causal=True, sink=5, deterministic=True)
+CASES = [
+    *(_BATCH.but(name=f"d{size}", dims=(size, size)) for size in (48, 64, 80, 160)),
+    _BATCH.but(name="d128", queries=dense(2, 1280), dims=(128, 128)),
+    *(_TALL.but(name=f"tall-d{size}", dims=(size, size)) for size in (32, 64, 128)),
+    _TALL.but(name="window", dims=(128, 128), window=(500, 0)),
+    _BATCH.but(name="dropout", dims=(128, 128), dropout=0.25, causal=True),
+    _BATCH.but(name="softcap", softcap=50.0, causal=True),
+]
+_SCALE = 0.125
+# In nats: within the headroom of 22.2, around it, past fp32's range, and past the largest offset.
+JUMPS = [15, 23, 25, 27, 120, 4000]
+
+
+def with_jumps(case, jump):
+    """A few keys raise the logits of some of the queries in each warp by `jump`."""
+    inputs = make_inputs(case, "cuda")
+    inputs.q[..., 0] *= 0  # Padding stays NaN.
+    inputs.k[..., 0] *= 0
+    inputs.q[..., ::7, :, 0] += 1 / _SCALE
+    inputs.k[..., 200::450, :, 0] += jump
+    return inputs
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("jump", JUMPS)
+@each(CASES)
+def test_a_late_jump_of_the_logits_changes_no_bit(case, jump):
+    case = case.but(scale=_SCALE)
+    inputs = with_jumps(case, jump)
+    careful = run(case, inputs)
+    assert_accurate(case, inputs, careful)
+
+    leaves = {f"d{name}": getattr(inputs, name).requires_grad_() for name in "qkv"}
+    with poisoned():
+        out = attention(*leaves.values(), sink=inputs.sink, **inputs.documents, **case.options)
+        gradients = torch.autograd.grad(out, list(leaves.values()), inputs.dout)
+    for name, found in {"out": out, **dict(zip(leaves, gradients, strict=True))}.items():
+        assert torch.equal(found, careful[name]), name
