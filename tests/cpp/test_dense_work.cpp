@@ -35,9 +35,17 @@ Interval seen_by(const Call& call, bool query, int row) {
                : call.mask.queries_seeing(row, queries, keys);
 }
 
-/// Each visible pair lies in one tile, and a tile without a mask holds only visible pairs.
-void expect_exact_cover(const Call& call, const WorkList& list, int splits, bool in_tail) {
-  const DenseWork work = dense_work(call, list, splits);
+bool is_unseen(const WorkList& list, const Item& item, int key, int tile) {
+  return key - item.row < list.block_rows / 2 ? tile >= item.tiles - item.unseen.last_by_lower
+                                              : tile < item.unseen.first_by_upper;
+}
+
+/// Each visible pair lies in one tile, which its warpgroup does not skip. A tile without a mask
+/// holds only visible pairs.
+void expect_exact_cover(const Call& call, const WorkList& list, int splits, bool in_tail,
+                        u32 streak) {
+  DenseWork work = dense_work(call, list, splits);
+  work.streak = streak;
   std::vector<int> met(static_cast<std::size_t>(call.shape.batch) * work.resident_rows);
   for (u32 index = 0; index < work.items; ++index) {
     const Item item = work.item(list, index, in_tail);
@@ -51,6 +59,9 @@ void expect_exact_cover(const Call& call, const WorkList& list, int splits, bool
         const int pairs =
             greater(lesser(first + list.tile_rows, seen.end) - greater(first, seen.begin), 0);
         met.at(item.batch * work.resident_rows + row) += pairs;
+        if (!list.of_queries && is_unseen(list, item, row, tile)) {
+          ASSERT_EQ(pairs, 0);
+        }
         if (item.clear_tiles.begin <= tile && tile < item.clear_tiles.end) {
           ASSERT_EQ(pairs, list.tile_rows);
         }
@@ -66,6 +77,23 @@ bool all_see(const Call& call, bool queries) {
     if (seen_by(call, queries, row).empty()) return false;
   }
   return true;
+}
+
+TEST(DenseWork, ACausalDocumentStartsWithItsShortBlock) {
+  Call call;
+  call.shape = {1, 420, 420, 1, 1, 128, 128};
+  call.mask.causal = true;
+  Kernel kernel;
+  kernel.block_rows = 192;
+  kernel.tile_rows = 64;
+  const WorkList list = Launch{&kernel}.work_list(call);
+  const DenseWork work = dense_work(call, list, 1);
+  std::vector<std::pair<int, int>> rows_and_tiles;
+  for (u32 index = 0; index < work.items; ++index) {
+    const Item item = work.item(list, index, false);
+    rows_and_tiles.emplace_back(item.rows, item.tiles);
+  }
+  EXPECT_EQ(rows_and_tiles, (decltype(rows_and_tiles){{164, 7}, {192, 4}, {64, 1}}));
 }
 
 TEST(DenseWork, ItemsCoverWhatTheMaskShows) {
@@ -90,7 +118,7 @@ TEST(DenseWork, ItemsCoverWhatTheMaskShows) {
     if (!taken) continue;
     ++dense;
     for (const bool in_tail : {false, true})
-      expect_exact_cover(call, launch.work_list(call), splits, in_tail);
+      expect_exact_cover(call, launch.work_list(call), splits, in_tail, 1 + trial % 5);
     if (HasFailure()) return;
   }
   EXPECT_GT(dense, 2000);

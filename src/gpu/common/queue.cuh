@@ -13,16 +13,15 @@ struct Turn {
   u32 index;  ///< In storage order, or in the tail's.
   u32 heads;  ///< Which group of them.
 
-  FOVEAL_DEVICE Turn(u32 items, u32 tail_heads, u32 all_heads, u32 number) {
+  FOVEAL_DEVICE Turn(u32 items, u32 tail_heads, u32 all_heads, u32 number, u32 streak = 1) {
     const u32 early_heads = all_heads - tail_heads;
     exists = number < items * all_heads;
     in_tail = number >= early_heads * items;
     if (in_tail) number -= early_heads * items;
-    const u32 inner = in_tail ? tail_heads : items;
-    const u32 slow = number / inner;
-    const u32 fast = number - slow * inner;
-    index = in_tail ? slow : fast;
-    heads = in_tail ? early_heads + fast : slow;
+    const Interleaved place(items, in_tail ? tail_heads : early_heads, in_tail ? streak : items,
+                            number);
+    index = place.entry;
+    heads = (in_tail ? early_heads : 0) + place.copy;
   }
 };
 
@@ -50,7 +49,7 @@ struct Work : Item {
   int head;  ///< The first query head.
   int kv_head;
   int key_accumulator;         ///< The head of dk and dv that it adds to, where those are fp32.
-  bool in_tail;                ///< Among the items that are drawn heaviest first.
+  bool in_tail;                ///< Among the items that are drawn heaviest first, one by one.
   unsigned char granule_log2;  ///< Of its tile list, if it has one.
 
   FOVEAL_DEVICE void assign_heads(const PassParams& params, Drawn drawn) {

@@ -10,6 +10,8 @@ namespace foveal::gpu {
 struct DenseWork {
   u32 items;       ///< For each head. 0 in a call that has a plan.
   u32 tail_heads;  ///< As in a Queue.
+  u32 streak;  ///< The tail hands out this many neighbouring items of one batch row and head in a
+               ///< row.
   u32 batch;
   u32 blocks;   ///< In a batch row.
   u32 splits;   ///< KeySplits::count. No item has fewer tiles.
@@ -72,11 +74,8 @@ struct DenseWork {
       split = index % splits;
       index /= splits;
     }
-    const bool sorted = in_tail && !alike;
-    const u32 inner = sorted ? batch : blocks;
-    const u32 slow = index / inner;
-    const u32 fast = index - slow * inner;
-    return item(list, sorted ? fast : slow, sorted ? slow : fast, split);
+    const Interleaved place(blocks, batch, in_tail && !alike ? streak : blocks, index);
+    return item(list, place.copy, place.entry, split);
   }
 };
 

@@ -64,6 +64,21 @@ struct Queue {
   u32 left;  ///< Blocks that have asked to leave a reserved SM.
 };
 
+/// An order for several copies of a list: the first `streak` entries of each copy in turn, then the
+/// next `streak` of each, and so on.
+struct Interleaved {
+  u32 entry;
+  u32 copy;
+
+  FOVEAL_SHARED Interleaved(u32 entries, u32 copies, u32 streak, u32 number) {
+    const u32 first = number / (streak * copies) * streak;
+    const u32 length = lesser(streak, entries - first);
+    number -= first * copies;
+    copy = number / length;
+    entry = first + number - copy * length;
+  }
+};
+
 /// A backward call can launch several schedules, and let the planner choose one.
 struct Choice {
   // A schedule's number is kStoredDs, or a sum of the other two.

@@ -37,6 +37,18 @@ DenseWork cut_up(const Call& call, const WorkList& list) {
   return work;
 }
 
+/// The tail takes one item from each of its batch rows and heads in turn. If the Q and dO of all
+/// those overflow L2, neighbouring items are better drawn together, at a small cost in balance.
+u32 streak_of(const Call& call, const WorkList& list, const DenseWork& work, int mean_tiles) {
+  constexpr i64 kMostStreamedBytes = 24 << 20;
+  constexpr u32 kStreaks = 8;  // In a batch row.
+  const Shape& shape = call.shape;
+  const i64 heads = i64{work.tail_heads} * (shape.heads / list.heads);
+  const i64 rows = i64{work.batch} * heads * mean_tiles * list.tile_rows;
+  if (list.of_queries || 2 * rows * (shape.dim + shape.dim_v) <= kMostStreamedBytes) return 1;
+  return std::max(work.blocks / kStreaks, 1U);
+}
+
 }  // namespace
 
 bool is_dense(const Call& call, std::span<const Launch> launches, int splits) {
@@ -67,6 +79,7 @@ DenseWork dense_work(const Call& call, const WorkList& list, int splits) {
   work.alike = lightest == heaviest;
   work.tail_heads =
       tail_heads(list, heaviest, static_cast<float>(middle) * static_cast<float>(work.items));
+  work.streak = streak_of(call, list, work, middle - 1);
   return work;
 }
 

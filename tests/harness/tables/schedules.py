@@ -87,6 +87,10 @@ def _dense():
         options = {"dims": dims, "heads": heads, "sink": 4 if n % 2 else None, **bands[n]}
         yield Case(f"dense-{n}-d{dims[0]}", dense(batch, queries), dense(batch, keys), **options)
     yield Case("dense-fused", dense(5, 2500), dense(5, 2601), heads=(8, 2), causal=True, sink=5)
+    # So much Q and dO that the queue's tail hands out neighbouring items together.
+    streaks = Case("dense-streaks", dense(3, 4300), heads=(16, 4), dims=(128, 128), causal=True)
+    yield streaks
+    yield streaks.but(name="dense-streaks-full", causal=False, deterministic=True)
 
 
 def _short_rows():

@@ -19,7 +19,7 @@ template <int kRows, int kColumns>
 FOVEAL_DEVICE void multiply_in_warp(Accumulator<kRows>& acc, const auto& a, u32 item,
                                     Tile<kRows, kColumns> b) {
   // Without the shuffle, ptxas would compute the addresses outside the rare path.
-  const u32 thread = __shfl_sync(kAllLanes, threadIdx.x % 128, lane_index());
+  const u32 thread = (__shfl_xor_sync(kAllLanes, threadIdx.x, 1) ^ 1) % 128;
   acc.clear();
 #pragma unroll 1
   for (int step = 0; step < kColumns / 16; ++step) {

@@ -163,11 +163,11 @@ class WorkQueue {
 
   FOVEAL_DEVICE static int compute_item(const Params& params, u32 number, Work& work) {
     const DenseWork& dense = params.dense;
-    const Turn turn(dense.items, dense.tail_heads, params.work.heads, number);
+    const Turn turn(dense.items, dense.tail_heads, params.work.heads, number, dense.streak);
     if (lane_index() == 0) {
       work.tiles = 0;
       if (turn.exists) {
-        work.assign_heads(params, {nullptr, turn.heads, turn.in_tail});
+        work.assign_heads(params, {nullptr, turn.heads, turn.in_tail && dense.streak == 1});
         static_cast<Item&>(work) = dense.item(params.work, turn.index, turn.in_tail);
       }
     }
