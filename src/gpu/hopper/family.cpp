@@ -122,7 +122,6 @@ class HopperVariant final : public Variant {
               s.out_stages});
     if (split_.values_in_keys) program.name += "-latent";
     program.name += form.suffix;
-    program.fills_registers = t.stores_ds(options) && dim == 128 && !options.any();
     writes_statistics = t.writes_statistics();
     stages_keys_ = t.stages_keys();
     starts_early = t.starts_early(given);

@@ -44,7 +44,6 @@ struct Compiler {
   Symbol<rtc::GetCode> binary{library, amd ? "hiprtcGetCode" : "nvrtcGetCUBIN"};
   std::string version = amd ? "hipRTC " : "NVRTC ";
   bool is_old = false;
-  bool spills_early = false;  ///< See compiler_options().
 
   explicit Compiler(const Target& wanted) : amd(wanted.vendor == Vendor::amd), target(wanted) {
     int major = 0;
@@ -57,7 +56,6 @@ struct Compiler {
       return;
     }
     is_old = std::pair(major, minor) < std::pair(12, 9);
-    spills_early = std::pair(major, minor) >= std::pair(13, 1);
     // NVRTC opens this library by its bare name, which a wheel's folder does not answer to.
     const auto builtins = folder_of(get_version.address()) / ("libnvrtc-builtins.so." + number);
     dlopen(builtins.c_str(), RTLD_NOW);
@@ -101,9 +99,6 @@ std::vector<std::string> compiler_options(const Program& program) {
   } else {
     add({"-arch=" + compiler(program.target).target.name(), "-std=c++20", "-default-device",
          "--ptxas-options=-v"});
-    // Such a program spills at the default level from NVRTC 13.1 on, and at level 6 before that.
-    if (program.fills_registers && compiler(program.target).spills_early)
-      add({"--ptxas-options=--register-usage-level=6"});
   }
   if (is_switched_on("FOVEAL_LINEINFO")) add({amd ? "-gline-tables-only" : "-lineinfo"});
   return options;

@@ -15,8 +15,7 @@ struct Program {
   std::string name;  ///< Unique on its target, such as "forward-128x128-bf16-softcap".
   std::string file;  ///< One of sources().
   std::vector<std::string> defines{};
-  std::string tiles{};           ///< Their sizes, for the log.
-  bool fills_registers = false;  ///< It needs all of them, so ptxas may spill.
+  std::string tiles{};  ///< Their sizes, for the log.
 
   /// Makes it the variant for a 16-bit dtype.
   void set_dtype(DType dtype) {

@@ -92,7 +92,8 @@ class Math {
         for (int tile = 1; tile < tiles_; ++tile) next_tile(tile);
         if constexpr (kSpeculates) q_.used(item_, true);
         if constexpr (kSkipsTiles) unseen = uniform(shared_.queue[item_].tiles) - tiles_;
-        epilogue_.write_statistics(shared_.queue[item_++], softmax_, top_dots_);
+        epilogue_.write_statistics(shared_.queue[item_], softmax_, top_dots_);
+        ++item_;
         if (unseen > 0 || (tiles_ = shared_.queue.await(item_)) == 0) break;
         first_tile_of_item();
       }

@@ -55,12 +55,34 @@ FOVEAL_DEVICE u32 own_bits(u32 columns) {
   return pairs * 0x01041040U >> 24;  // The product puts them side by side.
 }
 
+/// Where a thread keeps its rows' intervals during an item: the nearest place that has room.
+enum class Keeping : int { registers, shared_memory, nowhere };
+constexpr Keeping kKeeping = [] {
+  if (kPass == Pass::dq_dk_dv || kFp8Values)
+    return kDim <= 64 && !kOptions.any() ? Keeping::registers : Keeping::nowhere;
+  if (kPass == Pass::dv && kDim > 512) return Keeping::nowhere;
+  const bool crowded = kPass == Pass::forward
+                           ? kWarpgroups == 4 || (kWarpgroups == 3 && kDim == 80)
+                           : kPass == Pass::dk_dv && kDim == 128 && kTileRows == 80;
+  return crowded && !kOptions.mask ? Keeping::shared_memory : Keeping::registers;
+}();
+
 /// The intervals of the thread's two resident rows. While wgmma runs a load takes hundreds of
-/// cycles, so unmasked tiles load nothing, and the intervals stay in registers if there is room.
+/// cycles, so unmasked tiles load nothing.
 class ItemMask {
+  struct alignas(16) OwnRows {
+    Interval halves[2];
+  };
+
  public:
+  static constexpr int kBytes =
+      kKeeping == Keeping::shared_memory ? 32 * kMathWarps * sizeof(OwnRows) : 0;
+
+  /// `parking` has kBytes of shared memory.
+  FOVEAL_DEVICE explicit ItemMask(u32 parking) : parking_(parking) {}
+
   FOVEAL_DEVICE void open(const Params& params, const Work& work) {
-    if constexpr (kInRegisters) load(params, work, rows_);
+    if constexpr (kKeeping != Keeping::nowhere) load(params, work, rows_.halves);
     clear_begin_ = uniform(work.clear_tiles.begin);
     clear_count_ = uniform(work.clear_tiles.size());
     if constexpr (kTiling.masks_kept_keys()) has_kept_ = uniform(work.kept_tiles) > 0;
@@ -68,9 +90,10 @@ class ItemMask {
 
   /// After the item's first GEMM has started, which hides open()'s loads.
   FOVEAL_DEVICE void started(const Params& params, const Work& work) {
-    if constexpr (kInRegisters) {
-      for (Interval& row : rows_) row = own_columns(params, row, work.band_begin);
+    if constexpr (kKeeping != Keeping::nowhere) {
+      for (Interval& row : rows_.halves) row = own_columns(params, row, work.band_begin);
     }
+    if constexpr (kKeeping == Keeping::shared_memory) parked() = rows_;
   }
 
   [[nodiscard]] FOVEAL_DEVICE bool hides_in(int tile) const {
@@ -81,10 +104,11 @@ class ItemMask {
                                                int tile) const {
     TileMask mask{hides_in(tile)};
     if (!mask.needed) return mask;
-    if (kInRegisters && !has_kept_) {
+    if (kKeeping != Keeping::nowhere && !has_kept_) {
+      const OwnRows rows = kKeeping == Keeping::registers ? rows_ : parked();
       FOVEAL_UNROLL
       for (int half = 0; half < 2; ++half) {
-        mask.visible[half] = column_bits(rows_[half], tile * Accumulator<kTileRows>::kPerRow);
+        mask.visible[half] = column_bits(rows.halves[half], tile * Accumulator<kTileRows>::kPerRow);
       }
       return mask;
     }
@@ -106,11 +130,10 @@ class ItemMask {
 
  private:
   static constexpr bool kByQueries = kTiling.queries_resident();
-  static constexpr bool kInRegisters = [] {
-    if (kPass == Pass::dq_dk_dv || kFp8Values) return kDim <= 64 && !kOptions.any();
-    if (kPass == Pass::dv) return kDim <= 512;
-    return kWarpgroups < 4 || kDim < 64;
-  }();
+
+  [[nodiscard]] FOVEAL_DEVICE OwnRows& parked() const {
+    return (&shared_at<OwnRows>(parking_))[threadIdx.x - 128];
+  }
 
   FOVEAL_DEVICE static void load(const Params& params, const Work& work, Interval (&rows)[2],
                                  bool kept = false) {
@@ -137,7 +160,8 @@ class ItemMask {
     }
   }
 
-  Interval rows_[2];
+  u32 parking_;
+  OwnRows rows_;
   int clear_begin_ = 0;
   int clear_count_ = 0;
   bool has_kept_ = false;

@@ -15,12 +15,13 @@ static_assert(Accumulator<kTileRows>::kPerRow <= 32, "a TileMask has one word fo
 /// A ring step's rows need not be evenly spaced, so ALiBi reads each one's global position.
 constexpr bool kListsPlaces = kOptions.alibi && kOptions.ring;
 
-/// The shared memory of the score options.
+/// The shared memory of the score options and the mask.
 struct OptionBuffers {
   FOVEAL_DEVICE constexpr explicit OptionBuffers(Arena& arena)
       : words(arena, kOptions.dropout),
         places(arena, kListsPlaces),
-        bias(arena.take(BiasTile::kBytes)) {}
+        bias(arena.take(BiasTile::kBytes)),
+        intervals(arena.take(ItemMask::kBytes)) {}
 
   /// Fills them for the streamed tile from row `first`. The loader of the streamed Q or K calls
   /// this before it waits for that step's stage. `head` is used only where keys are resident.
@@ -44,14 +45,19 @@ struct OptionBuffers {
   WordPipeline words;   ///< Dropout's.
   WordPipeline places;  ///< Global rows.
   u32 bias;
+  u32 intervals;
 };
 
 constexpr int kEarlyGroups = kTiling.early_groups;
 
 template <bool kGathered>
-struct MaskOfItem : ItemMask {};
+struct MaskOfItem : ItemMask {
+  using ItemMask::ItemMask;
+};
 template <>
-struct MaskOfItem<true> : GatherMask {};
+struct MaskOfItem<true> : GatherMask {
+  FOVEAL_DEVICE explicit MaskOfItem(u32) {}
+};
 
 /// A math thread's view of an item, and of its current tile.
 class TileScores {
@@ -62,6 +68,7 @@ class TileScores {
       : params_(params),
         word_stages_(buffers.words),
         place_stages_(buffers.places),
+        item_mask_(buffers.intervals),
         bias_(params, buffers.bias) {}
 
   FOVEAL_DEVICE void open(const Work& work) {
