@@ -79,6 +79,15 @@ bool all_see(const Call& call, bool queries) {
   return true;
 }
 
+TEST(DenseWork, StreaksInterleaveCopiesOfAList) {
+  std::vector<u32> order;
+  for (u32 number = 0; number < 10; ++number) {
+    const Interleaved place(5, 2, 3, number);
+    order.push_back(10 * place.copy + place.entry);
+  }
+  EXPECT_EQ(order, (std::vector<u32>{0, 1, 2, 10, 11, 12, 3, 4, 13, 14}));
+}
+
 TEST(DenseWork, ACausalDocumentStartsWithItsShortBlock) {
   Call call;
   call.shape = {1, 420, 420, 1, 1, 128, 128};

@@ -1,6 +1,8 @@
 #include <gtest/gtest.h>
 
 #include "gpu/launch/statistics.h"
+#include "gpu/schedule/dense.h"
+#include "gpu/shapes/estimate.h"
 #include "schedules.h"
 
 namespace foveal::gpu {
@@ -63,6 +65,18 @@ TEST(Estimate, LargeCallsWriteMostStatisticsBesideThePassOverTheKeys) {
   }
   const Call small = batch_of(1, 4096, 8, 8, 128);
   EXPECT_EQ(late_heads(small, schedules_of(small).back()), 0);
+}
+
+/// The shapes of the `dense-streaks` cases in tests/harness/tables/schedules.py, and a small one.
+TEST(Estimate, ATailThatWouldMissL2IsDrawnInStreaks) {
+  const auto streak_of = [](const Call& call) {
+    WorkList list = schedules_of(call).back().back().work_list(call);
+    list.blocks = kSms;
+    return dense_work(call, list, 1).streak;
+  };
+  EXPECT_EQ(streak_of(batch_of(3, 4300, 16, 4, 128)), 4);
+  EXPECT_EQ(streak_of(batch_of(5, 4300, 16, 4, 128, false)), 4);
+  EXPECT_EQ(streak_of(batch_of(8, 2048, 16, 16, 128)), 1);
 }
 
 TEST(Estimate, GroupsAreSplitOnlyToFillTheGpu) {

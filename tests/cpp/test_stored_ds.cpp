@@ -47,6 +47,36 @@ TEST(StoredDs, ASlabHoldsEveryQueryThatSeesOneOfItsKeys) {
   }
 }
 
+TEST(StoredDs, AWarpgroupSkipsNoTileOfItsSlab) {
+  Draws draws;
+  int skipped = 0;
+  for (int trial = 0; trial < 2000; ++trial) {
+    const MaskRule mask = draws.mask();
+    const Interval queries{draws.from(0, 99), draws.from(100, 999)};
+    const Interval keys{0, 2 * Slab::kKeys};
+    const Slab lower = cut_slab(mask, queries, keys, 0, 0);
+    const Slab upper = cut_slab(mask, queries, keys, 1, 0);
+    const int lower_end = mask.queries_seeing(Slab::kKeys - 1, queries, keys).end;
+    const int upper_end = mask.queries_seeing(keys.end - 1, queries, keys).end;
+    WorkList list{};
+    list.block_rows = keys.end;
+    list.tile_rows = 80 >> draws.from(0, kMaxFoldLog2);
+    list.grid = Slab::kGroupRows;
+    Item item{};
+    item.rows = keys.end;
+    item.band_begin = lower.first_query;
+    item.tiles = ceil_div(upper_end - item.band_begin, list.tile_rows);
+    if (lower.groups == 0 || upper.groups == 0) continue;
+    const UnseenTiles unseen =
+        unseen_tiles(list, item, mask.queries_seeing(Slab::kKeys, queries, keys).begin, lower_end);
+    const auto start_of = [&](int tile) { return item.band_begin + tile * list.tile_rows; };
+    ASSERT_LE(start_of(unseen.first_by_upper), upper.first_query) << trial;
+    ASSERT_GE(start_of(item.tiles - unseen.last_by_lower), lower_end) << trial;
+    skipped += unseen.first_by_upper + unseen.last_by_lower;
+  }
+  EXPECT_GT(skipped, 2000);
+}
+
 TEST(StoredDs, WhereTheHostChoosesThePlannerFindsItsRoundsAndTheyFit) {
   Draws draws;
   int stored_calls = 0;

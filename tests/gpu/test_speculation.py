@@ -7,6 +7,7 @@ from foveal.torch import attention
 from harness.accuracy import assert_accurate
 from harness.case import Case, dense, each, make_inputs, packed
 from harness.torch_front import poisoned, run
+from harness.user_mask import Mask
 
 _PACK = packed([2700, 1, 333, 90, 4100, 0, 1500], gap=3, after=9)
 _BATCH = Case("", dense(3, 1340), heads=(6, 6), deterministic=True)
@@ -15,6 +16,12 @@ CASES = [
     *(_BATCH.but(name=f"d{size}", dims=(size, size)) for size in (48, 64, 80, 160)),
     _BATCH.but(name="d128", queries=dense(2, 1280), dims=(128, 128)),
     *(_TALL.but(name=f"tall-d{size}", dims=(size, size)) for size in (32, 64, 128)),
+    _TALL.but(name="tall-d192", dims=(192, 128)),
+    _TALL.but(name="narrow-d192", dims=(192, 128), window=(127, 0)),
+    _TALL.but(name="kept", dims=(128, 128), window=(500, 0), keep_first=300),
+    _TALL.but(name="invariant", dims=(128, 128), invariant=True),
+    _TALL.but(name="mask", dims=(128, 128), mask=Mask("tree", size=300)),
+    _BATCH.but(name="few-queries", queries=dense(1, 9), keys=dense(1, 20_000), dims=(128, 128)),
     _TALL.but(name="window", dims=(128, 128), window=(500, 0)),
     _BATCH.but(name="dropout", dims=(128, 128), dropout=0.25, causal=True),
     _BATCH.but(name="softcap", softcap=50.0, causal=True),
@@ -45,7 +52,9 @@ def test_a_late_jump_of_the_logits_changes_no_bit(case, jump):
 
     leaves = {f"d{name}": getattr(inputs, name).requires_grad_() for name in "qkv"}
     with poisoned():
-        out = attention(*leaves.values(), sink=inputs.sink, **inputs.documents, **case.options)
+        out = attention(
+            *leaves.values(), sink=inputs.sink, mask=inputs.mask, **inputs.documents, **case.options
+        )
         gradients = torch.autograd.grad(out, list(leaves.values()), inputs.dout)
     for name, found in {"out": out, **dict(zip(leaves, gradients, strict=True))}.items():
         assert torch.equal(found, careful[name]), name

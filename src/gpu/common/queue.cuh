@@ -9,13 +9,14 @@ namespace foveal::gpu {
 /// What a number from the queue stands for, in a list of `items`.
 struct Turn {
   bool exists;
-  bool in_tail;
-  u32 index;  ///< In storage order, or in the tail's.
-  u32 heads;  ///< Which group of them.
+  bool in_tail = false;
+  u32 index = 0;  ///< In storage order, or in the tail's.
+  u32 heads = 0;  ///< Which group of them.
 
   FOVEAL_DEVICE Turn(u32 items, u32 tail_heads, u32 all_heads, u32 number, u32 streak = 1) {
     const u32 early_heads = all_heads - tail_heads;
     exists = number < items * all_heads;
+    if (!exists) return;
     in_tail = number >= early_heads * items;
     if (in_tail) number -= early_heads * items;
     const Interleaved place(items, in_tail ? tail_heads : early_heads, in_tail ? streak : items,
@@ -26,9 +27,9 @@ struct Turn {
 };
 
 struct Drawn {
-  const Item* item;  ///< Null past the end of the list.
-  u32 heads;         ///< Which group of them.
-  bool in_tail;
+  const Item* item;        ///< Null past the end of the list.
+  u32 heads;               ///< Which group of them.
+  bool finishes_together;  ///< As in Work.
 };
 
 /// Where each item is drawn for this many groups of heads.
@@ -48,15 +49,16 @@ FOVEAL_DEVICE Drawn find_item(const WorkList& list, u32 number) {
 struct Work : Item {
   int head;  ///< The first query head.
   int kv_head;
-  int key_accumulator;         ///< The head of dk and dv that it adds to, where those are fp32.
-  bool in_tail;                ///< Among the items that are drawn heaviest first, one by one.
+  int key_accumulator;  ///< The head of dk and dv that it adds to, where those are fp32.
+  /// Whether it is drawn heaviest first, and so ends about when its document's other items do.
+  bool finishes_together;
   unsigned char granule_log2;  ///< Of its tile list, if it has one.
 
   FOVEAL_DEVICE void assign_heads(const PassParams& params, Drawn drawn) {
     head = static_cast<int>(drawn.heads) * params.heads_per_item;
     kv_head = head / params.shape.group();
     key_accumulator = params.own_key_accumulators ? static_cast<int>(drawn.heads) : kv_head;
-    in_tail = drawn.in_tail;
+    finishes_together = drawn.finishes_together;
   }
 
   /// With a UserMask, after assign_heads().

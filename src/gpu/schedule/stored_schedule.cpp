@@ -59,7 +59,8 @@ SlabTotals expected_slabs(const Call& call, int fold_log2) {
 }
 
 /// With no more memory and rounds than those slabs need, or none if they do not fit or pay. A guess
-/// of several rounds keeps all the room, in case the real slabs then need one round less.
+/// of several rounds keeps all the room, in case the real slabs then need one round less. Segment
+/// ids need some of it for their larger plan.
 StoredDs layout(const Call& call, const Launch& keys, const StoredBreakEven& break_even) {
   constexpr int kFewRounds = 4;
   const int heads = call.shape.heads;
@@ -73,7 +74,7 @@ StoredDs layout(const Call& call, const Launch& keys, const StoredBreakEven& bre
   const int rounds = stored.rounds_for(heads, totals);
   if (rounds == 0) return {};
   const int draws = heads / keys.heads_per_item;
-  if (call.is_whole() || rounds == 1)
+  if (call.is_whole() || rounds == 1 || call.keys.segment_ids.given)
     stored.capacity = (stored.most_heads(heads, rounds) >> keys.fold_log2) * totals.groups;
   const int spare = call.is_whole() ? 0 : 1;
   stored.most_rounds = std::min({rounds + spare, draws, StoredDs::kMostRounds});

@@ -90,7 +90,7 @@ def _dense():
     # So much Q and dO that the queue's tail hands out neighbouring items together.
     streaks = Case("dense-streaks", dense(3, 4300), heads=(16, 4), dims=(128, 128), causal=True)
     yield streaks
-    yield streaks.but(name="dense-streaks-full", causal=False, deterministic=True)
+    yield streaks.but(name="dense-streaks-full", queries=dense(5, 4300), causal=False)
 
 
 def _short_rows():

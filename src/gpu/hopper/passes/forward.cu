@@ -17,9 +17,9 @@ constexpr bool kSpeculates =
 
 /// Whether a warpgroup skips an item's last tiles if its own rows see nothing of them. That pays
 /// where a block is much taller than a tile is wide, and the GEMMs take most of the time.
-constexpr bool kSkipsTiles =
+constexpr bool kEndsEarly =
     kTiling.block_rows() >= 3 * kTileRows && kDim >= 128 && !kOptions.ring && !kListsTiles;
-static_assert(!kSkipsTiles || kTiling.ping_pong == Section::gemms);
+static_assert(!kEndsEarly || kTiling.ping_pong == Section::gemms);
 
 template <bool kTransposed>
 struct Values : TilePipeline<kTileRows, kDimV, kTiling.value_stages> {
@@ -91,7 +91,7 @@ class Math {
         }
         for (int tile = 1; tile < tiles_; ++tile) next_tile(tile);
         if constexpr (kSpeculates) q_.used(item_, true);
-        if constexpr (kSkipsTiles) unseen = uniform(shared_.queue[item_].tiles) - tiles_;
+        if constexpr (kEndsEarly) unseen = uniform(shared_.queue[item_].tiles) - tiles_;
         epilogue_.write_statistics(shared_.queue[item_], softmax_, top_dots_);
         ++item_;
         if (unseen > 0 || (tiles_ = shared_.queue.await(item_)) == 0) break;
@@ -110,8 +110,8 @@ class Math {
  private:
   using Scores = Accumulator<kTileRows>;
 
-  /// The turn of the first of these tiles went to the last P V. The other warpgroups take one more
-  /// for theirs if no item follows.
+  /// Every warpgroup takes one turn for each tile, and one more when the queue is empty. This one
+  /// has used the first skipped tile's turn for its last P V.
   FOVEAL_DEVICE void skip(int tiles) {
 #pragma unroll 1
     for (int tile = 0; tile < tiles; ++tile, ++step_) {
@@ -200,7 +200,7 @@ class Math {
     if constexpr (kFirst) {
       q_.started(item_);
       options_.started(work);
-      if constexpr (kSkipsTiles) tiles_ = own_tiles(work);
+      if constexpr (kEndsEarly) tiles_ = own_tiles(work);
     }
     options_.select(work, tile, step_);
     await<kLaterGemms>(scores);
@@ -249,7 +249,7 @@ class Math {
   u32 step_ = 0;  // The streamed tile whose scores come next, counted over all items.
   int tiles_ = 0;
   Softmax softmax_;
-  bool trusts_ = false;  // The references of the item's first tile.
+  bool trusts_ = false;  // Whether the item's softmax still speculates.
   float top_dots_[2];    // For Options::raw.
   Operand<kTileRows> weights_;
   Accumulator<kDimV> out_;

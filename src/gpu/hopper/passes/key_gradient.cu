@@ -22,7 +22,7 @@ class Math {
     each_item(shared_.queue, [&](u32 item, const Work& work) {
       QueryWalk walk(params_, work);
       options_.open(work);
-      if constexpr (kSkipsTiles) {
+      if constexpr (kHalvesSkip) {
         walk.shorten(walk.unseen(work, upper_, false));
 #pragma unroll 1
         for (int left = walk.unseen(work, upper_, true); left > 0; --left, walk.advance()) skip();
@@ -47,7 +47,7 @@ class Math {
         if (keeps_turn()) catch_up(item);
       }
       store(work);
-      if constexpr (kSkipsTiles) {
+      if constexpr (kHalvesSkip) {
 #pragma unroll 1
         for (int left = walk.unseen(work, upper_, false); left > 0; --left) skip();
       }

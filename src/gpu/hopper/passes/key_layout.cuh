@@ -8,12 +8,12 @@ namespace foveal::gpu::hopper {
 
 constexpr bool kMakesDq = kPass == Pass::dq_dk_dv;
 /// Whether each warpgroup skips the first or last tiles of an item that its own keys do not see.
-constexpr bool kSkipsTiles = !kMakesDq && !kListsTiles && !kGathers;
+constexpr bool kHalvesSkip = !kMakesDq && !kListsTiles && !kGathers;
 constexpr int kDqColumns = kMakesDq ? kTiling.dq_columns() : kPanelColumns;
 
 /// Between a warpgroup and its place in the ping-pong order. Under a causal mask the upper keys end
 /// first. With the first turn, their warpgroup starts the next item while the other stores.
-FOVEAL_DEVICE int in_turn_order(int index) { return kSkipsTiles ? kWarpgroups - 1 - index : index; }
+FOVEAL_DEVICE int in_turn_order(int index) { return kHalvesSkip ? kWarpgroups - 1 - index : index; }
 
 struct Layout {
   using DsTile = Tile<kWarpgroupRows, kTileRows>;

@@ -57,7 +57,7 @@ struct QueryTile {
 
 /// Iterates over an item's streamed tiles, one fold of heads after the other. Under a causal mask a
 /// document's items share their last tile. For L2 reuse, items that start together begin at that
-/// tile, and those of the queue's tail, which finish together, end there. A deterministic call
+/// tile, and those that finish together, in the queue's tail, end there. A deterministic call
 /// always walks backward, because which items are in the tail depends on the GPU.
 class QueryWalk {
  public:
@@ -66,7 +66,7 @@ class QueryWalk {
         tiles_(uniform(work.tiles)),
         begin_(uniform(work.band_begin)),
         batch_begin_(uniform(work.batch) * params.shape.q_rows),
-        direction_(uniform(work.in_tail && !params.deterministic ? 1 : -1)),
+        direction_(uniform(work.finishes_together && !params.deterministic ? 1 : -1)),
         left_(tiles_ * (params.heads_per_item >> params.fold_log2)),
         tile_(direction_ > 0 ? 0 : tiles_ - 1),
         head_(uniform(work.head)) {

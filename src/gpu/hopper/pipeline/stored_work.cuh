@@ -21,7 +21,7 @@ FOVEAL_DEVICE Drawn find_in_round(const Params& params, u32 number) {
   if (heads == 0) return {};
   Drawn drawn = find_item(params.work, heads, number);
   // A round is mostly tail, but holds so few heads that its items can still share Q and dO in L2.
-  drawn.in_tail = false;
+  drawn.finishes_together = false;
   drawn.heads += __ldg(&params.ds_round->first_head) / params.heads_per_item;
   return drawn;
 }
