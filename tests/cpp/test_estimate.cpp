@@ -67,7 +67,7 @@ TEST(Estimate, LargeCallsWriteMostStatisticsBesideThePassOverTheKeys) {
   EXPECT_EQ(late_heads(small, schedules_of(small).back()), 0);
 }
 
-/// The shapes of the `dense-streaks` cases in tests/harness/tables/schedules.py, and a small one.
+/// The first is the case `dense-streaks` of tests/harness/tables/schedules.py.
 TEST(Estimate, ATailThatWouldMissL2IsDrawnInStreaks) {
   const auto streak_of = [](const Call& call) {
     WorkList list = schedules_of(call).back().back().work_list(call);
@@ -75,7 +75,7 @@ TEST(Estimate, ATailThatWouldMissL2IsDrawnInStreaks) {
     return dense_work(call, list, 1).streak;
   };
   EXPECT_EQ(streak_of(batch_of(3, 4300, 16, 4, 128)), 4);
-  EXPECT_EQ(streak_of(batch_of(5, 4300, 16, 4, 128, false)), 4);
+  EXPECT_EQ(streak_of(batch_of(3, 4300, 16, 4, 128, false)), 1);
   EXPECT_EQ(streak_of(batch_of(8, 2048, 16, 16, 128)), 1);
 }
 

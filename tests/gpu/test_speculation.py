@@ -1,5 +1,7 @@
 """Without statistics, Hopper's forward first tries each tile's softmax without its maximum."""
 
+from functools import partial
+
 import pytest
 import torch
 
@@ -20,7 +22,7 @@ CASES = [
     _TALL.but(name="narrow-d192", dims=(192, 128), window=(127, 0)),
     _TALL.but(name="kept", dims=(128, 128), window=(500, 0), keep_first=300),
     _TALL.but(name="invariant", dims=(128, 128), invariant=True),
-    _TALL.but(name="mask", dims=(128, 128), mask=Mask("tree", size=300)),
+    _BATCH.but(name="mask", dims=(128, 128), mask=Mask("random", "qk")),
     _BATCH.but(name="few-queries", queries=dense(1, 9), keys=dense(1, 20_000), dims=(128, 128)),
     _TALL.but(name="window", dims=(128, 128), window=(500, 0)),
     _BATCH.but(name="dropout", dims=(128, 128), dropout=0.25, causal=True),
@@ -58,3 +60,15 @@ def test_a_late_jump_of_the_logits_changes_no_bit(case, jump):
         gradients = torch.autograd.grad(out, list(leaves.values()), inputs.dout)
     for name, found in {"out": out, **dict(zip(leaves, gradients, strict=True))}.items():
         assert torch.equal(found, careful[name]), name
+
+
+@pytest.mark.gpu
+@pytest.mark.sanitize
+@each([case for case in CASES if case.name in ("d64", "tall-d192")])
+def test_each_way_to_make_the_scores_again(case):
+    """From Q in registers, and in shared memory. The sanitizers need no reference."""
+    case = case.but(scale=_SCALE)
+    inputs = with_jumps(case, 120)
+    call = partial(attention, inputs.q, inputs.k, inputs.v, **inputs.documents, **case.options)
+    with poisoned():
+        assert torch.equal(call(), call(return_stats=True)[0])

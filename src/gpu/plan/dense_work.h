@@ -10,8 +10,7 @@ namespace foveal::gpu {
 struct DenseWork {
   u32 items;       ///< For each head. 0 in a call that has a plan.
   u32 tail_heads;  ///< As in a Queue.
-  u32 streak;  ///< The tail hands out this many neighbouring items of one batch row and head in a
-               ///< row.
+  u32 streak;      ///< The tail hands out this many neighbouring items of a head at a time.
   u32 batch;
   u32 blocks;   ///< In a batch row.
   u32 splits;   ///< KeySplits::count. No item has fewer tiles.

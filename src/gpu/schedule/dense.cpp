@@ -79,7 +79,7 @@ DenseWork dense_work(const Call& call, const WorkList& list, int splits) {
   work.alike = lightest == heaviest;
   work.tail_heads =
       tail_heads(list, heaviest, static_cast<float>(middle) * static_cast<float>(work.items));
-  work.streak = streak_of(call, list, work, middle - 1);
+  work.streak = work.alike ? 1 : streak_of(call, list, work, middle - 1);
   return work;
 }
 

@@ -88,9 +88,7 @@ def _dense():
         yield Case(f"dense-{n}-d{dims[0]}", dense(batch, queries), dense(batch, keys), **options)
     yield Case("dense-fused", dense(5, 2500), dense(5, 2601), heads=(8, 2), causal=True, sink=5)
     # So much Q and dO that the queue's tail hands out neighbouring items together.
-    streaks = Case("dense-streaks", dense(3, 4300), heads=(16, 4), dims=(128, 128), causal=True)
-    yield streaks
-    yield streaks.but(name="dense-streaks-full", queries=dense(5, 4300), causal=False)
+    yield Case("dense-streaks", dense(3, 4300), heads=(16, 4), dims=(128, 128), causal=True)
 
 
 def _short_rows():
