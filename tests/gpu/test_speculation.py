@@ -24,13 +24,15 @@ CASES = [
     _TALL.but(name="invariant", dims=(128, 128), invariant=True),
     _BATCH.but(name="mask", dims=(128, 128), mask=Mask("random", "qk")),
     _BATCH.but(name="few-queries", queries=dense(1, 9), keys=dense(1, 20_000), dims=(128, 128)),
+    _TALL.but(name="fp16", dims=(128, 128), dtype=torch.float16),
     _TALL.but(name="window", dims=(128, 128), window=(500, 0)),
     _BATCH.but(name="dropout", dims=(128, 128), dropout=0.25, causal=True),
     _BATCH.but(name="softcap", softcap=50.0, causal=True),
 ]
 _SCALE = 0.125
-# In nats: within the headroom of 22.2, around it, past fp32's range, and past the largest offset.
-JUMPS = [15, 23, 25, 27, 120, 4000]
+# In nats: a reference moves from 5.5 on, and scores are made again from 43.7. Then come the end of
+# fp32's range, and the largest offset.
+JUMPS = [8, 30, 45, 48, 120, 4000]
 
 
 def with_jumps(case, jump):
@@ -60,6 +62,22 @@ def test_a_late_jump_of_the_logits_changes_no_bit(case, jump):
         gradients = torch.autograd.grad(out, list(leaves.values()), inputs.dout)
     for name, found in {"out": out, **dict(zip(leaves, gradients, strict=True))}.items():
         assert torch.equal(found, careful[name]), name
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("jump", [18, 30, 60])
+@pytest.mark.parametrize("dims", [(64, 64), (128, 128), (512, 512)], ids=str)
+def test_a_key_that_takes_all_the_weight_gives_its_value_exactly(dims, jump):
+    """An error of out would come back through delta, as a gradient where there should be none."""
+    case = _BATCH.but(name="saturated", queries=dense(4, 600), dims=dims)
+    inputs = make_inputs(case, "cuda")
+    inputs.q[..., 0] = 1 / _SCALE
+    inputs.k[..., 0] = 0
+    inputs.k[:, 400, :, 0] = jump
+    inputs.k[..., 1:] /= 8
+    inputs.v[:, 400] += inputs.v[:, 400].sign()
+    out = attention(inputs.q, inputs.k, inputs.v, scale=_SCALE)
+    assert torch.equal(out, inputs.v[:, 400:401].expand_as(out))
 
 
 @pytest.mark.gpu

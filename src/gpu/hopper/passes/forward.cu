@@ -7,12 +7,12 @@
 namespace foveal::gpu::hopper {
 namespace {
 
-/// Whether a warp may first try a tile's softmax without its maximum. fp16 has too little headroom,
-/// and added terms jump too far. The warp holds Q until it knows, so loading the next item's must
-/// be hidden by a second stage or a third warpgroup.
+/// Whether a warp may first try a tile's softmax without its maximum. A bias or ALiBi jumps too
+/// far. The warp holds Q until it knows, so loading the next item's must be hidden by a second
+/// stage or a third warpgroup.
 constexpr bool kSpeculates =
-    !FOVEAL_FLOAT16 && !kOptions.adds() && !kOptions.raw && !kOptions.fp8 && !kGathers &&
-    !kOptions.ring && kTiling.ping_pong != Section::exponentials &&
+    !kOptions.adds() && !kOptions.raw && !kOptions.fp8 && !kGathers && !kOptions.ring &&
+    kTiling.ping_pong != Section::exponentials &&
     (kTiling.score_operand_in_registers || kTiling.resident_stages > 1 || kWarpgroups > 2);
 
 /// Whether a warpgroup skips an item's last tiles if its own rows see nothing of them. That pays
@@ -204,8 +204,7 @@ class Math {
     }
     options_.select(work, tile, step_);
     await<kLaterGemms>(scores);
-    if constexpr (kSpeculates && !kFirst) return speculate(scores, rescale);
-    shared_.k.release(step_);
+    if constexpr (kFirst || !kSpeculates) shared_.k.release(step_);
     if constexpr (!kSpeculates) q_.used(item_, tile == tiles_ - 1);
     const int next = options_.upcoming(work, tile + 1);
     if constexpr (kOptions.raw) {
@@ -215,24 +214,26 @@ class Math {
     options_.to_logits(scores);
     if (tile + 1 < tiles_) options_.fetch_bias(next);
     if constexpr (kFirst) softmax_.start(scores, options_.scale2(), ping_pong_);
-    const bool moved = !kFirst && softmax_.extend(scores, options_.scale2(), rescale, ping_pong_);
+    const bool moved = !kFirst && extend(scores, rescale);
     options_.drop(scores);
-    softmax_.demand_weights();
+    if constexpr (kFirst) softmax_.demand_weights();
     ping_pong_.signal(Section::exponentials);
     return moved;
   }
 
-  /// The rest of weigh().
-  FOVEAL_DEVICE bool speculate(Scores& scores, float (&rescale)[2]) {
-    options_.to_logits(scores);
-    const bool moved = softmax_.speculate(scores, options_.scale2(), rescale, trusts_, [&] {
-      multiply_in_warp(scores, q_, item_, shared_.k.tile(step_));
-      options_.to_logits(scores);
-      shared_.has_failed() = true;
-    });
-    shared_.k.release(step_);
-    options_.drop(scores);
-    return moved;
+  FOVEAL_DEVICE bool extend(Scores& scores, float (&rescale)[2]) {
+    if constexpr (!kSpeculates) {
+      return softmax_.extend(scores, options_.scale2(), rescale, ping_pong_);
+    } else {
+      const bool moved =
+          softmax_.extend(scores, options_.scale2(), rescale, ping_pong_, trusts_, [&] {
+            multiply_in_warp(scores, q_, item_, shared_.k.tile(step_));
+            options_.to_logits(scores);
+            shared_.has_failed() = true;
+          });
+      shared_.k.release(step_);
+      return moved;
+    }
   }
 
   FOVEAL_DEVICE void store_output() {

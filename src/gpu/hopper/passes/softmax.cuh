@@ -28,8 +28,9 @@ FOVEAL_DEVICE float row_max(Accumulator<kColumns>& scores, int half) {
 FOVEAL_DEVICE float zero_if_unseen(float top) { return top == -infinity() ? 0.0F : top; }
 
 /// Weights are exp2(scale2 * score - reference). The *reference* is an earlier maximum of the row,
-/// and is updated only when a weight would exceed 2^kHeadroom. Most tiles therefore need no
-/// shuffles and no rescaling of the output accumulator.
+/// and moves only when a thread's weights of one tile add up to more than 2^8. Most tiles therefore
+/// need no shuffles and no rescaling of the output accumulator. It moves after the exponentials,
+/// unless those could overflow.
 class Softmax {
  public:
   /// Turns the scores of a row's first tile into weights. The ping-pong wait stands before a
@@ -47,46 +48,50 @@ class Softmax {
     if (__any_sync(kAllLanes, rest[0] != 0 || rest[1] != 0)) {
       scores.each([&](float& x, int half, int) { x -= rest[half]; });
     }
-    const float2 sums = exponentiate(scores);
-    sum_[0] = sums.x, sum_[1] = sums.y;
+    exponentiate(scores, sum_);
   }
 
+  /// After start(): whether both rows have a reference that extend() can trust.
+  [[nodiscard]] FOVEAL_DEVICE bool is_settled() const { return max(excess_[0], excess_[1]) == 0; }
+
   /// The same for later tiles. Returns whether earlier weights must be multiplied by `rescale`.
+  ///
+  /// While it `trusts` the references it looks for no maximum, so top() is unknown. If the sums
+  /// then show that an exponent may have been out of range, it stops trusting, and has restore()
+  /// make the scores again. The results have the same bits either way.
+  template <int kColumns>
+  FOVEAL_DEVICE bool extend(Accumulator<kColumns>& scores, float scale2, float (&rescale)[2],
+                            const PingPong& ping_pong, bool& trusts, auto restore) {
+    while (true) {
+      scores.each([&](float& x, int half, int) { x = exponent(x, scale2, offset_[half]); });
+      bool moved = !trusts && exceeds_range(scores);
+      ping_pong.wait(Section::exponentials);
+      if (moved) move_reference(scores, rescale);
+      float sums[2];
+      exponentiate(scores, sums);
+      const float most = fmaxf(sums[0], sums[1]);
+      if (__any_sync(kAllLanes, most > kMostSum)) {
+        if (trusts && __any_sync(kAllLanes, most > kSumInRange)) {
+          restore();
+          trusts = false;
+          // These hold already, but setting them here frees their registers for restore().
+          for (int half = 0; half < 2; ++half) reference_[half] = offset_[half], excess_[half] = 0;
+          continue;
+        }
+        if (!moved) rescale[0] = rescale[1] = 1;
+        scale_down(scores, sums, rescale);
+        moved = true;
+      }
+      sum_[0] += sums[0], sum_[1] += sums[1];
+      return moved;
+    }
+  }
+
   template <int kColumns>
   FOVEAL_DEVICE bool extend(Accumulator<kColumns>& scores, float scale2, float (&rescale)[2],
                             const PingPong& ping_pong) {
-    scores.each([&](float& x, int half, int) { x = exponent(x, scale2, offset_[half]); });
-    const bool stale = exceeds_headroom(scores);
-    ping_pong.wait(Section::exponentials);
-    if (stale) move_reference(scores, rescale);
-    add(exponentiate(scores));
-    return stale;
-  }
-
-  /// After start(): whether both rows have a reference that speculate() can trust.
-  [[nodiscard]] FOVEAL_DEVICE bool is_settled() const { return max(excess_[0], excess_[1]) == 0; }
-
-  /// extend(), but while it `trusts` the references it looks for no maximum, so top() is unknown.
-  /// If the weights' sums then show that a reference may have had to move, it stops trusting, and
-  /// has restore() make the scores again. Either way the results have the bits of extend()'s.
-  template <int kColumns>
-  FOVEAL_DEVICE bool speculate(Accumulator<kColumns>& scores, float scale2, float (&rescale)[2],
-                               bool& trusts, auto restore) {
-    constexpr auto kMostSum = static_cast<float>(1LL << (static_cast<int>(kHeadroom) - 1));
-    while (true) {
-      scores.each([&](float& x, int half, int) { x = exponent(x, scale2, offset_[half]); });
-      const bool stale = !trusts && exceeds_headroom(scores);
-      if (stale) move_reference(scores, rescale);
-      const float2 sums = exponentiate(scores);
-      if (!__any_sync(kAllLanes, trusts && fmaxf(sums.x, sums.y) > kMostSum)) {
-        add(sums);
-        return stale;
-      }
-      restore();
-      trusts = false;
-      // These hold already, but setting them here frees their registers for restore().
-      for (int half = 0; half < 2; ++half) reference_[half] = offset_[half], excess_[half] = 0;
-    }
+    bool trusts = false;
+    return extend(scores, scale2, rescale, ping_pong, trusts, [] {});
   }
 
   FOVEAL_DEVICE void demand_weights() const { demand(sum_[0] + sum_[1]); }
@@ -106,8 +111,9 @@ class Softmax {
   }
 
  private:
-  /// Weights are rounded to the input's type, and bf16 has the range of fp32.
-  static constexpr float kHeadroom = FOVEAL_FLOAT16 ? 8 : 32;
+  static constexpr float kMostSum = 0x1p8F;
+  static constexpr float kMostExponent = 64;
+  static constexpr float kSumInRange = 0x1p63F;  // A sum up to this proves its exponents in range.
 
   /// Rounding toward zero keeps the most negative finite bias finite, so that it hides no key.
   FOVEAL_DEVICE static float exponent(float score, float scale2, float offset) {
@@ -130,7 +136,7 @@ class Softmax {
   /// Raises each row's excess, and tells whether any of the warp's is now too large. Only positive
   /// exponents matter here, and those order like integers, of which one instruction compares three.
   template <int kColumns>
-  FOVEAL_DEVICE bool exceeds_headroom(Accumulator<kColumns>& exponents) {
+  FOVEAL_DEVICE bool exceeds_range(Accumulator<kColumns>& exponents) {
     FOVEAL_UNROLL
     for (int i = 0; i < Accumulator<kColumns>::kPerRow; i += 2) {
       FOVEAL_UNROLL
@@ -139,7 +145,7 @@ class Softmax {
                             __float_as_int(exponents.at(half, i + 1)));
       }
     }
-    return __any_sync(kAllLanes, max(excess_[0], excess_[1]) > __float_as_int(kHeadroom));
+    return __any_sync(kAllLanes, max(excess_[0], excess_[1]) > __float_as_int(kMostExponent));
   }
 
   /// `exponents` are relative to the old offset before, and to the new reference after.
@@ -153,7 +159,7 @@ class Softmax {
           max_over_lanes(fmaxf(row_max(exponents, half), before + excess(half)), 1, 4);
       const float offset = offset_[half];
       // A row rescales only if it needs to itself: the warp's other rows can be padding.
-      const bool stays = offset == reference_[half] && top <= kHeadroom;
+      const bool stays = offset == reference_[half] && top <= kMostExponent;
       const int old_excess = excess_[half];
       settle(half, stays ? offset : offset + top);
       excess_[half] = stays ? old_excess : excess_[half];
@@ -166,18 +172,39 @@ class Softmax {
     exponents.each([&](float& x, int half, int) { x -= rest[half]; });
   }
 
-  /// Returns the sums of the thread's two rows.
+  /// The same after the exponentials, for the rows in which a thread's sum is too large. Their
+  /// largest weight becomes 1, which 16 bits hold exactly. The reference stays a little below that
+  /// weight's logit, whatever the logarithm's error, so that top() remains exact.
   template <int kColumns>
-  FOVEAL_DEVICE static float2 exponentiate(Accumulator<kColumns>& exponents) {
+  FOVEAL_DEVICE void scale_down(Accumulator<kColumns>& weights, float (&sums)[2],
+                                float (&rescale)[2]) {
+    constexpr float kMargin = 0x1p-14F;
+    float factors[2];
+    FOVEAL_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      const float rise = fast_log2(max_over_lanes(row_max(weights, half), 1, 4)) - kMargin;
+      const float before = offset_[half];
+      if (max_over_lanes(sums[half], 1, 4) > kMostSum) reference_[half] = offset_[half] += rise;
+      const float step = before - offset_[half];
+      excess_[half] = __float_as_int(fmaxf(__int_as_float(excess_[half]) + step, 0.0F));
+      factors[half] = fast_exp2(step);
+      sums[half] *= factors[half];
+      sum_[half] *= factors[half];
+      rescale[half] *= factors[half];
+    }
+    weights.each([&](float& x, int half, int) { x *= factors[half]; });
+  }
+
+  template <int kColumns>
+  FOVEAL_DEVICE static void exponentiate(Accumulator<kColumns>& exponents, float (&totals)[2]) {
     float sums[2][2] = {};
     exponents.each([&](float& x, int half, int i) {
       x = fast_exp2(x);
       sums[half][i % 2] = i < 2 ? x : sums[half][i % 2] + x;
     });
-    return {sums[0][0] + sums[0][1], sums[1][0] + sums[1][1]};
+    FOVEAL_UNROLL
+    for (int half = 0; half < 2; ++half) totals[half] = sums[half][0] + sums[half][1];
   }
-
-  FOVEAL_DEVICE void add(float2 sums) { sum_[0] += sums.x, sum_[1] += sums.y; }
 
   float reference_[2];  // -inf until the row has seen a key.
   float offset_[2];     // The reference, or 0 where that is too large to fuse.
