@@ -70,7 +70,7 @@ class Softmax {
       float sums[2];
       exponentiate(scores, sums);
       const float most = fmaxf(sums[0], sums[1]);
-      if (__any_sync(kAllLanes, most > kMostSum)) {
+      if (kMovesLate && __any_sync(kAllLanes, most > kMostSum)) {
         if (trusts && __any_sync(kAllLanes, most > kSumInRange)) {
           restore();
           trusts = false;
@@ -111,8 +111,11 @@ class Softmax {
   }
 
  private:
+  /// Wide heads never speculate, and a vote after the exponentials would hold back their weights.
+  /// Their reference moves before the exponentials, as soon as one weight would exceed 2^8.
+  static constexpr bool kMovesLate = !kTiling.is_split();
   static constexpr float kMostSum = 0x1p8F;
-  static constexpr float kMostExponent = 64;
+  static constexpr float kMostExponent = kMovesLate ? 64 : 8;
   static constexpr float kSumInRange = 0x1p63F;  // A sum up to this proves its exponents in range.
 
   /// Rounding toward zero keeps the most negative finite bias finite, so that it hides no key.
