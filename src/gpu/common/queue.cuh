@@ -9,14 +9,13 @@ namespace foveal::gpu {
 /// What a number from the queue stands for, in a list of `items`.
 struct Turn {
   bool exists;
-  bool in_tail = false;
-  u32 index = 0;  ///< In storage order, or in the tail's.
-  u32 heads = 0;  ///< Which group of them.
+  bool in_tail;
+  u32 index;  ///< In storage order, or in the tail's.
+  u32 heads;  ///< Which group of them.
 
   FOVEAL_DEVICE Turn(u32 items, u32 tail_heads, u32 all_heads, u32 number, u32 streak = 1) {
     const u32 early_heads = all_heads - tail_heads;
     exists = number < items * all_heads;
-    if (!exists) return;
     in_tail = number >= early_heads * items;
     if (in_tail) number -= early_heads * items;
     const Interleaved place(items, in_tail ? tail_heads : early_heads, in_tail ? streak : items,

@@ -72,7 +72,7 @@ struct Interleaved {
 
   FOVEAL_SHARED Interleaved(u32 entries, u32 copies, u32 streak, u32 number) {
     const u32 first = number / (streak * copies) * streak;
-    const u32 length = lesser(streak, entries - first);
+    const u32 length = clamped(entries - first, 1U, streak);  // `number` can be past the end.
     number -= first * copies;
     copy = number / length;
     entry = first + number - copy * length;
