@@ -16,6 +16,7 @@ int key_heads_of(const Call& call) { return schedules_of(call).back().back().hea
 
 TEST(Estimate, TheForwardTakesTheTilingThatWastesLeast) {
   EXPECT_EQ(forward_of(batch_of(2, 8192, 32, 8, 128)), "forward-128x128-bf16-tall");
+  EXPECT_EQ(forward_of(batch_of({2, 3072, 3073, 16, 16, 128, 128})), "forward-128x128-bf16-tall");
   EXPECT_EQ(forward_of(batch_of(4, 512, 16, 16, 128, false)), "forward-128x128-bf16");
   EXPECT_EQ(forward_of(batch_of(64, 110, 12, 12, 64, false)), "forward-64x64-bf16-short");
   Call window = batch_of(2, 8192, 64, 8, 64);

@@ -99,6 +99,9 @@ def _short_rows():
     long = packed([2700, 1, 333, 90, 4100, 0, 1500], gap=3, after=9)
     for dims in ((32, 32), (64, 64), (128, 128), (192, 128)):
         yield Case(f"tall-d{dims[0]}", long, heads=(32, 4), dims=dims, causal=True, sink=5)
+    # A warpgroup sees a single key of the last tile that it must not skip.
+    edge = {"dims": (128, 128), "heads": (16, 16), "causal": True, "deterministic": True}
+    yield Case("tall-edge", dense(2, 3072), dense(2, 3073), **edge)
     yield Case("short-batch", dense(64, 110), heads=(12, 12), sink=3)
     yield Case("narrow-padded", padded(100, [100, 0, 77, 93] * 16), heads=(12, 12))
 
