@@ -174,7 +174,7 @@ class HopperVariant final : public Variant {
     const bool causal = call.mask.causal;
     const bool grouped = call.shape.group() > 2;
     if (dim <= 64) return (options.any() ? 7 : 10) * dim;
-    // The host takes a padded row for full, and expects it to hold three quarters of that.
+    // This is compared with a padded row's whole length, of which about three quarters are real.
     if (causal && grouped && is_mostly_tail(call)) return call.keys.seqlens.given ? 4096 : 3072;
     if (options.any() && !(causal && grouped)) return causal ? 1280 : 768;
     if (dim <= 96) return causal ? 2048 : 1024;

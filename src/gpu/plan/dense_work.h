@@ -14,7 +14,7 @@ struct DenseWork {
   u32 batch;
   u32 blocks;   ///< In a batch row.
   u32 splits;   ///< KeySplits::count. No item has fewer tiles.
-  int lacking;  ///< WorkList::first_block_lacks()
+  int lacking;  ///< The rows that the first block lacks. See WorkList.
   int resident_rows;
   int streamed_rows;
   int first_seen;  ///< By resident row 0, before the band is cut to the streamed rows.

@@ -35,8 +35,8 @@ FOVEAL_DEVICE int padding_from(const Side& side, int index, int reach) {
 }
 
 /// How a side's runs are cut into blocks of resident rows. Blocks start where their document does,
-/// unless the first is the short one. But tiny documents that lie side by side form a *stretch*,
-/// which is cut at multiples of the block size, whatever its documents are.
+/// or WorkList::first_block_lacks() rows before it. But tiny documents that lie side by side form a
+/// *stretch*, which is cut at multiples of the block size, whatever its documents are.
 ///
 /// An invariant call has no stretches, and cuts queries where their *position* is a multiple of the
 /// block size. The first block may then lack rows, and its tiles start as if it had them. So a

@@ -114,7 +114,7 @@ struct WorkList {
   bool of_queries;  ///< Which side is resident.
   /// If not 0, tiles start a multiple of this into their document, and documents share no items.
   int grid;
-  int shortening_step;  ///< 0, or a common factor of block_rows and tile_rows.
+  int shortening_step;  ///< For first_block_lacks(): 0, or a factor of block_rows and tile_rows.
   Choice choice;
   TileLists tile_lists;  ///< With a UserMask. They replace the items' own ranges of tiles.
 

@@ -7,9 +7,9 @@
 namespace foveal::gpu::hopper {
 namespace {
 
-/// Whether a warp may first try a tile's softmax without its maximum. A bias or ALiBi jumps too
-/// far. The warp holds Q until it knows, so loading the next item's must be hidden by a second
-/// stage or a third warpgroup.
+/// Whether a warp may first try a tile's softmax without its maximum. A bias or ALiBi can raise the
+/// logits too far for that. The warp keeps Q until the try has succeeded, which delays the load of
+/// the next item's Q. That must be hidden: by Q in registers, a second stage or a third warpgroup.
 constexpr bool kSpeculates =
     !kOptions.adds() && !kOptions.raw && !kOptions.fp8 && !kGathers && !kOptions.ring &&
     kTiling.ping_pong != Section::exponentials &&
@@ -123,7 +123,8 @@ class Math {
     if (tiles_ == 0) ping_pong_.pass();
   }
 
-  /// Those up to the last that the warpgroup's rows see, and at least one.
+  /// How many of the item's tiles to compute: up to the last that the warpgroup's rows see, and at
+  /// least one.
   [[nodiscard]] FOVEAL_DEVICE int own_tiles(const Work& work) const {
     const int tokens = kWarpgroupRows >> params_.fold_log2;
     const int first = static_cast<int>(warp_first_row() / kWarpgroupRows) * tokens;
@@ -132,6 +133,7 @@ class Math {
     return uniform(first < work.rows ? clamped(tiles, 1, tiles_) : 1);
   }
 
+  /// With no P V of an earlier item to issue beside it.
   FOVEAL_DEVICE void first_tile_alone() {
     Scores scores;
     float rescale[2];

@@ -180,7 +180,7 @@ class Math {
 
   const Layout shared_{};
   const Params& params_;
-  const bool upper_;  // Of the halves of an item's keys.
+  const bool upper_;  // Whether it has the upper half of an item's keys.
   const PingPong ping_pong_;
   Resident<decltype(Layout::k), kDim, kTiling.score_operand_in_registers> k_;
   Resident<decltype(Layout::v), kDimV, kTiling.value_operand_in_registers> v_;

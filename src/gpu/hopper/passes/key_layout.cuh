@@ -11,8 +11,9 @@ constexpr bool kMakesDq = kPass == Pass::dq_dk_dv;
 constexpr bool kHalvesSkip = !kMakesDq && !kListsTiles && !kGathers;
 constexpr int kDqColumns = kMakesDq ? kTiling.dq_columns() : kPanelColumns;
 
-/// Between a warpgroup and its place in the ping-pong order. Under a causal mask the upper keys end
-/// first. With the first turn, their warpgroup starts the next item while the other stores.
+/// Maps a warpgroup to its place in the ping-pong order, and back. Under a causal mask the
+/// warpgroup of an item's upper keys finishes first. It has the first turn, so that it can start
+/// the next item while the other stores dk and dv.
 FOVEAL_DEVICE int in_turn_order(int index) { return kHalvesSkip ? kWarpgroups - 1 - index : index; }
 
 struct Layout {

@@ -54,7 +54,7 @@ class Softmax {
   /// After start(): whether both rows have a reference that extend() can trust.
   [[nodiscard]] FOVEAL_DEVICE bool is_settled() const { return max(excess_[0], excess_[1]) == 0; }
 
-  /// The same for later tiles. Returns whether earlier weights must be multiplied by `rescale`.
+  /// As start(), for later tiles. Returns whether earlier weights must be multiplied by `rescale`.
   ///
   /// While it `trusts` the references it looks for no maximum, so top() is unknown. If the sums
   /// then show that an exponent may have been out of range, it stops trusting, and has restore()
@@ -111,8 +111,8 @@ class Softmax {
   }
 
  private:
-  /// Wide heads never speculate, and a vote after the exponentials would hold back their weights.
-  /// Their reference moves before the exponentials, as soon as one weight would exceed 2^8.
+  /// The split forward always looks for maxima, and a vote after the exponentials would delay its
+  /// weights. Its reference moves before the exponentials, as soon as one weight would exceed 2^8.
   static constexpr bool kMovesLate = !kTiling.is_split();
   static constexpr float kMostSum = 0x1p8F;
   static constexpr float kMostExponent = kMovesLate ? 64 : 8;
@@ -175,9 +175,9 @@ class Softmax {
     exponents.each([&](float& x, int half, int) { x -= rest[half]; });
   }
 
-  /// The same after the exponentials, for the rows in which a thread's sum is too large. Their
-  /// largest weight becomes 1, which 16 bits hold exactly. The reference stays a little below that
-  /// weight's logit, whatever the logarithm's error, so that top() remains exact.
+  /// Moves the reference after the exponentials, for the rows in which a thread's sum is too large.
+  /// Their largest weight becomes 1, which 16 bits hold exactly. The reference stays a little below
+  /// that weight's logit, whatever the logarithm's error, so that top() remains exact.
   template <int kColumns>
   FOVEAL_DEVICE void scale_down(Accumulator<kColumns>& weights, float (&sums)[2],
                                 float (&rescale)[2]) {
